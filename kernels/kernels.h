@@ -1,0 +1,51 @@
+/* The optimizer's arithmetic on plain buffers: no I/O, no allocation, no threads.
+ *
+ * Invariant: every result has the same bits on every instruction set, however a tensor is cut
+ * into calls. Buffers belong to the caller and need only their element's alignment. Any thread may
+ * call anything here. */
+#pragma once
+
+#include "kernels/dtype.h"
+#include "kernels/rule.h"
+
+/* The unit of summation: a norm is the sum, in order, of its chunks' sums. */
+enum { CHUNK_ELEMENTS = 4096 };
+
+enum isa { ISA_SCALAR, ISA_NEON, ISA_AVX2, ISA_AVX512, ISA_COUNT };
+
+const char *isa_name(enum isa isa);
+/* False if the name is unknown. */
+bool isa_parse(const char *name, enum isa *out);
+/* Whether this build has the variant and this processor can run it. */
+bool isa_supported(enum isa isa);
+/* The widest supported set that is no wider than `cap`. */
+enum isa isa_best(enum isa cap);
+
+/* A gradient, read as `values * unscale + accumulated`. Either pointer may be null, not both. */
+struct gradient {
+    const void *values;
+    const float *accumulated;
+    enum dtype dtype; /* of `values` */
+    float unscale;
+};
+
+struct update {
+    void *weights;
+    void *master; /* master_size(dtype) bytes per element */
+    enum dtype dtype;
+    float *slots[RULE_MAX_SLOTS]; /* those not in `coefficients.slots` may be null */
+    struct gradient gradient;
+    float factor; /* multiplies the gradient: averaging and clipping */
+    struct coefficients coefficients;
+};
+
+/* Applies one step of `rule` to `count` elements, in one pass. `isa` must be supported. */
+void kernel_update(enum isa isa, const struct rule *rule, const struct update *update,
+                   size_t count);
+
+/* Stores the gradient in `sum`, which may be its own `accumulated`. */
+void kernel_accumulate(enum isa isa, const struct gradient *gradient, float *sum, size_t count);
+
+/* The sum of squares of one chunk (`count` <= CHUNK_ELEMENTS). It is finite exactly when every
+ * element is, so it is the non-finite check too. */
+double kernel_sum_squares(enum isa isa, const struct gradient *gradient, size_t count);

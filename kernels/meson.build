@@ -1,0 +1,36 @@
+# Only variant.c gets instruction-set flags, so the binary starts on any processor of its family.
+# Contraction is off because a fused multiply-add must happen in every variant or in none.
+kernel_args = ['-ffp-contract=off', '-fno-math-errno']
+
+isas = {'scalar': []}
+if host_machine.cpu_family() == 'x86_64'
+  isas += {'avx2': ['-mavx2', '-mfma', '-mf16c'], 'avx512': ['-mavx512f']}
+elif host_machine.cpu_family() == 'aarch64'
+  isas += {'neon': []}
+endif
+
+variants = []
+foreach isa, flags : isas
+  variants += static_library(
+    'variant_' + isa,
+    'variant.c',
+    c_args: kernel_args + flags + [
+      '-DVARIANT=variant_' + isa,
+      '-DVEC_TARGET="kernels/vec/@0@.h"'.format(isa),
+    ],
+    include_directories: root,
+  )
+endforeach
+
+kernels = declare_dependency(
+  link_with: static_library(
+    'kernels',
+    'kernels.c',
+    'rule.c',
+    c_args: kernel_args,
+    link_with: variants,
+    include_directories: root,
+  ),
+  dependencies: libm,
+  include_directories: root,
+)

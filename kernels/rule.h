@@ -1,0 +1,59 @@
+/* Update rules, described as data: their hyperparameters and the state that they keep.
+ * Everything here is constant, and may be used from any thread. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum { RULE_MAX_HYPERS = 12, RULE_MAX_SLOTS = 3, RULE_MAX_COEFFICIENTS = 12 };
+
+enum hyper_range {
+    HYPER_NON_NEGATIVE, /* [0, the largest float] */
+    HYPER_BELOW_ONE,    /* [0, 1) */
+    HYPER_UP_TO_ONE,    /* [0, 1] */
+    HYPER_FLAG,         /* 0 or 1 */
+};
+
+struct hyper_spec {
+    const char *name;
+    enum hyper_range range;
+    double fallback;
+};
+
+/* One group's values, in the order of the rule's `hypers`. */
+struct hypers {
+    double value[RULE_MAX_HYPERS];
+};
+
+/* What a rule's body reads, worked out in double once per tensor and step. */
+struct coefficients {
+    float value[RULE_MAX_COEFFICIENTS];
+    unsigned slots; /* bit i: the step reads and writes slot i */
+    unsigned flags; /* the rule's own */
+};
+
+struct rule {
+    const char *name;
+    struct hyper_spec hypers[RULE_MAX_HYPERS + 1]; /* ends at a null name */
+    const char *slots[RULE_MAX_SLOTS];             /* fp32 state, under torch.optim's names */
+    /* The slots that these values need, as a bit mask. */
+    unsigned (*slots_needed)(const double *hyper);
+    /* `step` is the tensor's own count, 1 at its first update. */
+    void (*prepare)(const double *hyper, uint64_t step, struct coefficients *out);
+    /* Optional: a sentence if the values contradict each other, else null. */
+    const char *(*conflict)(const double *hyper);
+    /* Optional: what a new tensor's slots are filled with, where that is not zero. */
+    float (*initial_state)(const double *hyper);
+};
+
+/* The rule of that name, or null. */
+const struct rule *rule_find(const char *name);
+
+/* Rules by position, for listing them; null past the last. */
+const struct rule *rule_at(size_t index);
+size_t rule_index(const struct rule *rule);
+
+/* The coefficients of one tensor's update. */
+struct coefficients rule_prepare(const struct rule *rule, const struct hypers *hypers,
+                                 uint64_t step);

@@ -1,0 +1,43 @@
+/* Adagrad, as torch.optim defines it. */
+#pragma once
+
+#include "kernels/rules/shared.h"
+
+enum { ADAGRAD_LR, ADAGRAD_LR_DECAY, ADAGRAD_DECAY, ADAGRAD_START, ADAGRAD_EPS, ADAGRAD_MAXIMIZE };
+enum { ADAGRAD_C_SIGN, ADAGRAD_C_L2, ADAGRAD_C_EPS, ADAGRAD_C_STEP };
+
+VEC_INLINE vf adagrad_apply(const struct coefficients *coefficients, vf weight, vf gradient,
+                            vf *slots) {
+    const float *c = coefficients->value;
+    gradient = descent(gradient, c[ADAGRAD_C_SIGN], weight, c[ADAGRAD_C_L2]);
+    slots[0] = v_fma(gradient, gradient, slots[0]);
+    const vf scale = v_sqrt(slots[0]) + v_set(c[ADAGRAD_C_EPS]);
+    return v_fma(v_set(c[ADAGRAD_C_STEP]), gradient / scale, weight);
+}
+
+static inline void adagrad_prepare(const double *hyper, uint64_t step, struct coefficients *out) {
+    out->value[ADAGRAD_C_SIGN] = direction(hyper[ADAGRAD_MAXIMIZE]);
+    out->value[ADAGRAD_C_L2] = (float)hyper[ADAGRAD_DECAY];
+    out->value[ADAGRAD_C_EPS] = (float)hyper[ADAGRAD_EPS];
+    out->value[ADAGRAD_C_STEP] =
+        (float)(-hyper[ADAGRAD_LR] / (1 + (double)(step - 1) * hyper[ADAGRAD_LR_DECAY]));
+}
+
+static inline float adagrad_start(const double *hyper) { return (float)hyper[ADAGRAD_START]; }
+
+RULE_DEFINITION adagrad_rule = {
+    .name = "adagrad",
+    .hypers =
+        {
+            [ADAGRAD_LR] = {"lr", HYPER_NON_NEGATIVE, 1e-2},
+            [ADAGRAD_LR_DECAY] = {"lr_decay", HYPER_NON_NEGATIVE, 0},
+            [ADAGRAD_DECAY] = {"weight_decay", HYPER_NON_NEGATIVE, 0},
+            [ADAGRAD_START] = {"initial_accumulator_value", HYPER_NON_NEGATIVE, 0},
+            [ADAGRAD_EPS] = {"eps", HYPER_NON_NEGATIVE, 1e-10},
+            [ADAGRAD_MAXIMIZE] = {"maximize", HYPER_FLAG, 0},
+        },
+    .slots = {"sum"},
+    .slots_needed = first_slot_only,
+    .prepare = adagrad_prepare,
+    .initial_state = adagrad_start,
+};

@@ -1,0 +1,40 @@
+/* The vocabulary of scalar.h for AVX-512F. */
+#pragma once
+
+#include <immintrin.h>
+#include <stdint.h>
+
+enum { VEC_WIDTH = 16 };
+typedef __m512 vf;
+typedef __m512i vi;
+typedef __mmask16 vm;
+
+static inline vf v_set(float x) { return _mm512_set1_ps(x); }
+static inline vf v_load(const float *p) { return _mm512_loadu_ps(p); }
+static inline void v_store(float *p, vf x) { _mm512_storeu_ps(p, x); }
+static inline vf v_fma(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
+static inline vf v_sqrt(vf x) { return _mm512_sqrt_ps(x); }
+static inline vm v_greater(vf a, vf b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
+static inline vm v_equal(vf a, vf b) { return _mm512_cmp_ps_mask(a, b, _CMP_EQ_OQ); }
+static inline vf v_select(vm mask, vf yes, vf no) { return _mm512_mask_blend_ps(mask, no, yes); }
+static inline vi v_bits(vf x) { return _mm512_castps_si512(x); }
+static inline vf v_from_bits(vi bits) { return _mm512_castsi512_ps(bits); }
+
+static inline vi vi_set(uint32_t x) { return _mm512_set1_epi32((int)x); }
+static inline vi vi_add(vi a, vi b) { return _mm512_add_epi32(a, b); }
+static inline vi vi_and(vi a, vi b) { return _mm512_and_si512(a, b); }
+static inline vi vi_or(vi a, vi b) { return _mm512_or_si512(a, b); }
+static inline vi vi_max_signed(vi a, vi b) { return _mm512_max_epi32(a, b); }
+
+static inline __m256i load_halves(const uint16_t *p) { return _mm256_loadu_si256((const void *)p); }
+static inline void store_halves(uint16_t *p, __m256i x) { _mm256_storeu_si256((void *)p, x); }
+
+static inline vi vi_load_low(const uint16_t *p) { return _mm512_cvtepi16_epi32(load_halves(p)); }
+static inline vi vi_load_high(const uint16_t *p) { return _mm512_slli_epi32(vi_load_low(p), 16); }
+static inline void vi_store_low(uint16_t *p, vi x) { store_halves(p, _mm512_cvtepi32_epi16(x)); }
+static inline void vi_store_high(uint16_t *p, vi x) { vi_store_low(p, _mm512_srli_epi32(x, 16)); }
+
+static inline __m256i to_f16(vf x) { return _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+static inline vf v_load_f16(const uint16_t *p) { return _mm512_cvtph_ps(load_halves(p)); }
+static inline void v_store_f16(uint16_t *p, vf x) { store_halves(p, to_f16(x)); }
+static inline vf v_round_f16(vf x) { return _mm512_cvtph_ps(to_f16(x)); }

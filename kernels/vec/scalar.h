@@ -1,0 +1,79 @@
+/* The vector vocabulary at width 1, which defines what every other target must compute.
+ *
+ * `vf` holds floats and has the operators + - * /, each rounded once. `vi` holds 32-bit integers
+ * and `vm` a truth value per lane. Comparisons are false for NaN. Include kernels/vec/vec.h. */
+#pragma once
+
+#include <math.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+enum { VEC_WIDTH = 1 };
+typedef float vf;
+typedef uint32_t vi;
+typedef bool vm;
+
+static inline vf v_set(float x) { return x; }
+static inline vf v_load(const float *p) { return *p; }
+static inline void v_store(float *p, vf x) { *p = x; }
+static inline vf v_fma(vf a, vf b, vf c) { return fmaf(a, b, c); }
+static inline vf v_sqrt(vf x) { return sqrtf(x); }
+static inline vm v_greater(vf a, vf b) { return a > b; }
+static inline vm v_equal(vf a, vf b) { return a == b; }
+static inline vf v_select(vm mask, vf yes, vf no) { return mask ? yes : no; }
+
+static inline vi v_bits(vf x) {
+    vi bits;
+    memcpy(&bits, &x, sizeof bits);
+    return bits;
+}
+
+static inline vf v_from_bits(vi bits) {
+    vf x;
+    memcpy(&x, &bits, sizeof x);
+    return x;
+}
+
+static inline vi vi_set(uint32_t x) { return x; }
+static inline vi vi_add(vi a, vi b) { return a + b; }
+static inline vi vi_and(vi a, vi b) { return a & b; }
+static inline vi vi_or(vi a, vi b) { return a | b; }
+static inline vi vi_max_signed(vi a, vi b) { return (int32_t)a > (int32_t)b ? a : b; }
+/* 16-bit values, to and from the high or the (sign-extended) low half of each lane. */
+static inline vi vi_load_high(const uint16_t *p) { return (vi)*p << 16; }
+static inline vi vi_load_low(const uint16_t *p) { return (vi)(int32_t)(int16_t)*p; }
+static inline void vi_store_high(uint16_t *p, vi x) { *p = (uint16_t)(x >> 16); }
+static inline void vi_store_low(uint16_t *p, vi x) { *p = (uint16_t)x; }
+
+static inline vf v_load_f16(const uint16_t *p) {
+    const vi sign = (vi)(*p & 0x8000U) << 16;
+    const vi rest = *p & 0x7fffU;
+    if (rest >= 0x7c00U)
+        return v_from_bits(sign | 0x7f800000U | rest << 13);
+    if (rest < 0x0400U)
+        return v_from_bits(sign | v_bits((float)rest * 0x1p-24F));
+    return v_from_bits(sign | ((rest << 13) + (112U << 23)));
+}
+
+/* Rounds to nearest, ties to even. */
+static inline void v_store_f16(uint16_t *p, vf x) {
+    const vi rest = v_bits(x) & 0x7fffffffU;
+    vi half;
+    if (rest > 0x7f800000U)
+        half = 0x7e00U;
+    else if (rest >= v_bits(65520.0F))
+        half = 0x7c00U;
+    else if (rest < v_bits(0x1p-14F)) /* floats near 0.5 are spaced like fp16's subnormals */
+        half = v_bits(v_from_bits(rest) + 0.5F) - v_bits(0.5F);
+    else
+        half = (rest - (112U << 23) + 0xfffU + (rest >> 13 & 1)) >> 13;
+    *p = (uint16_t)(half | (v_bits(x) >> 16 & 0x8000U));
+}
+
+/* The nearest fp16 value. */
+static inline vf v_round_f16(vf x) {
+    uint16_t half;
+    v_store_f16(&half, x);
+    return v_load_f16(&half);
+}

@@ -1,0 +1,27 @@
+project(
+  'gradd',
+  'c',
+  version: '0.1.0',
+  license: 'Apache-2.0',
+  meson_version: '>=1.0',
+  default_options: ['c_std=gnu11', 'buildtype=release', 'warning_level=2'],
+)
+
+cc = meson.get_compiler('c')
+add_project_arguments(
+  '-D_GNU_SOURCE',
+  '-DGRADD_VERSION="@0@"'.format(meson.project_version()),
+  cc.get_supported_arguments('-Wshadow', '-Wstrict-prototypes', '-Wmissing-prototypes', '-Wvla'),
+  language: 'c',
+)
+
+root = include_directories('.', 'client/include')
+libm = cc.find_library('m')
+
+subdir('kernels')
+if not get_option('kernels_only')
+  # subdirs
+endif
+if get_option('tests')
+  subdir('tests/c')
+endif
