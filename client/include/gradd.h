@@ -1,0 +1,210 @@
+/* libgradd: the C client of gradd, the optimizer daemon.
+ *
+ *     cc train.c $(pkg-config --cflags --libs gradd)
+ *
+ * Connect, open a job, declare its tensors and fill in their weights. Then, for each step, fill in
+ * the gradients and call gradd_job_step(). examples/spiral.c is a whole program.
+ *
+ * Errors.  A function that can fail returns a gradd_code and, unless `error` is null, describes the
+ * failure there. A refused call changes nothing. After GRADD_ABORTED or GRADD_UNAVAILABLE the job
+ * is gone, and can only be freed; its mapped memory stays readable until then.
+ *
+ * Threads.  One thread at a time may use a client and its jobs. Clients are independent.
+ *
+ * Waiting.  A call waits for as long as the daemon is working, and fails once the daemon has given
+ * no sign of life for $GRADD_TIMEOUT seconds (default 20).
+ *
+ * fork().  A child may free the handles that it inherits, which does not disturb the parent. It
+ * cannot use them, nor connect anew if a client was open at the fork: exec first.
+ *
+ * Structs.  Zero what you do not set, `reserved` included: later versions put new fields there. */
+#ifndef GRADD_H
+#define GRADD_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* gRPC's status codes, by number. */
+typedef enum gradd_code {
+    GRADD_OK = 0,
+    GRADD_INTERRUPTED = 1,         /* see gradd_set_interrupt() */
+    GRADD_INVALID_ARGUMENT = 3,    /* a wrong shape, dtype, offset, hyperparameter or setting */
+    GRADD_NOT_FOUND = 5,           /* no such job or buffer */
+    GRADD_ALREADY_EXISTS = 6,      /* the job's name is taken */
+    GRADD_PERMISSION_DENIED = 7,   /* another user's job or socket */
+    GRADD_RESOURCE_EXHAUSTED = 8,  /* a full pool, or a limit */
+    GRADD_FAILED_PRECONDITION = 9, /* a call out of order */
+    GRADD_ABORTED = 10,            /* the job was removed, or its runner died */
+    GRADD_UNIMPLEMENTED = 12,      /* a setting that this version does not have */
+    GRADD_INTERNAL = 13,
+    GRADD_UNAVAILABLE = 14, /* no daemon, or it died or stopped answering */
+} gradd_code;
+
+typedef struct gradd_error {
+    gradd_code code;
+    char message[1020]; /* the cause and the next step: one line of printable UTF-8 */
+} gradd_error;
+
+typedef enum gradd_dtype {
+    GRADD_FLOAT32 = 1,
+    GRADD_BFLOAT16 = 2,
+    GRADD_FLOAT16 = 3,
+    GRADD_INT16 = 4,   /* only in state */
+    GRADD_FLOAT64 = 5, /* only in state */
+} gradd_dtype;
+
+typedef struct gradd_client gradd_client;
+typedef struct gradd_job gradd_job;
+typedef struct gradd_mapping gradd_mapping;
+
+/* The library's version, such as "0.1.0". */
+const char *gradd_version(void);
+
+/* Frees a string that the library returned. */
+void gradd_free(char *text);
+
+/* ---- Connections ---- */
+
+/* With a null `socket_path`, uses $GRADD_SOCKET if that is set; otherwise tries the system's
+ * socket, then the user's own. */
+gradd_code gradd_connect(const char *socket_path, gradd_client **out, gradd_error *error);
+
+/* Free the client's jobs first. Accepts null. */
+void gradd_disconnect(gradd_client *client);
+
+/* Where the user's own daemon listens: one path per user, and per Slurm job inside one. Creates
+ * the directory, and checks that nobody else can enter it. */
+gradd_code gradd_user_socket(char **path, gradd_error *error);
+
+/* `interrupted` is called ten times a second once a call has waited for one second. If it returns
+ * non-zero, the call returns GRADD_INTERRUPTED. A job's request still runs to its end: leave the
+ * job's memory alone until gradd_job_wait(), or any later call on the job, has waited for it. */
+void gradd_set_interrupt(gradd_client *client, int (*interrupted)(void *context), void *context);
+
+/* ---- The operator's view: JSON as `gradctl --json` prints it, to be freed by gradd_free() ---- */
+
+gradd_code gradd_status(gradd_client *client, char **json, gradd_error *error);
+gradd_code gradd_list_jobs(gradd_client *client, char **json, gradd_error *error);
+/* `name` is NAME, or USER/NAME for another user's job. */
+gradd_code gradd_describe_job(gradd_client *client, const char *name, char **json,
+                              gradd_error *error);
+gradd_code gradd_remove_job(gradd_client *client, const char *name, gradd_error *error);
+
+/* ---- Jobs ---- */
+
+typedef struct gradd_job_options {
+    const char *rule;   /* "adamw", "adam", "sgd", "adagrad" or "lion" */
+    const char *name;   /* null for a job that ends with its trainer */
+    const char *config; /* JSON, or null */
+    bool stream;        /* map no memory: use gradd_job_write() and gradd_job_read() */
+    uint64_t reserved[8];
+} gradd_job_options;
+
+gradd_code gradd_job_open(gradd_client *client, const gradd_job_options *options, gradd_job **out,
+                          gradd_error *error);
+
+/* Ends the job in the daemon, named or not. The handle must still be freed. */
+gradd_code gradd_job_close(gradd_job *job, gradd_error *error);
+
+/* Frees the handle and unmaps the memory, without waiting. A job that was not closed ends if it is
+ * unnamed, and stays in the daemon if it is named. Accepts null. */
+void gradd_job_free(gradd_job *job);
+
+/* Valid until the handle is freed. */
+const char *gradd_job_name(const gradd_job *job);
+
+/* Sets a hyperparameter ("lr", "beta1", ...: gradd.proto lists them) of a group, from the next
+ * declaration or step on, which is also when the daemon checks it. Groups are numbered from 0, and
+ * start with torch.optim's defaults. */
+gradd_code gradd_job_set(gradd_job *job, uint32_t group, const char *name, double value,
+                         gradd_error *error);
+
+typedef struct gradd_tensor {
+    const char *name; /* for messages; may be null */
+    const uint64_t *shape;
+    uint32_t dimensions;
+    uint32_t group;
+    gradd_dtype dtype;
+    gradd_dtype gradient_dtype; /* 0 for the same as `dtype` */
+    uint64_t reserved[4];
+} gradd_tensor;
+
+enum { GRADD_MAX_DECLARED = 8192 };
+
+/* Adds up to GRADD_MAX_DECLARED tensors, all or none, with weights of zero. Tensors are numbered
+ * from 0 in the order of their declaration. With none, it only sets aside the state that the
+ * groups' present hyperparameters need. */
+gradd_code gradd_job_declare(gradd_job *job, const gradd_tensor *tensors, size_t count,
+                             gradd_error *error);
+
+typedef struct gradd_buffer {
+    void *data;    /* shared with the daemon, 64-byte aligned if it is an array; null if streaming */
+    uint64_t size; /* in bytes */
+    gradd_dtype dtype;
+    int fd;                 /* the file that `data` maps, owned by the job; -1 if streaming */
+    uint64_t offset;        /* of `data` in that file */
+    gradd_mapping *mapping; /* what keeps `data` mapped */
+    uint64_t reserved[4];
+} gradd_buffer;
+
+/* Finds a tensor's "weights", its "gradient", or a piece of its state ("exp_avg", "step", ...:
+ * gradd.proto lists them). The memory may be read and written between calls on the job. */
+gradd_code gradd_job_buffer(const gradd_job *job, uint32_t tensor, const char *name,
+                            gradd_buffer *out, gradd_error *error);
+
+/* Keeps a buffer's `data` valid after its job is freed. Any thread may call these. */
+void gradd_mapping_retain(gradd_mapping *mapping);
+void gradd_mapping_release(gradd_mapping *mapping);
+
+/* Copy a whole buffer over the connection; `size` must be its size. */
+gradd_code gradd_job_write(gradd_job *job, uint32_t tensor, const char *name, const void *data,
+                           uint64_t size, gradd_error *error);
+gradd_code gradd_job_read(gradd_job *job, uint32_t tensor, const char *name, void *data,
+                          uint64_t size, gradd_error *error);
+
+typedef struct gradd_step {
+    const uint32_t *ready; /* the tensors that have a gradient; null for all of them */
+    size_t ready_count;
+    double max_grad_norm;  /* clip to this global norm, and skip a non-finite update; 0 for not */
+    double gradient_scale; /* your own loss scale, to divide the gradients by; 0 for none */
+    bool overflow;         /* count the step, but skip its update */
+    uint64_t reserved[8];
+} gradd_step;
+
+/* Takes one step, and returns when the weights are ready. A null `step` is all zeros. */
+gradd_code gradd_job_step(gradd_job *job, const gradd_step *step, gradd_error *error);
+
+/* Waits for an interrupted request and returns its result; returns at once if there is none. */
+gradd_code gradd_job_wait(gradd_job *job, gradd_error *error);
+
+typedef struct gradd_progress {
+    uint64_t completed_steps;   /* skipped and accumulating steps included */
+    uint64_t completed_updates; /* those that changed the weights */
+    double loss_scale;          /* multiply the next loss by this */
+    uint32_t good_updates;      /* since the dynamic loss scale last changed */
+    uint32_t accumulated_steps; /* towards the next update */
+    bool accumulated_overflow;
+    /* What the last step did; gradd_job_restore() ignores these. */
+    bool updated;
+    bool skipped;
+    bool inspected; /* whether grad_norm was measured */
+    double grad_norm;
+    uint64_t reserved[8];
+} gradd_progress;
+
+/* Kept up to date in place, and valid until the handle is freed. */
+const gradd_progress *gradd_job_progress(const gradd_job *job);
+
+/* Replaces the counters and the dynamic loss scale, to load a checkpoint. */
+gradd_code gradd_job_restore(gradd_job *job, const gradd_progress *progress, gradd_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
