@@ -1,0 +1,37 @@
+# Without contraction, the seeded inputs have the same bits on every architecture.
+fixture_args = ['-ffp-contract=off']
+
+kernel_fixtures = static_library(
+  'kernel_fixtures',
+  'formats.c',
+  'random.c',
+  'recipes.c',
+  'reference.c',
+  'tensor.c',
+  c_args: fixture_args,
+  dependencies: kernels,
+)
+
+executable(
+  'kernel_digest',
+  'digest.c',
+  c_args: fixture_args,
+  link_with: kernel_fixtures,
+  dependencies: kernels,
+)
+
+foreach name : ['bounds', 'dispatch', 'gradients', 'masters', 'rules']
+  test(
+    name,
+    executable(
+      'test_kernel_' + name,
+      'test_@0@.c'.format(name),
+      c_args: fixture_args,
+      link_with: kernel_fixtures,
+      dependencies: [kernels, cmocka],
+    ),
+    env: {'UBSAN_OPTIONS': 'halt_on_error=1:print_stacktrace=1'},
+    suite: 'kernels',
+    timeout: 120,
+  )
+endforeach
