@@ -20,7 +20,16 @@ libm = cc.find_library('m')
 
 subdir('kernels')
 if not get_option('kernels_only')
-  # subdirs
+  grpc = dependency('grpc_unsecure')
+  jansson = dependency('jansson', version: '>=2.14')
+  libuv = dependency('libuv')
+  protobuf_c = dependency('libprotobuf-c', version: '>=1.4')
+
+  subdir('proto')
+  subdir('common')
+  subdir('daemon')
+  subdir('client')
+  subdir('examples')
 endif
 if get_option('tests')
   subdir('tests/c')

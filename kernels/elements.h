@@ -34,8 +34,8 @@ VEC_INLINE vf load_master(enum dtype dtype, const void *weights, const void *mas
         /* Clamping the magnitude stops a weight that was set to zero from borrowing into NaN. */
         const vi magnitude = vi_add(vi_and(v_bits(weight), vi_set(0x7fffffff)),
                                     vi_load_low((const uint16_t *)master + i));
-        return v_from_bits(vi_or(vi_max_signed(magnitude, vi_set(0)),
-                                 vi_and(v_bits(weight), vi_set(0x80000000))));
+        return v_from_bits(
+            vi_or(vi_max_signed(magnitude, vi_set(0)), vi_and(v_bits(weight), vi_set(0x80000000))));
     }
     if (dtype == DTYPE_F16) {
         const vf kept = v_load((const float *)master + i);

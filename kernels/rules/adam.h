@@ -34,7 +34,8 @@ VEC_INLINE vf adam_apply(const struct coefficients *coefficients, vf weight, vf 
     const float *c = coefficients->value;
     gradient = descent(gradient, c[ADAM_C_SIGN], weight, c[ADAM_C_L2]);
     slots[0] = blend(c[ADAM_C_KEEP1], slots[0], c[ADAM_C_TAKE1], gradient);
-    slots[1] = v_fma(v_set(c[ADAM_C_TAKE2]) * gradient, gradient, v_set(c[ADAM_C_KEEP2]) * slots[1]);
+    slots[1] =
+        v_fma(v_set(c[ADAM_C_TAKE2]) * gradient, gradient, v_set(c[ADAM_C_KEEP2]) * slots[1]);
     vf variance = slots[1];
     if (coefficients->slots & 4)
         variance = slots[2] = v_select(v_greater(slots[2], variance), slots[2], variance);

@@ -1,0 +1,23 @@
+/* Every fixed limit. docs/limits.md and gradd.proto state them for users. */
+#pragma once
+
+#include <stdint.h>
+
+enum {
+    MAX_MESSAGE_BYTES = 4 << 20,
+    MAX_READ_BYTES = 2 << 20,
+    MAX_CONFIG_BYTES = 1 << 20,
+    MAX_JOB_NAME = 128,
+    MAX_TENSOR_NAME = 255,
+    MAX_DIMENSIONS = 16,
+    MAX_TENSORS = 1 << 17,
+    MAX_GROUPS = 1 << 13,
+    MAX_EXTENTS = 1 << 12, /* declarations that add tensors; each costs three mappings */
+    MAX_THREADS = 1024,
+    MAX_CALLS_PER_CONNECTION = 128,
+};
+
+/* Small enough that no sum of sizes over a job can overflow 64 bits. */
+#define MAX_TENSOR_ELEMENTS (UINT64_C(1) << 40)
+/* Counts stay exact in a double, and in JSON. */
+#define MAX_STEPS (UINT64_C(1) << 53)

@@ -1,0 +1,52 @@
+/* The channel between gradd and a runner: a stream socket that carries one command at a time, each
+ * answered by one reply. The runner exits when it closes. */
+#pragma once
+
+#include "common/regions.h"
+
+/* How gradd starts a runner: its own executable under this name, with these fds. */
+#define RUNNER_NAME "gradd-runner"
+enum { RUNNER_CHANNEL_FD = 3, RUNNER_CONTROL_FD, RUNNER_REGION_FD };
+
+enum command_kind {
+    COMMAND_START, /* always the first */
+    COMMAND_MAP,   /* map and touch a new extent */
+    COMMAND_WRITE, /* followed by `size` bytes */
+    COMMAND_READ,
+    COMMAND_STEP,    /* the request is in the control file */
+    COMMAND_NOTHING, /* only replies */
+};
+
+struct start_command {
+    uint32_t uid, gid; /* whose rights to take */
+    int32_t trainer;   /* whose CPUs to take; 0 if unknown */
+    uint32_t threads;  /* 0 for one per CPU */
+    uint32_t isa;
+};
+
+struct copy_command {
+    uint32_t tensor, buffer;
+    uint64_t offset, size;
+};
+
+struct command {
+    uint32_t kind;
+    union {
+        struct start_command start;
+        uint32_t extent;
+        struct copy_command copy;
+    };
+};
+
+/* The runner looks the name up because that can wait on a directory server, which gradd must not.
+ */
+struct started {
+    uint32_t threads;
+    char user[64];
+};
+
+/* Followed by `size` bytes: a failure's message, the data read, or a struct started. */
+struct reply {
+    uint32_t code; /* gradd_code */
+    uint32_t size;
+};

@@ -1,0 +1,139 @@
+/* The layout of a job's memory, which is all that gradd and the job's runner share besides their
+ * channel (channel.h).
+ *
+ * A job has one file per region (regions.h) and a control file, which holds a struct job_control.
+ *
+ * Invariants:
+ * - Nothing here is a pointer, so any process can map it anywhere. A change of layout changes
+ *   JOB_MEMORY_VERSION.
+ * - gradd writes the description, the request and restored progress, and only while the runner is
+ *   idle. The runner
+ *   writes the rest.
+ * - gradd keeps its own copy of what it wrote, and takes only plain numbers back: a runner is
+ *   trusted no more than its job's owner. No client gets the control file.
+ * - Clients can write anything to the regions, so no offset or size is ever read from them. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "common/bounds.h"
+#include "common/config.h"
+#include "common/regions.h"
+#include "kernels/dtype.h"
+#include "kernels/rule.h"
+
+#define JOB_MEMORY_MAGIC UINT64_C(0x626f6a6464617267) /* "graddjob" */
+enum { JOB_MEMORY_VERSION = 1 };
+
+/* A tensor's buffers. gradd.proto describes them under Buffer. */
+enum buffer {
+    BUFFER_WEIGHTS,
+    BUFFER_GRADIENT,
+    BUFFER_STEP,
+    BUFFER_ACCUMULATED,
+    BUFFER_MASTER,
+    BUFFER_ACCUMULATOR,
+    BUFFER_SLOT, /* the first of the rule's slots */
+    BUFFER_COUNT = BUFFER_SLOT + RULE_MAX_SLOTS,
+};
+
+struct tensor_record {
+    uint64_t elements;
+    uint64_t offset[BUFFER_COUNT]; /* from the start of the extent's span in the buffer's region */
+    uint32_t extent;
+    uint32_t group;
+    /* Bit masks over enum buffer. Every slot of the rule has a place, which costs nothing until
+     * it is in use, so that turning on amsgrad or momentum maps nothing new. */
+    uint16_t placed, in_use;
+    uint8_t dtype, gradient_dtype; /* enum dtype */
+};
+
+struct tensor_label {
+    char name[MAX_TENSOR_NAME + 1];
+    uint64_t dimensions;
+    uint64_t shape[MAX_DIMENSIONS];
+};
+
+/* The tensors of one declaration. Within the state's span, like buffers lie side by side. */
+struct extent {
+    struct span span[REGION_COUNT];
+    uint32_t first_tensor, tensor_count;
+};
+
+struct job_description {
+    uint64_t magic;
+    uint32_t version;
+    uint32_t tensor_count;
+    char rule[32];
+    struct job_config config;
+};
+
+struct progress {
+    uint64_t completed_steps, completed_updates;
+    double loss_scale;
+    uint32_t good_updates, accumulated_steps;
+    uint32_t accumulated_overflow;
+};
+
+/* With `groups` and `ready` of struct job_control, which stay frozen until the step is done. */
+struct step_request {
+    double max_grad_norm, gradient_scale;
+    uint32_t overflow;
+};
+
+enum step_action { STEP_ACCUMULATE, STEP_UPDATE, STEP_SKIP };
+
+/* Written before the step changes anything. From then on, the step only rolls forward. */
+struct decision {
+    uint32_t action; /* enum step_action */
+    uint32_t inspected;
+    double grad_norm;
+    float unscale, factor;
+    struct progress after; /* its completed_steps is the step's number */
+};
+
+struct job_control {
+    struct job_description description;
+    struct step_request request;
+    struct decision decision;
+    struct progress progress;
+    /* The next piece of work that a worker will claim. */
+    _Alignas(64) _Atomic uint64_t cursor;
+    /* Rises while the runner works, so that gradd can tell slow from stuck. */
+    _Atomic uint64_t heartbeat;
+
+    /* The file is sparse: only the entries in use take memory. */
+    _Alignas(64) uint8_t ready[MAX_TENSORS];
+    struct hypers groups[MAX_GROUPS];
+    struct extent extents[MAX_EXTENTS];
+    struct tensor_record tensors[MAX_TENSORS];
+    struct tensor_label labels[MAX_TENSORS];
+};
+
+static inline enum region buffer_region(enum buffer buffer) {
+    return buffer == BUFFER_WEIGHTS    ? REGION_WEIGHTS
+           : buffer == BUFFER_GRADIENT ? REGION_GRADIENTS
+                                       : REGION_STATE;
+}
+
+/* Counts are one double each. They lie in the state region so that a trainer sees and loads them
+ * like the rest of its optimizer's state. */
+static inline bool buffer_is_count(enum buffer buffer) {
+    return buffer == BUFFER_STEP || buffer == BUFFER_ACCUMULATED;
+}
+
+static inline uint64_t buffer_element_size(const struct tensor_record *tensor, enum buffer buffer) {
+    if (buffer == BUFFER_WEIGHTS)
+        return dtype_size(tensor->dtype);
+    if (buffer == BUFFER_GRADIENT)
+        return dtype_size(tensor->gradient_dtype);
+    if (buffer == BUFFER_MASTER)
+        return master_size(tensor->dtype);
+    return buffer_is_count(buffer) ? sizeof(double) : sizeof(float);
+}
+
+static inline uint64_t buffer_size(const struct tensor_record *tensor, enum buffer buffer) {
+    return buffer_element_size(tensor, buffer) * (buffer_is_count(buffer) ? 1 : tensor->elements);
+}
+
+static inline bool buffer_in(unsigned mask, enum buffer buffer) { return mask >> buffer & 1; }

@@ -1,0 +1,22 @@
+common_needs = [jansson, protobuf_c, libm, dependency('threads')]
+
+# gRPC itself is left for each user to link: libgradd needs it static.
+common = declare_dependency(
+  link_with: static_library(
+    'common',
+    'config.c',
+    'error.c',
+    'regions.c',
+    'setting_types.c',
+    'settings.c',
+    'sockets.c',
+    'text.c',
+    'wire.c',
+    proto_sources,
+    dependencies: [common_needs, grpc.partial_dependency(compile_args: true)],
+    include_directories: root,
+  ),
+  sources: proto_sources[1],
+  dependencies: common_needs,
+  include_directories: root,
+)

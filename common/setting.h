@@ -1,0 +1,46 @@
+/* A row of a settings table, and the types that a row can have. For tables and their reader. */
+#pragma once
+
+#include "common/settings.h"
+
+struct setting_type {
+    /* Stores `value` in `field`. `path` names the setting in errors. */
+    gradd_code (*read)(const struct setting *row, const json_t *value, const char *path,
+                       void *field, gradd_error *error);
+    /* A new reference, or null to leave the setting out. */
+    json_t *(*write)(const struct setting *row, const void *field);
+};
+
+struct setting {
+    const char *key; /* its sections and its name, joined by dots */
+    const struct setting_type *type;
+    /* The default, as JSON; null for zero. For `setting_fixed`, a list of the accepted values. */
+    const char *fallback;
+    const char *help;
+    size_t offset;
+    double least, most;           /* of a number, or of a text's length */
+    const struct settings *items; /* for `setting_list_of_one` */
+};
+
+struct settings {
+    const struct setting *rows;
+    size_t count;
+    size_t size; /* of the struct that the rows fill */
+};
+
+extern const struct setting_type setting_integer;     /* uint64_t */
+extern const struct setting_type setting_duration;    /* double, in seconds */
+extern const struct setting_type setting_text;        /* char[most + 1] */
+extern const struct setting_type setting_loss_scale;  /* double */
+extern const struct setting_type setting_list_of_one; /* the struct of `items` */
+/* A setting that cannot be changed in this version. It has no field, and accepts only the values
+ * that describe what gradd does anyway. */
+extern const struct setting_type setting_fixed;
+
+/* Overlays `config` with one object. `path` is what leads to it, and may be empty. */
+gradd_code settings_read(const struct settings *table, const json_t *object, const char *path,
+                         void *config, gradd_error *error);
+
+/* Fails with "PATH must be EXPECTED, not VALUE". */
+gradd_code setting_refuse(const char *path, const json_t *value, const char *expected,
+                          gradd_error *error);

@@ -1,0 +1,210 @@
+/* How each type of setting is spelled in JSON. */
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "common/config.h"
+#include "common/setting.h"
+#include "common/text.h"
+#include "common/util.h"
+
+gradd_code setting_refuse(const char *path, const json_t *value, const char *expected,
+                          gradd_error *error) {
+    AUTO_FREE char *shown = json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(15));
+    return FAIL(error, GRADD_INVALID_ARGUMENT, "%s must be %s, not %.80s", path, expected,
+                shown ? shown : "that");
+}
+
+/* A JSON number in the first `length` bytes. JSON's grammar, unlike strtod's, has no locale, no
+ * hexadecimal and no "nan". */
+static bool parse_number(const char *text, size_t length, double *out) {
+    json_auto_t *number = json_loadb(text, length, JSON_DECODE_ANY | JSON_DECODE_INT_AS_REAL, NULL);
+    *out = json_number_value(number);
+    return json_is_number(number);
+}
+
+/* A number, in quotes or not. */
+static bool as_number(const json_t *value, double *out) {
+    if (json_is_string(value))
+        return parse_number(json_string_value(value), json_string_length(value), out);
+    *out = json_number_value(value);
+    return json_is_number(value);
+}
+
+static json_t *number_to_json(double number) {
+    const bool whole = number == floor(number) && number < 0x1p53;
+    return whole ? json_integer((json_int_t)number) : json_real(number);
+}
+
+static gradd_code read_integer(const struct setting *row, const json_t *value, const char *path,
+                               void *field, gradd_error *error) {
+    double number;
+    if (!as_number(value, &number) || number != floor(number) || number < row->least ||
+        number > row->most) {
+        char expected[80];
+        (void)snprintf(expected, sizeof expected, "a whole number from %.0f to %.0f", row->least,
+                       row->most);
+        return setting_refuse(path, value, expected, error);
+    }
+    *(uint64_t *)field = (uint64_t)number;
+    return GRADD_OK;
+}
+
+static json_t *write_integer(const struct setting *row, const void *field) {
+    (void)row;
+    return json_integer((json_int_t) * (const uint64_t *)field);
+}
+
+static bool duration_from_text(const char *text, double *out) {
+    static const struct {
+        const char *name;
+        double seconds;
+    } units[] = {{"", 1},     {"ms", 1e-3}, {"s", 1},    {"m", 60},
+                 {"min", 60}, {"h", 3600},  {"d", 86400}};
+    const size_t length = strspn(text, " 0123456789.");
+    for (size_t i = 0; i < COUNT_OF(units); i++) {
+        if (strcasecmp(text + length, units[i].name) == 0 && parse_number(text, length, out)) {
+            *out *= units[i].seconds;
+            return true;
+        }
+    }
+    return false;
+}
+
+/* {"secs": 30, "nanos": 0}, as Rust's serde writes a Duration. */
+static bool duration_from_object(const json_t *object, double *out) {
+    const char *key;
+    json_t *value;
+    *out = 0;
+    json_object_foreach((json_t *)object, key, value) {
+        double part;
+        const bool nanos = text_same_word(key, "nanos");
+        if (!(nanos || text_same_word(key, "secs")) || !as_number(value, &part) || part < 0)
+            return false;
+        *out += nanos ? part / 1e9 : part;
+    }
+    return json_object_size(object) > 0;
+}
+
+static gradd_code read_duration(const struct setting *row, const json_t *value, const char *path,
+                                void *field, gradd_error *error) {
+    double seconds;
+    const bool understood =
+        as_number(value, &seconds) ||
+        (json_is_string(value) && duration_from_text(json_string_value(value), &seconds)) ||
+        (json_is_object(value) && duration_from_object(value, &seconds));
+    if (!understood || seconds < row->least || seconds > row->most) {
+        char expected[160];
+        (void)snprintf(expected, sizeof expected,
+                       "a duration such as 30, \"30s\" or \"2h\", from %g s to %s", row->least,
+                       text_seconds(row->most).text);
+        return setting_refuse(path, value, expected, error);
+    }
+    *(double *)field = seconds;
+    return GRADD_OK;
+}
+
+static json_t *write_duration(const struct setting *row, const void *field) {
+    (void)row;
+    return number_to_json(*(const double *)field);
+}
+
+static gradd_code read_text(const struct setting *row, const json_t *value, const char *path,
+                            void *field, gradd_error *error) {
+    const char *text = json_string_value(value);
+    const size_t length = json_string_length(value);
+    if (!text || !text_is_printable(text) || (double)length < row->least ||
+        (double)length > row->most) {
+        char expected[80];
+        (void)snprintf(expected, sizeof expected, "printable text of %.0f to %.0f bytes",
+                       row->least, row->most);
+        return setting_refuse(path, value, expected, error);
+    }
+    memcpy(field, text, length + 1);
+    return GRADD_OK;
+}
+
+static json_t *write_text(const struct setting *row, const void *field) {
+    (void)row;
+    return json_string(field);
+}
+
+static gradd_code read_loss_scale(const struct setting *row, const json_t *value, const char *path,
+                                  void *field, gradd_error *error) {
+    const char *word = json_is_string(value) ? json_string_value(value) : "";
+    double scale;
+    if (text_same_word(word, "none"))
+        scale = LOSS_SCALE_NONE;
+    else if (text_same_word(word, "dynamic"))
+        scale = LOSS_SCALE_DYNAMIC;
+    else if (!as_number(value, &scale) || scale < row->least || scale > row->most)
+        return setting_refuse(path, value, "\"none\", \"dynamic\" or a number from 2^-60 to 2^60",
+                              error);
+    *(double *)field = scale;
+    return GRADD_OK;
+}
+
+static json_t *write_loss_scale(const struct setting *row, const void *field) {
+    (void)row;
+    const double scale = *(const double *)field;
+    if (scale > 0)
+        return number_to_json(scale);
+    return json_string(scale == LOSS_SCALE_NONE ? "none" : "dynamic");
+}
+
+static gradd_code read_list(const struct setting *row, const json_t *value, const char *path,
+                            void *field, gradd_error *error) {
+    if (json_array_size(value) == 0)
+        return setting_refuse(path, value, "a list with one object", error);
+    if (json_array_size(value) > 1)
+        return FAIL(error, GRADD_UNIMPLEMENTED,
+                    "%s has %zu entries, but more than one is not supported by gradd " GRADD_VERSION
+                    "; keep one",
+                    path, json_array_size(value));
+    char item_path[256];
+    (void)snprintf(item_path, sizeof item_path, "%s[0]", path);
+    settings_defaults(row->items, field);
+    return settings_read(row->items, json_array_get(value, 0), item_path, field, error);
+}
+
+static json_t *write_list(const struct setting *row, const void *field) {
+    return json_pack("[o]", settings_to_json(row->items, field));
+}
+
+static bool means_the_same(const json_t *value, const json_t *accepted) {
+    double number;
+    if (json_is_number(accepted))
+        return as_number(value, &number) && number == json_number_value(accepted);
+    if (json_is_string(value) && json_is_string(accepted))
+        return text_same_word(json_string_value(value), json_string_value(accepted));
+    if (json_is_string(value) && json_is_boolean(accepted))
+        return text_same_word(json_string_value(value), json_is_true(accepted) ? "true" : "false");
+    return json_equal(value, accepted);
+}
+
+static gradd_code read_fixed(const struct setting *row, const json_t *value, const char *path,
+                             void *field, gradd_error *error) {
+    (void)field;
+    json_auto_t *accepted = row->fallback ? json_loads(row->fallback, 0, NULL) : NULL;
+    for (size_t i = 0; i < json_array_size(accepted); i++)
+        if (means_the_same(value, json_array_get(accepted, i)))
+            return GRADD_OK;
+    AUTO_FREE char *shown = json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(15));
+    return FAIL(error, GRADD_UNIMPLEMENTED,
+                "%s = %.80s is not supported by gradd " GRADD_VERSION "; leave it out%s%s", path,
+                shown ? shown : "that", accepted ? ", or use one of " : "",
+                accepted ? row->fallback : "");
+}
+
+static json_t *write_fixed(const struct setting *row, const void *field) {
+    (void)field;
+    json_auto_t *accepted = row->help ? json_loads(row->fallback, 0, NULL) : NULL;
+    return json_incref(json_array_get(accepted, 0));
+}
+
+const struct setting_type setting_integer = {read_integer, write_integer};
+const struct setting_type setting_duration = {read_duration, write_duration};
+const struct setting_type setting_text = {read_text, write_text};
+const struct setting_type setting_loss_scale = {read_loss_scale, write_loss_scale};
+const struct setting_type setting_list_of_one = {read_list, write_list};
+const struct setting_type setting_fixed = {read_fixed, write_fixed};

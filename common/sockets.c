@@ -1,0 +1,120 @@
+#include "common/sockets.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+
+#include "common/util.h"
+
+gradd_code socket_user_path(bool create, char out[SOCKET_PATH_SIZE], gradd_error *error) {
+    /* A login's runtime directory vanishes at logout, and a Slurm job may inherit a stale one. */
+    const char *slurm = getenv("SLURM_JOB_ID");
+    const bool in_slurm = slurm && *slurm && strspn(slurm, "0123456789") == strlen(slurm);
+    const char *runtime = getenv("XDG_RUNTIME_DIR");
+    struct stat info;
+    char directory[SOCKET_PATH_SIZE];
+    if (!in_slurm && runtime && *runtime == '/' && stat(runtime, &info) == 0 &&
+        info.st_uid == geteuid())
+        (void)snprintf(directory, sizeof directory, "%s/gradd", runtime);
+    else
+        (void)snprintf(directory, sizeof directory, "/tmp/gradd-%u", geteuid());
+
+    if (snprintf(out, SOCKET_PATH_SIZE, "%s/gradd%s%s.sock", directory, in_slurm ? "-" : "",
+                 in_slurm ? slurm : "") >= SOCKET_PATH_SIZE)
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "a socket in %s would have too long a path; shorten XDG_RUNTIME_DIR, or start "
+                    "gradd yourself and set GRADD_SOCKET",
+                    directory);
+    if (create && mkdir(directory, 0700) != 0 && errno != EEXIST)
+        return FAIL(error, GRADD_PERMISSION_DENIED,
+                    "cannot create %s: %m; set XDG_RUNTIME_DIR to a directory of yours", directory);
+    if (lstat(directory, &info) == 0 &&
+        (!S_ISDIR(info.st_mode) || info.st_uid != geteuid() || (info.st_mode & 077)))
+        return FAIL(error, GRADD_PERMISSION_DENIED,
+                    "%s is not a directory that only you can enter; remove it, or set "
+                    "XDG_RUNTIME_DIR to a directory of yours",
+                    directory);
+    return GRADD_OK;
+}
+
+gradd_code socket_address(const char *path, struct sockaddr_un *out, gradd_error *error) {
+    *out = (struct sockaddr_un){.sun_family = AF_UNIX};
+    const size_t length = strlen(path);
+    if (length == 0 || length >= sizeof out->sun_path)
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "a socket's path holds 1 to %zu bytes, and \"%.200s\" has %zu; choose another",
+                    sizeof out->sun_path - 1, path, length);
+    memcpy(out->sun_path, path, length);
+    return GRADD_OK;
+}
+
+gradd_code socket_connect(const char *path, int *out, gradd_error *error) {
+    struct sockaddr_un address;
+    TRY(socket_address(path, &address, error));
+    AUTO_CLOSE int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (fd < 0)
+        return FAIL(error, GRADD_RESOURCE_EXHAUSTED, "cannot make a socket: %m; see `ulimit -n`");
+    if (connect(fd, (struct sockaddr *)&address, sizeof address) == 0) {
+        *out = take_fd(&fd);
+        return GRADD_OK;
+    }
+    if (errno == EACCES)
+        return FAIL(error, GRADD_PERMISSION_DENIED,
+                    "you may not use the daemon at %s; start your own with `gradd`", path);
+    if (errno == EAGAIN)
+        return FAIL(error, GRADD_RESOURCE_EXHAUSTED,
+                    "the daemon at %s is not accepting connections; see its log", path);
+    return FAIL(error, GRADD_UNAVAILABLE,
+                "no daemon answers at %s (%m); start one with `gradd --socket %s`", path, path);
+}
+
+/* The parts of a one-byte message with fds; they point at each other, so it is filled in place. */
+struct parcel {
+    struct msghdr message;
+    struct iovec part;
+    char byte;
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(MAX_PASSED_FDS * sizeof(int))];
+};
+
+static void parcel_init(struct parcel *parcel, size_t count) {
+    *parcel = (struct parcel){
+        .message = {.msg_iov = &parcel->part,
+                    .msg_iovlen = 1,
+                    .msg_control = parcel->control,
+                    .msg_controllen = CMSG_SPACE(count * sizeof(int))},
+        .part = {&parcel->byte, 1},
+    };
+}
+
+bool socket_send_fds(int socket, const int *fds, size_t count) {
+    struct parcel parcel;
+    parcel_init(&parcel, count);
+    struct cmsghdr *header = (struct cmsghdr *)parcel.control;
+    header->cmsg_level = SOL_SOCKET;
+    header->cmsg_type = SCM_RIGHTS;
+    header->cmsg_len = CMSG_LEN(count * sizeof(int));
+    memcpy(CMSG_DATA(header), fds, count * sizeof(int));
+    return sendmsg(socket, &parcel.message, MSG_NOSIGNAL) == 1;
+}
+
+bool socket_receive_fds(int socket, int *fds, size_t count) {
+    struct parcel parcel;
+    parcel_init(&parcel, count);
+    if (recvmsg(socket, &parcel.message, MSG_CMSG_CLOEXEC) != 1)
+        return false;
+    const struct cmsghdr *header = CMSG_FIRSTHDR(&parcel.message);
+    if (!header || header->cmsg_level != SOL_SOCKET || header->cmsg_type != SCM_RIGHTS)
+        return false;
+    int received[MAX_PASSED_FDS];
+    const size_t arrived = (header->cmsg_len - CMSG_LEN(0)) / sizeof(int);
+    memcpy(received, CMSG_DATA(header), arrived * sizeof(int));
+    for (size_t i = 0; i < arrived; i++) {
+        if (arrived == count)
+            fds[i] = received[i];
+        else
+            close(received[i]);
+    }
+    return arrived == count;
+}

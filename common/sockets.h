@@ -1,0 +1,35 @@
+/* Where daemons listen, and the one exchange on their socket that is not gRPC. Any thread. */
+#pragma once
+
+#include <sys/un.h>
+
+#include "common/error.h"
+
+#define SYSTEM_SOCKET_DIRECTORY "/run/gradd"
+#define SYSTEM_SOCKET SYSTEM_SOCKET_DIRECTORY "/gradd.sock"
+
+enum { SOCKET_PATH_SIZE = sizeof((struct sockaddr_un){0}.sun_path) };
+
+/* The path of the user's own socket. Its directory is made if `create` is set, and if it exists it
+ * must be the user's alone: anyone can make a directory of that name in /tmp. */
+gradd_code socket_user_path(bool create, char out[SOCKET_PATH_SIZE], gradd_error *error);
+
+gradd_code socket_address(const char *path, struct sockaddr_un *out, gradd_error *error);
+
+/* A connected, non-blocking socket, which the caller closes. Never waits. */
+gradd_code socket_connect(const char *path, int *out, gradd_error *error);
+
+/* A client fetches its job's files by sending this, where gRPC would send "PRI *". */
+#define HANDOVER_MAGIC "GRADDFD1"
+enum { TICKET_SIZE = 16 };
+
+struct handover_request {
+    char magic[sizeof HANDOVER_MAGIC - 1];
+    uint8_t ticket[TICKET_SIZE];
+};
+
+enum { MAX_PASSED_FDS = 4 };
+
+/* One zero byte with `count` fds. Both return false on failure; received fds are close-on-exec. */
+bool socket_send_fds(int socket, const int *fds, size_t count);
+bool socket_receive_fds(int socket, int *fds, size_t count);

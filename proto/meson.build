@@ -1,0 +1,10 @@
+protoc_c = find_program('protoc-c')
+
+proto_sources = custom_target(
+  'gradd.pb-c',
+  input: 'gradd.proto',
+  output: ['gradd.pb-c.c', 'gradd.pb-c.h'],
+  command: [protoc_c, '--proto_path=@CURRENT_SOURCE_DIR@', '--c_out=@OUTDIR@', '@INPUT@'],
+)
+
+install_data('gradd.proto')
