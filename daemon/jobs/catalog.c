@@ -1,0 +1,273 @@
+#include "daemon/jobs/catalog.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "common/text.h"
+
+enum {
+    CACHE_LINE = 64,
+    /* Buffers that one loop walks together start this far apart within a page, or a power-of-two
+     * model would put them all in the same cache sets. */
+    STAGGER = 5 * CACHE_LINE,
+    /* A tensor's records here, in the control file and in the runner, rounded up. */
+    BOOKKEEPING = 1024,
+};
+
+void catalog_free(struct catalog *catalog) {
+    for (uint32_t i = 0; i < catalog->count; i++)
+        free(catalog->tensors[i].name);
+    free(catalog->tensors);
+    catalog->tensors = NULL;
+    catalog->count = 0;
+}
+
+const char *catalog_buffer_name(const struct catalog *catalog, const struct tensor_record *tensor,
+                                enum buffer buffer) {
+    switch (buffer) {
+    case BUFFER_WEIGHTS:
+        return "weights";
+    case BUFFER_GRADIENT:
+        return "gradient";
+    case BUFFER_STEP:
+        return "step";
+    case BUFFER_ACCUMULATED:
+        return catalog->accumulates ? "accumulated" : NULL;
+    case BUFFER_ACCUMULATOR:
+        return catalog->accumulates ? "accumulator" : NULL;
+    case BUFFER_MASTER:
+        return tensor->dtype == DTYPE_BF16  ? "master_remainder"
+               : tensor->dtype == DTYPE_F16 ? "master"
+                                            : NULL;
+    default:
+        return catalog->rule->slots[buffer - BUFFER_SLOT];
+    }
+}
+
+static uint64_t padded_size(const struct tensor_record *tensor, enum buffer buffer) {
+    return round_up(buffer_size(tensor, buffer), buffer_is_count(buffer) ? 1 : CACHE_LINE);
+}
+
+static uint64_t cost(const struct tensor_record *tensor, unsigned buffers) {
+    uint64_t bytes = 0;
+    for (enum buffer buffer = 0; buffers >> buffer; buffer++)
+        bytes += buffer_in(buffers, buffer) ? padded_size(tensor, buffer) : 0;
+    return bytes;
+}
+
+static unsigned slots_needed(const struct catalog *catalog, struct groups groups, uint32_t group) {
+    return catalog->rule->slots_needed(groups.values[group].value) << BUFFER_SLOT;
+}
+
+static struct tensor_record describe(const struct catalog *catalog, struct groups groups,
+                                     const struct tensor_spec *spec) {
+    struct tensor_record record = {
+        .elements = spec->elements,
+        .extent = catalog->extent_count,
+        .group = spec->group,
+        .dtype = spec->dtype,
+        .gradient_dtype = spec->gradient_dtype,
+    };
+    for (enum buffer buffer = 0; buffer < BUFFER_COUNT; buffer++)
+        record.placed |= catalog_buffer_name(catalog, &record, buffer) ? 1U << buffer : 0;
+    record.in_use =
+        (record.placed & ((1U << BUFFER_SLOT) - 1)) | slots_needed(catalog, groups, spec->group);
+    return record;
+}
+
+static void lay_out(struct catalog *catalog) {
+    struct extent *extent = &catalog->staged;
+    for (enum region region = 0; region < REGION_COUNT; region++)
+        extent->span[region] = (struct span){round_up(catalog->region_end[region], HUGE_PAGE), 0};
+    for (enum buffer buffer = 0; buffer < BUFFER_COUNT; buffer++) {
+        uint64_t *end = &extent->span[buffer_region(buffer)].size;
+        *end = round_up(*end, 4 * KIB) + (uint64_t)(buffer + 1) * STAGGER;
+        for (uint32_t i = 0; i < extent->tensor_count; i++) {
+            struct tensor_record *record = &catalog->tensors[extent->first_tensor + i].record;
+            if (buffer_in(record->placed, buffer)) {
+                record->offset[buffer] = *end;
+                *end += padded_size(record, buffer);
+            }
+        }
+    }
+}
+
+gradd_code catalog_stage(struct catalog *catalog, struct groups groups,
+                         const struct tensor_spec *specs, uint32_t count, uint64_t *bytes,
+                         gradd_error *error) {
+    *bytes = 0;
+    catalog->staged = (struct extent){.first_tensor = catalog->count};
+    if (count == 0)
+        return GRADD_OK;
+    if (catalog->count + count > MAX_TENSORS)
+        return FAIL(error, GRADD_RESOURCE_EXHAUSTED,
+                    "a job holds at most %d tensors; split the model between jobs", MAX_TENSORS);
+    if (catalog->extent_count == MAX_EXTENTS)
+        return FAIL(error, GRADD_RESOURCE_EXHAUSTED,
+                    "tensors can be added to a job at most %d times; add more of them at once",
+                    MAX_EXTENTS);
+    struct tensor *tensors =
+        reallocarray(catalog->tensors, catalog->count + count, sizeof *tensors);
+    if (!tensors)
+        return FAIL_NO_MEMORY(error);
+    catalog->tensors = tensors;
+    for (uint32_t i = 0; i < count; i++) {
+        struct tensor *tensor = &tensors[catalog->count + i];
+        *tensor = (struct tensor){.record = describe(catalog, groups, &specs[i]),
+                                  .name = strdup(specs[i].label.name)};
+        if (!tensor->name) {
+            catalog_discard(catalog);
+            return FAIL_NO_MEMORY(error);
+        }
+        catalog->staged.tensor_count++;
+        *bytes += cost(&tensor->record, tensor->record.in_use) + BOOKKEEPING;
+    }
+    lay_out(catalog);
+    return GRADD_OK;
+}
+
+void catalog_commit(struct catalog *catalog) {
+    const struct extent *extent = &catalog->staged;
+    if (extent->tensor_count == 0)
+        return;
+    for (; catalog->count < extent->first_tensor + extent->tensor_count; catalog->count++)
+        if (catalog->tensors[catalog->count].record.group >= catalog->group_count)
+            catalog->group_count = catalog->tensors[catalog->count].record.group + 1;
+    for (enum region region = 0; region < REGION_COUNT; region++)
+        catalog->region_end[region] = extent->span[region].offset + extent->span[region].size;
+    catalog->extent_count++;
+}
+
+void catalog_discard(struct catalog *catalog) {
+    while (catalog->staged.tensor_count)
+        free(catalog->tensors[catalog->count + --catalog->staged.tensor_count].name);
+}
+
+gradd_code catalog_missing_state(const struct catalog *catalog, struct groups groups,
+                                 uint64_t *bytes, gradd_error *error) {
+    *bytes = 0;
+    if (groups.count < catalog->group_count)
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "the job has %u parameter groups, but the request has %u; send every group",
+                    catalog->group_count, groups.count);
+    for (uint32_t i = 0; i < catalog->count; i++) {
+        const struct tensor_record *record = &catalog->tensors[i].record;
+        *bytes += cost(record, slots_needed(catalog, groups, record->group) & ~record->in_use);
+    }
+    return GRADD_OK;
+}
+
+void catalog_add_state(struct catalog *catalog, struct groups groups,
+                       struct tensor_record *shared) {
+    for (uint32_t i = 0; i < catalog->count; i++) {
+        struct tensor_record *record = &catalog->tensors[i].record;
+        const unsigned needed = slots_needed(catalog, groups, record->group);
+        if (needed & ~record->in_use)
+            shared[i].in_use = record->in_use |= needed;
+    }
+}
+
+static gradd_code check_number(const struct catalog *catalog, uint32_t tensor, gradd_error *error) {
+    if (tensor >= catalog->count)
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "there is no tensor %u: the job has %u, numbered from 0; declare it first",
+                    tensor, catalog->count);
+    return GRADD_OK;
+}
+
+static gradd_code find_buffer(const struct catalog *catalog, const struct tensor *tensor,
+                              const char *name, enum buffer *out, gradd_error *error) {
+    char known[256] = "";
+    for (enum buffer buffer = 0; buffer < BUFFER_COUNT; buffer++) {
+        if (!buffer_in(tensor->record.in_use, buffer))
+            continue;
+        const char *own = catalog_buffer_name(catalog, &tensor->record, buffer);
+        if (strcmp(own, name) == 0) {
+            *out = buffer;
+            return GRADD_OK;
+        }
+        text_list_add(known, sizeof known, own);
+    }
+    return FAIL(error, GRADD_NOT_FOUND, "\"%s\" has no buffer \"%.64s\"; use one of %s",
+                tensor->name, name, known);
+}
+
+gradd_code catalog_locate(const struct catalog *catalog, struct place place, bool writing,
+                          enum buffer *out, gradd_error *error) {
+    TRY(check_number(catalog, place.tensor, error));
+    const struct tensor *tensor = &catalog->tensors[place.tensor];
+    TRY(find_buffer(catalog, tensor, place.buffer, out, error));
+    const uint64_t size = buffer_size(&tensor->record, *out);
+    const uint64_t element = buffer_element_size(&tensor->record, *out);
+    if (place.offset > size || place.size > size - place.offset || place.offset % element ||
+        place.size % element)
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "%" PRIu64 " bytes at offset %" PRIu64 " are not whole elements within the %s "
+                    "of \"%s\" (%" PRIu64 " bytes, %" PRIu64 " each); check the shape and dtype",
+                    place.size, place.offset, place.buffer, tensor->name, size, element);
+    const bool first_weights =
+        *out == BUFFER_WEIGHTS && catalog->streamed && tensor->weights_written < size;
+    const uint64_t next = first_weights ? tensor->weights_written : tensor->gradient_written;
+    if (writing && (first_weights || *out == BUFFER_GRADIENT) && place.offset &&
+        place.offset != next)
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "the %s of \"%s\" must be written in order: the next offset is %" PRIu64
+                    ", not %" PRIu64,
+                    place.buffer, tensor->name, next, place.offset);
+    return GRADD_OK;
+}
+
+void catalog_note_write(struct catalog *catalog, uint32_t tensor, enum buffer buffer,
+                        uint64_t end) {
+    struct tensor *written = &catalog->tensors[tensor];
+    if (buffer == BUFFER_GRADIENT)
+        written->gradient_written = end;
+    else if (buffer == BUFFER_WEIGHTS && end > written->weights_written)
+        written->weights_written = end;
+}
+
+static gradd_code check_whole(const struct catalog *catalog, const struct tensor *tensor,
+                              enum buffer buffer, uint64_t written, gradd_error *error) {
+    const uint64_t size = buffer_size(&tensor->record, buffer);
+    if (written == size)
+        return GRADD_OK;
+    return FAIL(error, GRADD_FAILED_PRECONDITION,
+                "only %" PRIu64 " of the %" PRIu64 " bytes of the %s of \"%s\" have arrived; write "
+                "the rest before the step",
+                written, size, catalog_buffer_name(catalog, &tensor->record, buffer), tensor->name);
+}
+
+gradd_code catalog_check_ready(struct catalog *catalog, const uint32_t *ready, size_t count,
+                               gradd_error *error) {
+    catalog->listings++;
+    for (size_t i = 0; i < count; i++) {
+        TRY(check_number(catalog, ready[i], error));
+        struct tensor *tensor = &catalog->tensors[ready[i]];
+        if (tensor->listed_in == catalog->listings)
+            return FAIL(error, GRADD_INVALID_ARGUMENT, "the step lists \"%s\" twice; list it once",
+                        tensor->name);
+        tensor->listed_in = catalog->listings;
+        if (catalog->streamed)
+            TRY(check_whole(catalog, tensor, BUFFER_WEIGHTS, tensor->weights_written, error));
+        if (catalog->streamed || tensor->gradient_written)
+            TRY(check_whole(catalog, tensor, BUFFER_GRADIENT, tensor->gradient_written, error));
+    }
+    return GRADD_OK;
+}
+
+void catalog_forget_gradients(struct catalog *catalog) {
+    for (uint32_t i = 0; i < catalog->count; i++)
+        catalog->tensors[i].gradient_written = 0;
+}
+
+struct catalog_totals catalog_totals(const struct catalog *catalog) {
+    struct catalog_totals totals = {0};
+    for (uint32_t i = 0; i < catalog->count; i++) {
+        const struct tensor_record *record = &catalog->tensors[i].record;
+        totals.parameters += record->elements;
+        for (enum buffer buffer = BUFFER_MASTER; buffer < BUFFER_COUNT; buffer++)
+            totals.state_bytes +=
+                buffer_in(record->in_use, buffer) ? buffer_size(record, buffer) : 0;
+    }
+    return totals;
+}

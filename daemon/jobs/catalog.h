@@ -1,0 +1,80 @@
+/* gradd's own record of a job's tensors: where their buffers lie, what they cost, and how much of
+ * them has arrived. It does no I/O. The loop's thread only. */
+#pragma once
+
+#include "common/job_memory.h"
+
+/* Checked values, as rpc/ makes them. */
+struct tensor_spec {
+    struct tensor_label label;
+    uint64_t elements;
+    enum dtype dtype, gradient_dtype;
+    uint32_t group;
+};
+
+struct groups {
+    const struct hypers *values;
+    uint32_t count;
+};
+
+struct tensor {
+    struct tensor_record record;
+    char *name;
+    uint64_t weights_written, gradient_written; /* bytes, from the start */
+    uint64_t listed_in;                         /* finds a tensor that a step lists twice */
+};
+
+/* Zero it, and set the first three members. */
+struct catalog {
+    const struct rule *rule;
+    bool accumulates;
+    bool streamed; /* the trainer cannot have filled a buffer unseen */
+
+    struct tensor *tensors; /* `count`, then those of `staged` */
+    uint32_t count, group_count, extent_count;
+    struct extent staged; /* the declaration in progress, or the last one */
+    uint64_t region_end[REGION_COUNT];
+    uint64_t listings;
+};
+
+void catalog_free(struct catalog *catalog);
+
+/* Lays new tensors out behind the others; commit or discard them before anything else.
+ * `bytes` gets what they cost the pool. */
+gradd_code catalog_stage(struct catalog *catalog, struct groups groups,
+                         const struct tensor_spec *specs, uint32_t count, uint64_t *bytes,
+                         gradd_error *error);
+void catalog_commit(struct catalog *catalog);
+void catalog_discard(struct catalog *catalog);
+
+/* What the state costs that these groups need and the committed tensors lack. */
+gradd_code catalog_missing_state(const struct catalog *catalog, struct groups groups,
+                                 uint64_t *bytes, gradd_error *error);
+/* Puts that state in use, here and in the job's own records. */
+void catalog_add_state(struct catalog *catalog, struct groups groups, struct tensor_record *shared);
+
+/* Null for a buffer that the tensor can never have. */
+const char *catalog_buffer_name(const struct catalog *catalog, const struct tensor_record *tensor,
+                                enum buffer buffer);
+
+/* A run of bytes in a tensor's buffer. */
+struct place {
+    uint32_t tensor;
+    const char *buffer;
+    uint64_t offset, size;
+};
+
+gradd_code catalog_locate(const struct catalog *catalog, struct place place, bool writing,
+                          enum buffer *out, gradd_error *error);
+void catalog_note_write(struct catalog *catalog, uint32_t tensor, enum buffer buffer, uint64_t end);
+
+/* Checks that each listed tensor exists, is listed once, and has arrived whole. */
+gradd_code catalog_check_ready(struct catalog *catalog, const uint32_t *ready, size_t count,
+                               gradd_error *error);
+void catalog_forget_gradients(struct catalog *catalog);
+
+struct catalog_totals {
+    uint64_t parameters, state_bytes;
+};
+
+struct catalog_totals catalog_totals(const struct catalog *catalog);

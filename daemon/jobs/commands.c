@@ -1,0 +1,145 @@
+#include "daemon/jobs/commands.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+static gradd_code charge(struct job *job, uint64_t bytes, gradd_error *error) {
+    TRY(pool_charge(&job->jobs->pool, bytes, error));
+    job->charged += bytes;
+    return GRADD_OK;
+}
+
+/* Makes these the job's groups, with any state that they newly need, if that and `extra_bytes`
+ * fit the pool. */
+static gradd_code apply_groups(struct job *job, struct groups groups, uint64_t extra_bytes,
+                               gradd_error *error) {
+    uint64_t bytes;
+    TRY(catalog_missing_state(&job->catalog, groups, &bytes, error));
+    TRY(charge(job, bytes + extra_bytes, error));
+    catalog_add_state(&job->catalog, groups, job->control->tensors);
+    for (uint32_t i = 0; i < groups.count; i++)
+        job->control->groups[i] = groups.values[i];
+    return GRADD_OK;
+}
+
+static void finish_declare(struct job *job, bool succeeded, const void *data, size_t size) {
+    (void)data;
+    (void)size;
+    if (succeeded) {
+        catalog_commit(&job->catalog);
+        job->control->description.tensor_count = job->catalog.count;
+    } else {
+        catalog_discard(&job->catalog);
+        pool_refund(&job->jobs->pool, job->staged_bytes);
+        job->charged -= job->staged_bytes;
+    }
+}
+
+gradd_code job_declare(struct job *job, struct groups groups, const struct tensor_spec *specs,
+                       uint32_t count, struct waiter *waiter, gradd_error *error) {
+    struct catalog *catalog = &job->catalog;
+    TRY(catalog_stage(catalog, groups, specs, count, &job->staged_bytes, error));
+    const gradd_code code = apply_groups(job, groups, job->staged_bytes, error);
+    if (code != GRADD_OK) {
+        catalog_discard(catalog);
+        return code;
+    }
+    for (uint32_t i = 0; i < count; i++) {
+        job->control->tensors[catalog->count + i] = catalog->tensors[catalog->count + i].record;
+        job->control->labels[catalog->count + i] = specs[i].label;
+    }
+    struct command command = {.kind = COMMAND_NOTHING};
+    if (count) {
+        job->control->extents[catalog->extent_count] = catalog->staged;
+        command = (struct command){COMMAND_MAP, .extent = catalog->extent_count};
+    }
+    job_send(job, &command, NULL, finish_declare, waiter);
+    return GRADD_OK;
+}
+
+static gradd_code copy_command(const struct job *job, enum command_kind kind, struct place place,
+                               struct command *out, gradd_error *error) {
+    enum buffer buffer;
+    TRY(catalog_locate(&job->catalog, place, kind == COMMAND_WRITE, &buffer, error));
+    *out = (struct command){kind, .copy = {place.tensor, buffer, place.offset, place.size}};
+    return GRADD_OK;
+}
+
+gradd_code job_write(struct job *job, struct place place, const void *data, struct waiter *waiter,
+                     gradd_error *error) {
+    struct command command;
+    TRY(copy_command(job, COMMAND_WRITE, place, &command, error));
+    /* From here the write fails only if the job does. */
+    catalog_note_write(&job->catalog, place.tensor, command.copy.buffer, place.offset + place.size);
+    job_send(job, &command, place.size ? data : NULL, NULL, waiter);
+    return GRADD_OK;
+}
+
+gradd_code job_read(struct job *job, struct place place, struct waiter *waiter,
+                    gradd_error *error) {
+    if (place.size > MAX_READ_BYTES)
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "a read holds at most %d bytes, not %" PRIu64 "; read in pieces",
+                    MAX_READ_BYTES, place.size);
+    struct command command;
+    TRY(copy_command(job, COMMAND_READ, place, &command, error));
+    job_send(job, &command, NULL, NULL, waiter);
+    return GRADD_OK;
+}
+
+bool job_has_answer(const struct job *job, uint64_t number) {
+    return number && number == job->last_decision.after.completed_steps;
+}
+
+static void finish_step(struct job *job, bool succeeded, const void *data, size_t size) {
+    (void)data;
+    (void)size;
+    if (!succeeded)
+        return;
+    job->last_decision = job->control->decision;
+    job->progress = job->last_decision.after;
+    job->last_step_seconds = monotonic_seconds() - job->step_started;
+    job->total_step_seconds += job->last_step_seconds;
+    catalog_forget_gradients(&job->catalog);
+}
+
+gradd_code job_step(struct job *job, const struct step_spec *step, struct waiter *waiter,
+                    gradd_error *error) {
+    if (step->number != job->progress.completed_steps + 1)
+        return FAIL(error, GRADD_FAILED_PRECONDITION,
+                    "the next step of job \"%s\" is number %" PRIu64 ", not %" PRIu64, job->name,
+                    job->progress.completed_steps + 1, step->number);
+    TRY(catalog_check_ready(&job->catalog, step->ready, step->ready_count, error));
+    TRY(apply_groups(job, step->groups, 0, error));
+    job->control->request = step->request;
+    memset(job->control->ready, 0, job->catalog.count);
+    for (size_t i = 0; i < step->ready_count; i++)
+        job->control->ready[step->ready[i]] = 1;
+    job->step_started = monotonic_seconds();
+    job_send(job, &(struct command){.kind = COMMAND_STEP}, NULL, finish_step, waiter);
+    return GRADD_OK;
+}
+
+gradd_code job_restore(struct job *job, struct progress progress, gradd_error *error) {
+    if (progress.completed_steps >= MAX_STEPS ||
+        progress.completed_updates > progress.completed_steps)
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "%" PRIu64 " updates in %" PRIu64
+                    " steps is not a job's progress; load a valid "
+                    "state",
+                    progress.completed_updates, progress.completed_steps);
+    if (progress.accumulated_steps >= job->config.accumulation_steps)
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "the saved job had accumulated %u steps, but accumulation_steps is %" PRIu64
+                    "; use the saved job's value",
+                    progress.accumulated_steps, job->config.accumulation_steps);
+    if (job->config.loss_scale != LOSS_SCALE_DYNAMIC)
+        progress.loss_scale = job->progress.loss_scale;
+    else if (!(progress.loss_scale >= LEAST_LOSS_SCALE && progress.loss_scale <= MOST_LOSS_SCALE))
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "loss_scale must be from 2^-60 to 2^60, not %g; load a valid state",
+                    progress.loss_scale);
+    job->control->progress = job->progress = progress;
+    job->last_decision = (struct decision){0};
+    return GRADD_OK;
+}

@@ -1,0 +1,33 @@
+/* What a trainer asks of its job. The loop's thread only.
+ *
+ * The job must work (its `fate` is GRADD_OK) and have no command in flight. A function that returns
+ * an error has changed nothing. One that takes a waiter and succeeds tells it the result later;
+ * written data must stay valid until then. */
+#pragma once
+
+#include "daemon/jobs/job.h"
+
+/* On success, `job->catalog.staged` describes the new tensors. */
+gradd_code job_declare(struct job *job, struct groups groups, const struct tensor_spec *specs,
+                       uint32_t count, struct waiter *waiter, gradd_error *error);
+
+gradd_code job_write(struct job *job, struct place place, const void *data, struct waiter *waiter,
+                     gradd_error *error);
+gradd_code job_read(struct job *job, struct place place, struct waiter *waiter, gradd_error *error);
+
+struct step_spec {
+    uint64_t number;
+    struct groups groups;
+    const uint32_t *ready;
+    size_t ready_count;
+    struct step_request request;
+};
+
+/* Whether `job->last_decision` is already the answer to this step. */
+bool job_has_answer(const struct job *job, uint64_t number);
+
+/* On success, `job->last_decision` is the answer. */
+gradd_code job_step(struct job *job, const struct step_spec *step, struct waiter *waiter,
+                    gradd_error *error);
+
+gradd_code job_restore(struct job *job, struct progress progress, gradd_error *error);

@@ -1,0 +1,166 @@
+/* The daemon's life: start, serve, and shut down in order. */
+#include <errno.h>
+#include <malloc.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+
+#include "common/text.h"
+#include "daemon/lock.h"
+#include "daemon/log.h"
+#include "daemon/options.h"
+#include "daemon/rpc/listener.h"
+#include "daemon/rpc/services.h"
+#include "daemon/runner/runner.h"
+
+/* gRPC keeps a connection open for as long as its client leaves a reply unread. */
+enum { DISCONNECT_TIMEOUT_MS = 2000 };
+
+static const int stop_signals[] = {SIGTERM, SIGINT, SIGHUP};
+
+static const struct method *const methods[] = {
+    &method_session, &method_status, &method_list_jobs, &method_get_job, &method_remove_job, NULL,
+};
+
+struct daemon {
+    struct options options;
+    struct jobs jobs;
+    struct listener listener;
+    struct server *server;
+    uv_signal_t signals[COUNT_OF(stop_signals)];
+    uv_timer_t timer; /* counts idle time, and then the time to disconnect */
+    bool stopped_cleanly;
+    char pid_path[PATH_MAX + sizeof "/gradd.pid"];
+    int pid_fd;
+};
+
+static void on_server_stopped(void *context) {
+    struct daemon *daemon = context;
+    daemon->stopped_cleanly = true;
+    uv_close((uv_handle_t *)&daemon->timer, NULL);
+    for (size_t i = 0; i < COUNT_OF(stop_signals); i++)
+        uv_close((uv_handle_t *)&daemon->signals[i], NULL);
+}
+
+static void on_disconnect_timeout(uv_timer_t *timer) { uv_stop(timer->loop); }
+
+static void disconnect(uv_timer_t *timer) {
+    struct daemon *daemon = timer->data;
+    server_stop(daemon->server, on_server_stopped, daemon);
+    uv_timer_start(timer, on_disconnect_timeout, DISCONNECT_TIMEOUT_MS, 0);
+}
+
+/* Jobs end before their connections do, so that a step in flight is finished and answered. */
+static void shut_down(struct daemon *daemon, const char *why) {
+    if (daemon->jobs.closing)
+        return;
+    log_event("shutting down: %s", why);
+    listener_stop(&daemon->listener);
+    jobs_close(&daemon->jobs);
+    daemon->jobs.on_change(&daemon->jobs);
+}
+
+static void on_idle(uv_timer_t *timer) { shut_down(timer->data, "no job within idle_exit"); }
+
+static void on_signal(uv_signal_t *handle, int number) {
+    shut_down(handle->data, strsignal(number));
+}
+
+static void on_jobs_change(struct jobs *jobs) {
+    struct daemon *daemon = CONTAINER_OF(jobs, struct daemon, jobs);
+    if (jobs->holding)
+        uv_timer_stop(&daemon->timer);
+    else if (jobs->closing)
+        uv_timer_start(&daemon->timer, disconnect, 0, 0);
+    else if (jobs->config->idle_exit > 0)
+        uv_timer_start(&daemon->timer, on_idle, (uint64_t)(jobs->config->idle_exit * 1000), 0);
+}
+
+static void prepare_process(void) {
+    (void)signal(SIGPIPE, SIG_IGN);
+    struct rlimit files;
+    if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
+        files.rlim_cur = files.rlim_max;
+        setrlimit(RLIMIT_NOFILE, &files);
+    }
+    /* By default, malloc would map and unmap fresh pages for each streamed message. */
+    mallopt(M_MMAP_THRESHOLD, 2 * MAX_MESSAGE_BYTES);
+    mallopt(M_TRIM_THRESHOLD, 4 * MAX_MESSAGE_BYTES);
+}
+
+static gradd_code take_state_dir(struct daemon *daemon, gradd_error *error) {
+    const char *directory = daemon->options.config.state_dir;
+    if (!*directory)
+        return GRADD_OK;
+    if (mkdir(directory, 0700) != 0 && errno != EEXIST)
+        return FAIL(error, GRADD_PERMISSION_DENIED,
+                    "cannot create %s: %m; choose another --state-dir", directory);
+    (void)snprintf(daemon->pid_path, sizeof daemon->pid_path, "%s/gradd.pid", directory);
+    return lock_take(daemon->pid_path, &daemon->pid_fd, error);
+}
+
+static gradd_code start(struct daemon *daemon, uv_loop_t *loop, gradd_error *error) {
+    const struct node_config *config = &daemon->options.config;
+    daemon->jobs = (struct jobs){
+        .loop = loop,
+        .config = config,
+        .isa = daemon->options.isa,
+        .started = monotonic_seconds(),
+        .on_change = on_jobs_change,
+    };
+    pool_init(&daemon->jobs.pool, &config->host);
+    for (size_t i = 0; i < COUNT_OF(stop_signals); i++) {
+        uv_signal_init(loop, &daemon->signals[i]);
+        daemon->signals[i].data = daemon;
+        struct sigaction inherited; /* nohup must keep working */
+        if (stop_signals[i] != SIGHUP ||
+            (sigaction(SIGHUP, NULL, &inherited) == 0 && inherited.sa_handler != SIG_IGN))
+            uv_signal_start(&daemon->signals[i], on_signal, stop_signals[i]);
+    }
+    uv_timer_init(loop, &daemon->timer);
+    daemon->timer.data = daemon;
+
+    grpc_init();
+    TRY(server_start(&daemon->jobs, methods, &daemon->server, error));
+    TRY(listener_bind(&daemon->listener, config->socket, error));
+    listener_start(&daemon->listener, &daemon->jobs, daemon->server);
+    const gradd_code code = take_state_dir(daemon, error);
+    if (code != GRADD_OK) {
+        listener_stop(&daemon->listener);
+        return code;
+    }
+    on_jobs_change(&daemon->jobs);
+    log_event("version " GRADD_VERSION " is listening on %s, with %s kernels and a pool of %s",
+              config->socket, isa_name(daemon->jobs.isa),
+              text_bytes(daemon->jobs.pool.capacity).text);
+    return GRADD_OK;
+}
+
+int main(int argc, char **argv) {
+    if (argc == 1 && strcmp(argv[0], RUNNER_NAME) == 0)
+        return runner_main();
+
+    static struct daemon daemon;
+    const int status = options_parse(argc, argv, &daemon.options);
+    if (status != KEEP_GOING)
+        return status;
+    prepare_process();
+    uv_loop_t *loop = uv_default_loop();
+    gradd_error error = {GRADD_RESOURCE_EXHAUSTED, "cannot make an event loop; see `ulimit -n`"};
+    if (!loop || start(&daemon, loop, &error) != GRADD_OK) {
+        (void)fprintf(stderr, "gradd: %s\n", error.message);
+        _exit(EXIT_FAILURE); /* gRPC's threads are running, so no exit handler may */
+    }
+
+    uv_run(loop, UV_RUN_DEFAULT);
+
+    if (*daemon.pid_path)
+        lock_release(daemon.pid_path, daemon.pid_fd);
+    log_event("stopped");
+    if (!daemon.stopped_cleanly)
+        _exit(EXIT_SUCCESS);
+    uv_loop_close(loop);
+    grpc_shutdown_blocking();
+    return EXIT_SUCCESS;
+}

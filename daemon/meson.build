@@ -1,0 +1,30 @@
+daemon_parts = declare_dependency(
+  link_with: static_library(
+    'daemon',
+    'jobs/catalog.c',
+    'jobs/commands.c',
+    'jobs/job.c',
+    'jobs/process.c',
+    'lock.c',
+    'log.c',
+    'memory/pool.c',
+    'options.c',
+    'rpc/identity.c',
+    'rpc/listener.c',
+    'rpc/operator.c',
+    'rpc/requests.c',
+    'rpc/responses.c',
+    'rpc/server.c',
+    'rpc/session.c',
+    'runner/confine.c',
+    'runner/decide.c',
+    'runner/memory.c',
+    'runner/runner.c',
+    'runner/step.c',
+    'runner/workers.c',
+    dependencies: [common, kernels, libuv, grpc],
+  ),
+  dependencies: [common, kernels, libuv, grpc],
+)
+
+executable('gradd', 'main.c', dependencies: daemon_parts, install: true)

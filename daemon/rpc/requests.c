@@ -1,0 +1,192 @@
+#include "daemon/rpc/requests.h"
+
+#include <float.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "common/text.h"
+
+static gradd_code check_job_name(const char *name, gradd_error *error) {
+    if (strlen(name) > MAX_JOB_NAME || *name == '@' || strchr(name, '/') ||
+        !text_is_printable(name))
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "\"%.200s\" cannot name a job: use up to %d bytes, without \"/\" or control "
+                    "characters, and do not start with \"@\"",
+                    name, MAX_JOB_NAME);
+    return GRADD_OK;
+}
+
+gradd_code check_open(const Gradd__V1__Open *message, struct job_spec *out, gradd_error *error) {
+    *out = (struct job_spec){
+        .name = message->name,
+        .rule = rule_find(message->rule),
+        .streamed = !message->share_memory,
+    };
+    TRY(check_job_name(message->name, error));
+    if (!out->rule) {
+        char known[256] = "";
+        for (size_t i = 0; rule_at(i); i++)
+            text_list_add(known, sizeof known, rule_at(i)->name);
+        return FAIL(error, GRADD_INVALID_ARGUMENT, "there is no rule \"%.64s\"; use one of %s",
+                    message->rule, known);
+    }
+    const gradd_code code = settings_parse(&job_settings, message->config, &out->config, error);
+    return code == GRADD_OK ? code : FAIL(error, code, "the job's config: %s", error->message);
+}
+
+/* Null if the value is in range; otherwise what it should be. */
+static const char *out_of_range(enum hyper_range range, double value) {
+    switch (range) {
+    case HYPER_NON_NEGATIVE:
+        return value >= 0 && value <= FLT_MAX ? NULL : "finite and at least 0";
+    case HYPER_BELOW_ONE:
+        return value >= 0 && value < 1 ? NULL : "at least 0 and below 1";
+    case HYPER_UP_TO_ONE:
+        return value >= 0 && value <= 1 ? NULL : "from 0 to 1";
+    default:
+        return value == 0 || value == 1 ? NULL : "0 or 1";
+    }
+}
+
+static gradd_code unknown_hyper(const struct rule *rule, const char *name, gradd_error *error) {
+    char known[256] = "";
+    for (const struct hyper_spec *spec = rule->hypers; spec->name; spec++)
+        text_list_add(known, sizeof known, spec->name);
+    return FAIL(error, GRADD_INVALID_ARGUMENT, "%s has no hyperparameter \"%.64s\"; it has %s",
+                rule->name, name, known);
+}
+
+static gradd_code check_group(const struct rule *rule, const Gradd__V1__Group *message,
+                              struct hypers *out, gradd_error *error) {
+    for (size_t h = 0; h < RULE_MAX_HYPERS; h++)
+        out->value[h] = rule->hypers[h].fallback;
+    unsigned seen = 0;
+    for (size_t i = 0; i < message->n_hyper; i++) {
+        const Gradd__V1__Group__HyperEntry *entry = message->hyper[i];
+        size_t h = 0;
+        while (rule->hypers[h].name && strcmp(rule->hypers[h].name, entry->key) != 0)
+            h++;
+        if (!rule->hypers[h].name)
+            return unknown_hyper(rule, entry->key, error);
+        if (seen >> h & 1)
+            return FAIL(error, GRADD_INVALID_ARGUMENT, "%s is given twice; keep one", entry->key);
+        seen |= 1U << h;
+        const char *expected = out_of_range(rule->hypers[h].range, entry->value);
+        if (expected)
+            return FAIL(error, GRADD_INVALID_ARGUMENT, "%s must be %s, not %g", entry->key,
+                        expected, entry->value);
+        out->value[h] = entry->value;
+    }
+    const char *conflict = rule->conflict ? rule->conflict(out->value) : NULL;
+    return conflict ? FAIL(error, GRADD_INVALID_ARGUMENT, "%s", conflict) : GRADD_OK;
+}
+
+gradd_code check_groups(const struct rule *rule, Gradd__V1__Group *const *messages, size_t count,
+                        struct group_store *store, struct groups *out, gradd_error *error) {
+    if (count > MAX_GROUPS)
+        return FAIL(error, GRADD_RESOURCE_EXHAUSTED,
+                    "a job has at most %d parameter groups, not %zu; merge those that are alike",
+                    MAX_GROUPS, count);
+    if (count > store->capacity) {
+        struct hypers *values = reallocarray(store->values, count, sizeof *values);
+        if (!values)
+            return FAIL_NO_MEMORY(error);
+        *store = (struct group_store){values, count};
+    }
+    for (size_t i = 0; i < count; i++)
+        if (check_group(rule, messages[i], &store->values[i], error) != GRADD_OK)
+            return FAIL(error, GRADD_INVALID_ARGUMENT, "parameter group %zu: %s", i,
+                        error->message);
+    *out = (struct groups){store->values, (uint32_t)count};
+    return GRADD_OK;
+}
+
+static gradd_code check_dtype(Gradd__V1__Dtype wire, enum dtype *out, gradd_error *error) {
+    if (wire < GRADD__V1__DTYPE__DTYPE_FLOAT32 || wire > GRADD__V1__DTYPE__DTYPE_FLOAT16)
+        return FAIL(
+            error, GRADD_INVALID_ARGUMENT, "its dtype must be float32, bfloat16 or float16, not %s",
+            protobuf_c_enum_descriptor_get_value(&gradd__v1__dtype__descriptor, wire)->name);
+    *out = wire == GRADD__V1__DTYPE__DTYPE_FLOAT32    ? DTYPE_F32
+           : wire == GRADD__V1__DTYPE__DTYPE_BFLOAT16 ? DTYPE_BF16
+                                                      : DTYPE_F16;
+    return GRADD_OK;
+}
+
+static gradd_code check_shape(const Gradd__V1__Tensor *message, struct tensor_spec *out,
+                              gradd_error *error) {
+    if (message->n_shape > MAX_DIMENSIONS)
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "its shape has %zu dimensions, and at most %d are allowed; flatten it",
+                    message->n_shape, MAX_DIMENSIONS);
+    out->label.dimensions = message->n_shape;
+    out->elements = 1;
+    for (size_t i = 0; i < message->n_shape; i++) {
+        out->label.shape[i] = message->shape[i];
+        if (message->shape[i] > MAX_TENSOR_ELEMENTS ||
+            __builtin_mul_overflow(out->elements, message->shape[i], &out->elements) ||
+            out->elements > MAX_TENSOR_ELEMENTS)
+            return FAIL(error, GRADD_INVALID_ARGUMENT,
+                        "its shape has more than 2^40 elements; check it for a negative size");
+    }
+    return GRADD_OK;
+}
+
+static gradd_code check_tensor(const Gradd__V1__Tensor *message, size_t group_count,
+                               struct tensor_spec *out, gradd_error *error) {
+    if (strlen(message->name) > MAX_TENSOR_NAME)
+        return FAIL(error, GRADD_INVALID_ARGUMENT, "its name is over %d bytes; shorten it",
+                    MAX_TENSOR_NAME);
+    if (message->group >= group_count)
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "it is in group %u, but the request has %zu, numbered from 0; send every group",
+                    message->group, group_count);
+    out->group = message->group;
+    TRY(check_dtype(message->dtype, &out->dtype, error));
+    TRY(check_dtype(message->gradient_dtype ? message->gradient_dtype : message->dtype,
+                    &out->gradient_dtype, error));
+    return check_shape(message, out, error);
+}
+
+gradd_code check_tensors(const Gradd__V1__Declare *message, uint32_t first,
+                         struct tensor_spec **out, gradd_error *error) {
+    if (message->n_tensors > GRADD_MAX_DECLARED)
+        return FAIL(error, GRADD_RESOURCE_EXHAUSTED,
+                    "a declaration holds at most %d tensors, not %zu; make several",
+                    GRADD_MAX_DECLARED, message->n_tensors);
+    *out = calloc(message->n_tensors + 1, sizeof **out);
+    if (!*out)
+        return FAIL_NO_MEMORY(error);
+    for (size_t i = 0; i < message->n_tensors; i++) {
+        struct tensor_label *label = &(*out)[i].label;
+        if (*message->tensors[i]->name)
+            (void)snprintf(label->name, sizeof label->name, "%s", message->tensors[i]->name);
+        else
+            (void)snprintf(label->name, sizeof label->name, "#%zu", first + i);
+        if (check_tensor(message->tensors[i], message->n_groups, &(*out)[i], error) != GRADD_OK)
+            return FAIL(error, GRADD_INVALID_ARGUMENT, "tensor \"%s\": %s", label->name,
+                        error->message);
+    }
+    return GRADD_OK;
+}
+
+gradd_code check_step(const struct rule *rule, const Gradd__V1__Step *message,
+                      struct group_store *store, struct step_spec *out, gradd_error *error) {
+    *out = (struct step_spec){
+        .number = message->number,
+        .ready = message->ready,
+        .ready_count = message->n_ready,
+        .request = {message->max_grad_norm, message->gradient_scale, message->overflow},
+    };
+    if (!(message->max_grad_norm >= 0))
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "max_grad_norm must be above 0, or 0 for no clipping, not %g",
+                    message->max_grad_norm);
+    const double scale = message->gradient_scale;
+    if (scale != 0 && !(scale >= LEAST_LOSS_SCALE && scale <= MOST_LOSS_SCALE))
+        return FAIL(
+            error, GRADD_INVALID_ARGUMENT,
+            "gradient_scale must be from 2^-60 to 2^60, or 0 for none, not %g; has the loss "
+            "scaler collapsed?",
+            scale);
+    return check_groups(rule, message->groups, message->n_groups, store, &out->groups, error);
+}

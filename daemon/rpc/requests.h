@@ -1,0 +1,25 @@
+/* Turns a trainer's messages into checked values: all that can be checked without the job's
+ * tensors. The results point into the message. */
+#pragma once
+
+#include "common/wire.h"
+#include "daemon/jobs/commands.h"
+
+gradd_code check_open(const Gradd__V1__Open *message, struct job_spec *out, gradd_error *error);
+
+/* Holds checked groups from one request to the next, so that a step need not allocate. Zero it
+ * first, and free `values` in the end. */
+struct group_store {
+    struct hypers *values;
+    size_t capacity;
+};
+
+gradd_code check_groups(const struct rule *rule, Gradd__V1__Group *const *messages, size_t count,
+                        struct group_store *store, struct groups *out, gradd_error *error);
+
+/* The caller frees `*out`, even after a failure. `first` is the first new tensor's number. */
+gradd_code check_tensors(const Gradd__V1__Declare *message, uint32_t first,
+                         struct tensor_spec **out, gradd_error *error);
+
+gradd_code check_step(const struct rule *rule, const Gradd__V1__Step *message,
+                      struct group_store *store, struct step_spec *out, gradd_error *error);

@@ -1,0 +1,134 @@
+#include "daemon/rpc/responses.h"
+
+#include <grpc/support/alloc.h>
+
+#define RESPOND(call, KIND, kind, message)                                                         \
+    do {                                                                                           \
+        Gradd__V1__Response response = GRADD__V1__RESPONSE__INIT;                                  \
+        response.kind_case = GRADD__V1__RESPONSE__KIND_##KIND;                                     \
+        response.kind = (message);                                                                 \
+        call_respond((call), &response.base);                                                      \
+    } while (0)
+
+void respond_error(struct call *call, const gradd_error *error) {
+    Gradd__V1__Error message = GRADD__V1__ERROR__INIT;
+    message.code = error->code;
+    message.message = (char *)error->message;
+    RESPOND(call, ERROR, error, &message);
+}
+
+void respond_done(struct call *call) {
+    Gradd__V1__Done message = GRADD__V1__DONE__INIT;
+    RESPOND(call, DONE, done, &message);
+}
+
+void respond_data(struct call *call, const void *data, size_t size) {
+    Gradd__V1__Data message = GRADD__V1__DATA__INIT;
+    message.data = (ProtobufCBinaryData){size, (uint8_t *)data};
+    RESPOND(call, DATA, data, &message);
+}
+
+static Gradd__V1__Progress progress_message(const struct progress *progress) {
+    Gradd__V1__Progress message = GRADD__V1__PROGRESS__INIT;
+    message.completed_steps = progress->completed_steps;
+    message.completed_updates = progress->completed_updates;
+    message.loss_scale = progress->loss_scale;
+    message.good_updates = progress->good_updates;
+    message.accumulated_steps = progress->accumulated_steps;
+    message.accumulated_overflow = progress->accumulated_overflow != 0;
+    return message;
+}
+
+void respond_opened(struct call *call, const struct job *job) {
+    Gradd__V1__Progress progress = progress_message(&job->progress);
+    Gradd__V1__Opened message = GRADD__V1__OPENED__INIT;
+    message.name = (char *)job->name;
+    message.progress = &progress;
+    if (job->ticket_valid)
+        message.ticket = (ProtobufCBinaryData){TICKET_SIZE, (uint8_t *)job->ticket};
+    RESPOND(call, OPENED, opened, &message);
+}
+
+void respond_restored(struct call *call, const struct job *job) {
+    Gradd__V1__Progress progress = progress_message(&job->progress);
+    RESPOND(call, RESTORED, restored, &progress);
+}
+
+void respond_stepped(struct call *call, const struct job *job) {
+    const struct decision *decision = &job->last_decision;
+    Gradd__V1__Progress progress = progress_message(&decision->after);
+    Gradd__V1__Stepped message = GRADD__V1__STEPPED__INIT;
+    message.updated = decision->action == STEP_UPDATE;
+    message.skipped = decision->action == STEP_SKIP;
+    message.inspected = decision->inspected != 0;
+    message.grad_norm = decision->grad_norm;
+    message.progress = &progress;
+    RESPOND(call, STEPPED, stepped, &message);
+}
+
+static Gradd__V1__Dtype buffer_dtype(const struct tensor_record *tensor, enum buffer buffer) {
+    static const Gradd__V1__Dtype wire[DTYPE_COUNT] = {
+        [DTYPE_F32] = GRADD__V1__DTYPE__DTYPE_FLOAT32,
+        [DTYPE_BF16] = GRADD__V1__DTYPE__DTYPE_BFLOAT16,
+        [DTYPE_F16] = GRADD__V1__DTYPE__DTYPE_FLOAT16,
+    };
+    if (buffer == BUFFER_WEIGHTS || buffer == BUFFER_GRADIENT)
+        return wire[buffer == BUFFER_WEIGHTS ? tensor->dtype : tensor->gradient_dtype];
+    if (buffer == BUFFER_MASTER && tensor->dtype == DTYPE_BF16)
+        return GRADD__V1__DTYPE__DTYPE_INT16;
+    return buffer_is_count(buffer) ? GRADD__V1__DTYPE__DTYPE_FLOAT64
+                                   : GRADD__V1__DTYPE__DTYPE_FLOAT32;
+}
+
+struct layout {
+    Gradd__V1__TensorLayout message;
+    Gradd__V1__Buffer buffers[BUFFER_COUNT];
+    Gradd__V1__Buffer *list[BUFFER_COUNT];
+};
+
+static void describe_layout(const struct catalog *catalog, uint32_t number, struct layout *out) {
+    const struct tensor_record *tensor = &catalog->tensors[number].record;
+    gradd__v1__tensor_layout__init(&out->message);
+    out->message.tensor = number;
+    out->message.buffers = out->list;
+    for (enum buffer buffer = 0; buffer < BUFFER_COUNT; buffer++) {
+        if (!buffer_in(tensor->placed, buffer))
+            continue;
+        Gradd__V1__Buffer *message = out->list[out->message.n_buffers++] = &out->buffers[buffer];
+        gradd__v1__buffer__init(message);
+        message->name = (char *)catalog_buffer_name(catalog, tensor, buffer);
+        message->dtype = buffer_dtype(tensor, buffer);
+        message->size = buffer_size(tensor, buffer);
+        message->region = (Gradd__V1__Region)buffer_region(buffer);
+        message->offset =
+            catalog->staged.span[buffer_region(buffer)].offset + tensor->offset[buffer];
+    }
+}
+
+void respond_declared(struct call *call, const struct job *job) {
+    const struct extent *extent = &job->catalog.staged;
+    /* The tensors are already the job's, so this cannot be refused any more. gRPC needs as much
+     * again to send it, and its allocator stops the daemon if that is not to be had. */
+    struct layout *layouts = gpr_malloc(extent->tensor_count * sizeof *layouts);
+    Gradd__V1__TensorLayout **list =
+        gpr_malloc(extent->tensor_count * sizeof(Gradd__V1__TensorLayout *));
+    for (uint32_t i = 0; i < extent->tensor_count; i++) {
+        describe_layout(&job->catalog, extent->first_tensor + i, &layouts[i]);
+        list[i] = &layouts[i].message;
+    }
+    Gradd__V1__Extent spans[REGION_COUNT];
+    Gradd__V1__Extent *span_list[REGION_COUNT];
+    for (enum region region = 0; region < REGION_COUNT; region++) {
+        gradd__v1__extent__init(span_list[region] = &spans[region]);
+        spans[region].offset = extent->span[region].offset;
+        spans[region].size = extent->span[region].size;
+    }
+    Gradd__V1__Declared message = GRADD__V1__DECLARED__INIT;
+    message.n_tensors = extent->tensor_count;
+    message.tensors = list;
+    message.n_extents = extent->tensor_count ? REGION_COUNT : 0;
+    message.extents = span_list;
+    RESPOND(call, DECLARED, declared, &message);
+    gpr_free(list);
+    gpr_free(layouts);
+}

@@ -1,0 +1,14 @@
+/* A session's responses. Each returns the call's turn (server.h). */
+#pragma once
+
+#include "daemon/rpc/server.h"
+
+void respond_error(struct call *call, const gradd_error *error);
+void respond_done(struct call *call);
+void respond_data(struct call *call, const void *data, size_t size);
+void respond_opened(struct call *call, const struct job *job);
+void respond_restored(struct call *call, const struct job *job);
+/* Describes `job->catalog.staged`. */
+void respond_declared(struct call *call, const struct job *job);
+/* Describes `job->last_decision`. */
+void respond_stepped(struct call *call, const struct job *job);

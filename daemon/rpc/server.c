@@ -1,0 +1,283 @@
+#include "daemon/rpc/server.h"
+
+#include <grpc/byte_buffer.h>
+#include <grpc/grpc_posix.h>
+#include <grpc/grpc_security.h>
+#include <grpc/support/alloc.h>
+#include <pthread.h>
+#include <string.h>
+
+#include "daemon/log.h"
+#include "daemon/rpc/identity.h"
+
+/* The tag of one gRPC operation. */
+struct event {
+    void (*handle)(struct event *event);
+    bool succeeded;
+    struct event *next;
+};
+
+struct server {
+    struct jobs *jobs;
+    const struct method *const *methods;
+    grpc_server *grpc;
+    grpc_completion_queue *queue;
+    pthread_t poller;
+
+    uv_async_t wake;
+    pthread_mutex_t lock;
+    struct event *first, **last;
+
+    size_t calls;
+    bool stopping, stopped;
+    struct event shutdown;
+    void (*on_stopped)(void *context);
+    void *context;
+};
+
+/* A call has one batch in flight at most, so one event serves it. */
+struct server_call {
+    struct call call;
+    struct server *server;
+    struct event event;
+    const struct method *method;
+    grpc_call *grpc;
+    grpc_call_details details;
+    grpc_metadata_array metadata;
+    grpc_byte_buffer *incoming, *outgoing;
+    struct wire_arena arena;
+    bool sent_metadata;
+    int cancelled;
+};
+
+static struct server_call *call_of(struct event *event) {
+    return CONTAINER_OF(event, struct server_call, event);
+}
+
+static void *poll_queue(void *argument) {
+    struct server *server = argument;
+    for (;;) {
+        const grpc_event completed =
+            grpc_completion_queue_next(server->queue, gpr_inf_future(GPR_CLOCK_MONOTONIC), NULL);
+        if (completed.type == GRPC_QUEUE_SHUTDOWN)
+            return NULL;
+        struct event *event = completed.tag;
+        event->succeeded = completed.success;
+        event->next = NULL;
+        pthread_mutex_lock(&server->lock);
+        *server->last = event;
+        server->last = &event->next;
+        pthread_mutex_unlock(&server->lock);
+        uv_async_send(&server->wake);
+    }
+}
+
+static void on_wake_closed(uv_handle_t *wake) {
+    struct server *server = wake->data;
+    server->on_stopped(server->context);
+    free(server);
+}
+
+static void on_wake(uv_async_t *wake) {
+    struct server *server = wake->data;
+    pthread_mutex_lock(&server->lock);
+    struct event *event = server->first;
+    server->first = NULL;
+    server->last = &server->first;
+    pthread_mutex_unlock(&server->lock);
+    for (struct event *next; event; event = next) {
+        next = event->next;
+        event->handle(event);
+    }
+    if (server->stopped && server->calls == 0) {
+        grpc_server_destroy(server->grpc);
+        grpc_completion_queue_shutdown(server->queue);
+        pthread_join(server->poller, NULL);
+        grpc_completion_queue_destroy(server->queue);
+        uv_close((uv_handle_t *)wake, on_wake_closed);
+    }
+}
+
+static void drop_buffer(grpc_byte_buffer **buffer) {
+    grpc_byte_buffer_destroy(*buffer);
+    *buffer = NULL;
+}
+
+static void on_finished(struct event *event) {
+    struct server_call *call = call_of(event);
+    if (call->method && call->method->on_end)
+        call->method->on_end(&call->call);
+    drop_buffer(&call->incoming);
+    drop_buffer(&call->outgoing);
+    wire_arena_free(&call->arena);
+    grpc_call_details_destroy(&call->details);
+    grpc_metadata_array_destroy(&call->metadata);
+    if (call->grpc)
+        grpc_call_unref(call->grpc);
+    call->server->calls--;
+    gpr_free(call);
+}
+
+/* Sends `message`, if there is one. Then ends the call with `status`, if there is one, or else
+ * reads the next message. One batch does both, so a step costs one event here. */
+static void start_batch(struct server_call *call, const ProtobufCMessage *message,
+                        const gradd_error *status, void (*handle)(struct event *)) {
+    grpc_op ops[4];
+    size_t count = 0;
+    if (!call->sent_metadata && (message || status)) {
+        call->sent_metadata = true;
+        ops[count++] = (grpc_op){.op = GRPC_OP_SEND_INITIAL_METADATA};
+    }
+    if (message) {
+        call->outgoing = wire_pack(message);
+        ops[count++] = (grpc_op){GRPC_OP_SEND_MESSAGE, .data.send_message = {call->outgoing}};
+    }
+    grpc_slice details = grpc_slice_from_copied_string(status ? status->message : "");
+    if (status) {
+        ops[count++] = (grpc_op){
+            GRPC_OP_SEND_STATUS_FROM_SERVER,
+            .data.send_status_from_server = {.status = (grpc_status_code)status->code,
+                                             .status_details = &details},
+        };
+        ops[count++] = (grpc_op){GRPC_OP_RECV_CLOSE_ON_SERVER,
+                                 .data.recv_close_on_server = {&call->cancelled}};
+    } else {
+        ops[count++] = (grpc_op){GRPC_OP_RECV_MESSAGE, .data.recv_message = {&call->incoming}};
+    }
+    call->event.handle = handle;
+    const grpc_call_error refusal =
+        grpc_call_start_batch(call->grpc, ops, count, &call->event, NULL);
+    grpc_slice_unref(details);
+    if (refusal != GRPC_CALL_OK) {
+        /* Only a bug gets here. An empty batch always completes, and that ends the call. */
+        log_event("gRPC refused a batch: %s", grpc_call_error_to_string(refusal));
+        call->event.handle = on_finished;
+        grpc_call_start_batch(call->grpc, NULL, 0, &call->event, NULL);
+    }
+}
+
+static const gradd_error no_error = {.code = GRADD_OK};
+
+static bool is_stream(const struct server_call *call) { return call->method->on_end != NULL; }
+
+static void on_received(struct event *event) {
+    struct server_call *call = call_of(event);
+    drop_buffer(&call->outgoing);
+    gradd_error error;
+    if (!event->succeeded || !call->incoming) {
+        error_set(&error, GRADD_INVALID_ARGUMENT, "the call ended without its request");
+        call_fail(&call->call, is_stream(call) ? &no_error : &error);
+        return;
+    }
+    const void *message = wire_unpack(&call->arena, call->method->request, call->incoming, &error);
+    drop_buffer(&call->incoming);
+    if (message && wire_check(message, &error) == GRADD_OK)
+        call->method->on_message(&call->call, message);
+    else if (is_stream(call))
+        call->method->on_malformed(&call->call, &error);
+    else
+        call_fail(&call->call, &error);
+}
+
+void call_respond(struct call *call, const ProtobufCMessage *message) {
+    struct server_call *own = CONTAINER_OF(call, struct server_call, call);
+    if (is_stream(own))
+        start_batch(own, message, NULL, on_received);
+    else
+        start_batch(own, message, &no_error, on_finished);
+}
+
+void call_fail(struct call *call, const gradd_error *error) {
+    start_batch(CONTAINER_OF(call, struct server_call, call), NULL, error, on_finished);
+}
+
+void call_cancel(struct call *call) {
+    grpc_call_cancel(CONTAINER_OF(call, struct server_call, call)->grpc, NULL);
+}
+
+static gradd_code route(struct server_call *call, gradd_error *error) {
+    TRY(identify_call(call->grpc, &call->call.caller, error));
+    for (const struct method *const *method = call->server->methods; *method; method++) {
+        if (grpc_slice_str_cmp(call->details.method, (*method)->path) == 0) {
+            call->method = *method;
+            return GRADD_OK;
+        }
+    }
+    return FAIL(error, GRADD_UNIMPLEMENTED,
+                "gradd " GRADD_VERSION " has no such method; gradd.proto lists those that it has");
+}
+
+static void await_call(struct server *server);
+
+static void on_call(struct event *event) {
+    struct server_call *call = call_of(event);
+    await_call(call->server);
+    gradd_error error;
+    if (!event->succeeded)
+        on_finished(event);
+    else if (route(call, &error) == GRADD_OK)
+        start_batch(call, NULL, NULL, on_received);
+    else
+        call_fail(&call->call, &error);
+}
+
+static void await_call(struct server *server) {
+    if (server->stopping)
+        return;
+    /* gRPC's allocator: if this much is not to be had, gRPC cannot go on either. */
+    struct server_call *call = gpr_zalloc(sizeof *call);
+    call->call.jobs = server->jobs;
+    call->server = server;
+    call->event.handle = on_call;
+    grpc_call_details_init(&call->details);
+    grpc_metadata_array_init(&call->metadata);
+    server->calls++;
+    grpc_server_request_call(server->grpc, &call->grpc, &call->details, &call->metadata,
+                             server->queue, server->queue, &call->event);
+}
+
+gradd_code server_start(struct jobs *jobs, const struct method *const *methods, struct server **out,
+                        gradd_error *error) {
+    struct server *server = malloc(sizeof *server);
+    if (!server)
+        return FAIL_NO_MEMORY(error);
+    *server = (struct server){
+        .jobs = jobs,
+        .methods = methods,
+        .queue = grpc_completion_queue_create_for_next(NULL),
+        .lock = PTHREAD_MUTEX_INITIALIZER,
+        .last = &server->first,
+    };
+    int failure = -uv_async_init(jobs->loop, &server->wake, on_wake);
+    server->wake.data = server;
+    if (!failure)
+        failure = pthread_create(&server->poller, NULL, poll_queue, server);
+    *out = server;
+    if (failure)
+        return FAIL(error, GRADD_RESOURCE_EXHAUSTED, "cannot start the server: %s; see `ulimit -a`",
+                    strerror(failure));
+    server->grpc = grpc_server_create(wire_channel_args(), NULL);
+    grpc_server_register_completion_queue(server->grpc, server->queue, NULL);
+    grpc_server_start(server->grpc);
+    await_call(server);
+    return GRADD_OK;
+}
+
+void server_add_connection(struct server *server, int fd) {
+    grpc_server_credentials *credentials = grpc_insecure_server_credentials_create();
+    grpc_server_add_channel_from_fd(server->grpc, fd, credentials);
+    grpc_server_credentials_release(credentials);
+}
+
+static void on_shutdown(struct event *event) {
+    CONTAINER_OF(event, struct server, shutdown)->stopped = true;
+}
+
+void server_stop(struct server *server, void (*on_stopped)(void *context), void *context) {
+    server->stopping = true;
+    server->on_stopped = on_stopped;
+    server->context = context;
+    server->shutdown.handle = on_shutdown;
+    grpc_server_shutdown_and_notify(server->grpc, server->queue, &server->shutdown);
+    grpc_server_cancel_all_calls(server->grpc);
+}

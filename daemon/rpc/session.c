@@ -1,0 +1,189 @@
+/* Trainer.Session: one stream that drives one job. */
+#include <sys/pidfd.h>
+
+#include "daemon/rpc/requests.h"
+#include "daemon/rpc/responses.h"
+#include "daemon/rpc/services.h"
+
+struct session {
+    struct call *call;
+    struct job *job; /* null before Open and after Close */
+    Gradd__V1__Request__KindCase pending;
+    struct group_store groups;
+    /* A trainer's forked children keep its socket open, so its death must be watched for. */
+    int trainer_fd;
+    uv_poll_t trainer;
+};
+
+static void detach(struct session *session) {
+    if (session->job)
+        job_detach(session->job);
+    session->job = NULL;
+}
+
+static void on_job_done(struct waiter *waiter, const gradd_error *error, const void *data,
+                        size_t size) {
+    struct call *call = CONTAINER_OF(waiter, struct call, waiter);
+    struct session *session = call->state;
+    if (error)
+        respond_error(call, error);
+    else if (session->pending == GRADD__V1__REQUEST__KIND_OPEN)
+        respond_opened(call, session->job);
+    else if (session->pending == GRADD__V1__REQUEST__KIND_DECLARE)
+        respond_declared(call, session->job);
+    else if (session->pending == GRADD__V1__REQUEST__KIND_READ)
+        respond_data(call, data, size);
+    else if (session->pending == GRADD__V1__REQUEST__KIND_STEP)
+        respond_stepped(call, session->job);
+    else
+        respond_done(call);
+    if (session->pending == GRADD__V1__REQUEST__KIND_CLOSE ||
+        (session->pending == GRADD__V1__REQUEST__KIND_OPEN && error))
+        detach(session);
+}
+
+static gradd_code open_job(struct session *session, const Gradd__V1__Open *message,
+                           gradd_error *error) {
+    if (session->job)
+        return FAIL(error, GRADD_FAILED_PRECONDITION,
+                    "this session already has job \"%s\"; open another in a session of its own",
+                    session->job->name);
+    struct job_spec spec;
+    TRY(check_open(message, &spec, error));
+    struct call *call = session->call;
+    return job_open(call->jobs, &call->caller, &spec, &call->waiter, &session->job, error);
+}
+
+static gradd_code declare(struct session *session, const Gradd__V1__Declare *message,
+                          gradd_error *error) {
+    const struct catalog *catalog = &session->job->catalog;
+    struct groups groups;
+    AUTO_FREE struct tensor_spec *specs = NULL;
+    TRY(check_groups(catalog->rule, message->groups, message->n_groups, &session->groups, &groups,
+                     error));
+    TRY(check_tensors(message, catalog->count, &specs, error));
+    return job_declare(session->job, groups, specs, (uint32_t)message->n_tensors,
+                       &session->call->waiter, error);
+}
+
+static gradd_code step(struct session *session, const Gradd__V1__Step *message,
+                       gradd_error *error) {
+    if (job_has_answer(session->job, message->number)) {
+        respond_stepped(session->call, session->job);
+        return GRADD_OK;
+    }
+    struct step_spec spec;
+    TRY(check_step(session->job->catalog.rule, message, &session->groups, &spec, error));
+    return job_step(session->job, &spec, &session->call->waiter, error);
+}
+
+static gradd_code restore(struct session *session, const Gradd__V1__Progress *message,
+                          gradd_error *error) {
+    const struct progress progress = {
+        .completed_steps = message->completed_steps,
+        .completed_updates = message->completed_updates,
+        .loss_scale = message->loss_scale,
+        .good_updates = message->good_updates,
+        .accumulated_steps = message->accumulated_steps,
+        .accumulated_overflow = message->accumulated_overflow,
+    };
+    TRY(job_restore(session->job, progress, error));
+    respond_restored(session->call, session->job);
+    return GRADD_OK;
+}
+
+/* On success the request has been answered, or will be by on_job_done(). */
+static gradd_code dispatch(struct session *session, const Gradd__V1__Request *request,
+                           gradd_error *error) {
+    struct job *job = session->job;
+    struct waiter *waiter = &session->call->waiter;
+    session->pending = request->kind_case;
+    if (request->kind_case == GRADD__V1__REQUEST__KIND__NOT_SET)
+        return FAIL(error, GRADD_INVALID_ARGUMENT, "the request is empty; set one of its fields");
+    if (request->kind_case == GRADD__V1__REQUEST__KIND_OPEN)
+        return open_job(session, request->open, error);
+    if (!job)
+        return FAIL(error, GRADD_FAILED_PRECONDITION, "this session has no job; send Open first");
+    if (request->kind_case == GRADD__V1__REQUEST__KIND_CLOSE) {
+        if (job_end(job, "was closed", waiter))
+            on_job_done(waiter, NULL, NULL, 0);
+        return GRADD_OK;
+    }
+    if (job->fate.code != GRADD_OK)
+        return FAIL(error, GRADD_ABORTED, "%s", job->fate.message);
+
+    const Gradd__V1__Write *write = request->write;
+    const Gradd__V1__Read *read = request->read;
+    switch (request->kind_case) {
+    case GRADD__V1__REQUEST__KIND_DECLARE:
+        return declare(session, request->declare, error);
+    case GRADD__V1__REQUEST__KIND_WRITE:
+        return job_write(
+            job, (struct place){write->tensor, write->buffer, write->offset, write->data.len},
+            write->data.data, waiter, error);
+    case GRADD__V1__REQUEST__KIND_READ:
+        return job_read(job, (struct place){read->tensor, read->buffer, read->offset, read->size},
+                        waiter, error);
+    case GRADD__V1__REQUEST__KIND_STEP:
+        return step(session, request->step, error);
+    default:
+        return restore(session, request->restore, error);
+    }
+}
+
+static void on_trainer_exit(uv_poll_t *poll, int status, int events) {
+    (void)status;
+    (void)events;
+    uv_poll_stop(poll);
+    call_cancel(CONTAINER_OF(poll, struct session, trainer)->call);
+}
+
+static gradd_code begin_session(struct call *call, gradd_error *error) {
+    struct session *session = calloc(1, sizeof *session);
+    if (!session)
+        return FAIL_NO_MEMORY(error);
+    call->state = session;
+    call->waiter.done = on_job_done;
+    session->call = call;
+    /* Without a pidfd, the socket's closing is the only sign. */
+    AUTO_CLOSE int fd = call->caller.pid ? pidfd_open(call->caller.pid, 0) : -1;
+    session->trainer_fd = -1;
+    if (fd >= 0 && uv_poll_init(call->jobs->loop, &session->trainer, fd) == 0) {
+        session->trainer_fd = take_fd(&fd);
+        uv_poll_start(&session->trainer, UV_READABLE, on_trainer_exit);
+    }
+    return GRADD_OK;
+}
+
+static void on_request(struct call *call, const void *message) {
+    gradd_error error;
+    if ((!call->state && begin_session(call, &error) != GRADD_OK) ||
+        dispatch(call->state, message, &error) != GRADD_OK)
+        respond_error(call, &error);
+}
+
+static void free_session(uv_handle_t *trainer) {
+    struct session *session = CONTAINER_OF(trainer, struct session, trainer);
+    cleanup_close(&session->trainer_fd);
+    free(session->groups.values);
+    free(session);
+}
+
+static void on_end(struct call *call) {
+    struct session *session = call->state;
+    if (!session)
+        return;
+    detach(session);
+    if (session->trainer_fd >= 0)
+        uv_close((uv_handle_t *)&session->trainer, free_session);
+    else
+        free_session((uv_handle_t *)&session->trainer);
+}
+
+const struct method method_session = {
+    .path = METHOD_SESSION,
+    .request = &gradd__v1__request__descriptor,
+    .on_message = on_request,
+    .on_malformed = respond_error,
+    .on_end = on_end,
+};

@@ -1,0 +1,66 @@
+#include "daemon/runner/confine.h"
+
+#include <dirent.h>
+#include <grp.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <sys/prctl.h>
+
+enum { MOST_CPUS = 8192 };
+
+struct cpus {
+    cpu_set_t sets[MOST_CPUS / CPU_SETSIZE];
+};
+
+/* OpenMP can pin each of the trainer's threads to one CPU, so this joins all of their masks. */
+static struct cpus cpus_of(pid_t process) {
+    struct cpus all = {0};
+    sched_getaffinity(process, sizeof all, all.sets);
+    char path[64];
+    (void)snprintf(path, sizeof path, "/proc/%d/task", process);
+    DIR *tasks = opendir(path);
+    if (!tasks)
+        return all;
+    for (const struct dirent *task; (task = readdir(tasks));) {
+        const pid_t thread = (pid_t)strtol(task->d_name, NULL, 10);
+        struct cpus own;
+        if (thread > 0 && sched_getaffinity(thread, sizeof own, own.sets) == 0)
+            CPU_OR_S(sizeof all, all.sets, all.sets, own.sets);
+    }
+    closedir(tasks);
+    return all;
+}
+
+static unsigned take_cpus(pid_t trainer) {
+    struct cpus cpus = cpus_of(trainer);
+    /* If the daemon's cpuset has none of them, this fails and the runner keeps the daemon's. */
+    sched_setaffinity(0, sizeof cpus, cpus.sets);
+    if (sched_getaffinity(0, sizeof cpus, cpus.sets) != 0)
+        return 1;
+    return (unsigned)CPU_COUNT_S(sizeof cpus, cpus.sets);
+}
+
+static gradd_code take_rights(uid_t uid, gid_t gid, gradd_error *error) {
+    /* Root may use a user's daemon, and then gets no more than that user's rights. */
+    if (uid == geteuid() || uid == 0)
+        return GRADD_OK;
+    if (setgroups(0, NULL) != 0 || setresgid(gid, gid, gid) != 0 || setresuid(uid, uid, uid) != 0)
+        return FAIL(error, GRADD_PERMISSION_DENIED,
+                    "this daemon cannot run a job as user %u (%m); start your own with `gradd`",
+                    uid);
+    return GRADD_OK;
+}
+
+gradd_code confine(const struct start_command *start, unsigned *cpus, gradd_error *error) {
+    const pid_t parent = getppid();
+    closefrom(RUNNER_REGION_FD + REGION_COUNT);
+    *cpus = take_cpus(start->trainer);
+    TRY(take_rights(start->uid, start->gid, error));
+    prctl(PR_SET_NAME, RUNNER_NAME);
+    prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+    prctl(PR_SET_PDEATHSIG, SIGKILL); /* last, because a change of user clears it */
+    if (getppid() != parent || chdir("/") != 0)
+        return FAIL(error, GRADD_UNAVAILABLE, "gradd exited while the runner started");
+    return GRADD_OK;
+}

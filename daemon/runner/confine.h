@@ -1,0 +1,8 @@
+/* Makes a runner its job's own. Call it before any thread starts. */
+#pragma once
+
+#include "common/channel.h"
+
+/* Takes the trainer's CPUs and the owner's rights, drops every fd but the job's, and arranges to
+ * die with gradd. `cpus` gets the number of CPUs taken. */
+gradd_code confine(const struct start_command *start, unsigned *cpus, gradd_error *error);

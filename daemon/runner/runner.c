@@ -1,0 +1,111 @@
+#include "daemon/runner/runner.h"
+
+#include <errno.h>
+#include <pwd.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/socket.h>
+
+#include "common/channel.h"
+#include "daemon/runner/confine.h"
+#include "daemon/runner/step.h"
+
+static struct memory memory;
+static struct workers workers;
+static struct stepper stepper = {.memory = &memory, .workers = &workers};
+
+static bool receive(void *data, size_t size) {
+    for (size_t done = 0; done < size;) {
+        const ssize_t count = read(RUNNER_CHANNEL_FD, (char *)data + done, size - done);
+        if (count == 0 || (count < 0 && errno != EINTR))
+            return false;
+        done += count > 0 ? (size_t)count : 0;
+    }
+    return true;
+}
+
+static bool transmit(const void *data, size_t size) {
+    for (size_t done = 0; done < size;) {
+        const ssize_t count =
+            send(RUNNER_CHANNEL_FD, (const char *)data + done, size - done, MSG_NOSIGNAL);
+        if (count < 0 && errno != EINTR)
+            return false;
+        done += count > 0 ? (size_t)count : 0;
+    }
+    return true;
+}
+
+static bool reply(gradd_code code, const void *data, size_t size) {
+    const struct reply header = {code, (uint32_t)size};
+    return transmit(&header, sizeof header) && transmit(data, size);
+}
+
+static bool report(gradd_code code, const gradd_error *error) {
+    return reply(code, error->message, code == GRADD_OK ? 0 : strlen(error->message));
+}
+
+static gradd_code start(const struct start_command *command, gradd_error *error) {
+    unsigned cpus;
+    TRY(confine(command, &cpus, error));
+    TRY(memory_open(&memory, error));
+    stepper.isa = command->isa;
+    const unsigned threads = command->threads ? command->threads : min_u64(cpus, MAX_THREADS);
+    return workers_start(&workers, threads, memory.control, error);
+}
+
+static gradd_code map(uint32_t index, gradd_error *error) {
+    const struct extent *extent = &memory.control->extents[index];
+    TRY(stepper_reserve(&stepper, extent->first_tensor + extent->tensor_count, error));
+    return memory_add_extent(&memory, index, &workers, error);
+}
+
+static char *locate(const struct copy_command *copy) {
+    char *buffer = memory_at(&memory, &memory.control->tensors[copy->tensor], copy->buffer, 0);
+    return buffer + copy->offset;
+}
+
+/* gradd has checked the command. Returns false if the channel is gone. */
+static bool serve(const struct command *command) {
+    gradd_error error;
+    switch (command->kind) {
+    case COMMAND_MAP:
+        return report(map(command->extent, &error), &error);
+    case COMMAND_WRITE:
+        return receive(locate(&command->copy), command->copy.size) && reply(GRADD_OK, NULL, 0);
+    case COMMAND_READ:
+        return reply(GRADD_OK, locate(&command->copy), command->copy.size);
+    case COMMAND_STEP:
+        return report(stepper_step(&stepper, &error), &error);
+    case COMMAND_NOTHING:
+        return reply(GRADD_OK, NULL, 0);
+    default:
+        return false;
+    }
+}
+
+int runner_main(void) {
+    /* A terminal signals gradd's whole group. gradd then lets the step in flight finish. */
+    (void)signal(SIGINT, SIG_IGN);
+    (void)signal(SIGHUP, SIG_IGN);
+
+    struct command command;
+    if (!receive(&command, sizeof command) || command.kind != COMMAND_START) {
+        (void)fputs(RUNNER_NAME " got no job: only gradd starts it\n", stderr);
+        return 1;
+    }
+    struct started started = {0};
+    const struct passwd *user = getpwuid(command.start.uid);
+    if (user)
+        (void)snprintf(started.user, sizeof started.user, "%s", user->pw_name);
+    gradd_error error;
+    if (start(&command.start, &error) != GRADD_OK) {
+        report(error.code, &error);
+        return 1;
+    }
+    started.threads = workers.count;
+    bool connected = reply(GRADD_OK, &started, sizeof started);
+    while (connected)
+        connected = receive(&command, sizeof command) && serve(&command);
+    return 0;
+}
