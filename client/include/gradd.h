@@ -12,10 +12,10 @@
  * Threads.  One thread at a time may use a client and its jobs. Clients are independent.
  *
  * Waiting.  A call waits for as long as the daemon is working, and fails once the daemon has given
- * no sign of life for $GRADD_TIMEOUT seconds (default 20).
+ * no sign of life for $GRADD_TIMEOUT seconds (default 30).
  *
  * fork().  A child may free the handles that it inherits, which does not disturb the parent. It
- * cannot use them, nor connect anew if a client was open at the fork: exec first.
+ * cannot use them, and if the parent had ever connected it cannot connect until it calls exec().
  *
  * Structs.  Zero what you do not set, `reserved` included: later versions put new fields there. */
 #ifndef GRADD_H
@@ -143,7 +143,7 @@ gradd_code gradd_job_declare(gradd_job *job, const gradd_tensor *tensors, size_t
                              gradd_error *error);
 
 typedef struct gradd_buffer {
-    void *data;    /* shared with the daemon, 64-byte aligned if it is an array; null if streaming */
+    void *data; /* shared with the daemon, 64-byte aligned if it is an array; null if streaming */
     uint64_t size; /* in bytes */
     gradd_dtype dtype;
     int fd;                 /* the file that `data` maps, owned by the job; -1 if streaming */

@@ -1,0 +1,183 @@
+#include "client/gradctl/commands.h"
+
+#include <stdio.h>
+
+#include "client/gradctl/table.h"
+#include "common/config.h"
+#include "common/text.h"
+
+static const char *text_of(const json_t *object, const char *key) {
+    const char *text = json_string_value(json_object_get(object, key));
+    return text ? text : "";
+}
+
+static long long count_of(const json_t *object, const char *key) {
+    return json_integer_value(json_object_get(object, key));
+}
+
+static double number_of(const json_t *object, const char *key) {
+    return json_number_value(json_object_get(object, key));
+}
+
+static struct short_text bytes_of(const json_t *object, const char *key) {
+    return text_bytes((uint64_t)count_of(object, key));
+}
+
+#define FACT(table, label, ...)                                                                    \
+    (table_row(table), table_cell(table, "%s", label), table_cell(table, __VA_ARGS__))
+
+/* Takes over what one of libgradd's calls returned. */
+static gradd_code parse(gradd_code code, char **text, json_t **result, gradd_error *error) {
+    TRY(code);
+    *result = json_loads(*text, 0, NULL);
+    gradd_free(*text);
+    return *result ? GRADD_OK : FAIL_NO_MEMORY(error);
+}
+
+static gradd_code run_status(gradd_client *client, const char *operand, json_t **result,
+                             gradd_error *error) {
+    (void)operand;
+    char *text;
+    return parse(gradd_status(client, &text, error), &text, result, error);
+}
+
+static void show_status(const json_t *status) {
+    json_auto_t *table = json_array();
+    FACT(table, "version", "%s", text_of(status, "version"));
+    FACT(table, "pid", "%lld", count_of(status, "pid"));
+    FACT(table, "uptime", "%s", text_seconds(number_of(status, "uptime_seconds")).text);
+    FACT(table, "kernels", "%s", text_of(status, "isa"));
+    if (count_of(status, "threads"))
+        FACT(table, "threads", "%lld per job", count_of(status, "threads"));
+    else
+        FACT(table, "threads", "one per CPU of each trainer");
+    FACT(table, "jobs", "%lld", count_of(status, "jobs"));
+    size_t i;
+    const json_t *level;
+    json_array_foreach(json_object_get(status, "levels"), i, level) {
+        FACT(table, "pool", "%s: %s of %s used", text_of(level, "name"),
+             bytes_of(level, "used_bytes").text, bytes_of(level, "capacity_bytes").text);
+    }
+    table_print(table, "ll");
+}
+
+static gradd_code run_jobs(gradd_client *client, const char *operand, json_t **result,
+                           gradd_error *error) {
+    (void)operand;
+    char *text;
+    return parse(gradd_list_jobs(client, &text, error), &text, result, error);
+}
+
+static struct short_text total_memory(const json_t *job) {
+    uint64_t total = 0;
+    const char *level;
+    json_t *bytes;
+    json_object_foreach(json_object_get(job, "bytes_by_level"), level, bytes) {
+        total += (uint64_t)json_integer_value(bytes);
+    }
+    return text_bytes(total);
+}
+
+static struct short_text last_step(const json_t *job) {
+    const double seconds = number_of(job, "last_step_seconds");
+    return seconds > 0 ? text_seconds(seconds) : (struct short_text){"-"};
+}
+
+static void show_jobs(const json_t *jobs) {
+    if (json_array_size(jobs) == 0) {
+        puts("no jobs");
+        return;
+    }
+    static const char *const headings[] = {"NAME",  "USER",   "STATE",     "RULE", "PARAMETERS",
+                                           "STEPS", "MEMORY", "LAST STEP", NULL};
+    json_auto_t *table = json_array();
+    table_row(table);
+    for (const char *const *heading = headings; *heading; heading++)
+        table_cell(table, "%s", *heading);
+    size_t i;
+    const json_t *job;
+    json_array_foreach(jobs, i, job) {
+        table_row(table);
+        table_cell(table, "%s", text_of(job, "name"));
+        table_cell(table, "%s", text_of(job, "user"));
+        table_cell(table, "%s", text_of(job, "state"));
+        table_cell(table, "%s", text_of(job, "rule"));
+        table_cell(table, "%lld", count_of(job, "parameters"));
+        table_cell(table, "%lld", count_of(job, "completed_steps"));
+        table_cell(table, "%s", total_memory(job).text);
+        table_cell(table, "%s", last_step(job).text);
+    }
+    table_print(table, "llllrrrr");
+}
+
+static gradd_code run_job(gradd_client *client, const char *name, json_t **result,
+                          gradd_error *error) {
+    char *text;
+    return parse(gradd_describe_job(client, name, &text, error), &text, result, error);
+}
+
+static void show_job(const json_t *job) {
+    json_auto_t *table = json_array();
+    FACT(table, "name", "%s", text_of(job, "name"));
+    FACT(table, "user", "%s", text_of(job, "user"));
+    FACT(table, "state", "%s", text_of(job, "state"));
+    if (*text_of(job, "failure"))
+        FACT(table, "failure", "%s", text_of(job, "failure"));
+    FACT(table, "rule", "%s", text_of(job, "rule"));
+    FACT(table, "parameters", "%lld in %lld tensors", count_of(job, "parameters"),
+         count_of(job, "tensors"));
+    FACT(table, "steps", "%lld, with %lld updates", count_of(job, "completed_steps"),
+         count_of(job, "completed_updates"));
+    if (number_of(job, "loss_scale") != 1)
+        FACT(table, "loss scale", "%g", number_of(job, "loss_scale"));
+    FACT(table, "memory", "%s, of which %s is state", total_memory(job).text,
+         bytes_of(job, "state_bytes").text);
+    FACT(table, "last step", "%s", last_step(job).text);
+    if (count_of(job, "trainer_pid"))
+        FACT(table, "trainer", "pid %lld", count_of(job, "trainer_pid"));
+    if (count_of(job, "runner_pid"))
+        FACT(table, "runner", "pid %lld, %s kernels on %lld threads", count_of(job, "runner_pid"),
+             text_of(job, "isa"), count_of(job, "threads"));
+    table_print(table, "ll");
+}
+
+static gradd_code run_rm(gradd_client *client, const char *name, json_t **result,
+                         gradd_error *error) {
+    TRY(gradd_remove_job(client, name, error));
+    *result = json_pack("{ss}", "removed", name);
+    return GRADD_OK;
+}
+
+static void show_rm(const json_t *result) {
+    json_auto_t *table = json_array();
+    table_row(table);
+    table_cell(table, "removed %s", text_of(result, "removed"));
+    table_print(table, "l");
+}
+
+static gradd_code run_check_config(gradd_client *client, const char *path, json_t **result,
+                                   gradd_error *error) {
+    (void)client;
+    json_auto_t *document = NULL;
+    TRY(settings_open(path, &document, error));
+    const bool is_job =
+        settings_misfit(&job_settings, document) < settings_misfit(&node_settings, document);
+    const struct settings *table = is_job ? &job_settings : &node_settings;
+    union {
+        struct node_config node;
+        struct job_config job;
+    } config;
+    TRY(settings_load(table, document, path, &config, error));
+    *result = settings_to_json(table, &config);
+    return GRADD_OK;
+}
+
+const struct command commands[] = {
+    {"status", NULL, "the daemon, its kernels and its pool", true, run_status, show_status},
+    {"jobs", NULL, "your jobs; for an operator, everyone's", true, run_jobs, show_jobs},
+    {"job", "NAME", "one job in detail", true, run_job, show_job},
+    {"rm", "NAME", "end a job and free its memory", true, run_rm, show_rm},
+    {"check-config", "FILE", "print a node's or a job's config as understood; needs no daemon",
+     false, run_check_config, NULL},
+    {0},
+};

@@ -1,0 +1,94 @@
+/* gradctl's command line. */
+#include <getopt.h>
+#include <locale.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "client/gradctl/commands.h"
+
+enum { EXIT_USAGE = 2 };
+
+static void print_help(FILE *out) {
+    (void)fputs("Usage: gradctl [--socket PATH] [--json] COMMAND\n\n", out);
+    for (const struct command *command = commands; command->name; command++)
+        (void)fprintf(out, "  %s %-*s %s\n", command->name, 18 - (int)strlen(command->name),
+                      command->operand ? command->operand : "", command->help);
+    (void)fputs("\nAn operator names another user's job USER/NAME.\n"
+                "Exits with 0 for success, 1 for failure and 2 for wrong usage.\n",
+                out);
+}
+
+static int wrong_usage(const char *word, const char *problem) {
+    gradd_error error;
+    error_set(&error, GRADD_INVALID_ARGUMENT, "\"%.100s\" %s", word, problem);
+    (void)fprintf(stderr, "gradctl: %s; see `gradctl --help`\n", error.message);
+    return EXIT_USAGE;
+}
+
+static int run(const struct command *command, const char *operand, const char *socket, bool json) {
+    gradd_error error;
+    gradd_client *client = NULL;
+    json_auto_t *result = NULL;
+    gradd_code code = command->needs_daemon ? gradd_connect(socket, &client, &error) : GRADD_OK;
+    if (code == GRADD_OK)
+        code = command->run(client, operand, &result, &error);
+    gradd_disconnect(client);
+    if (code != GRADD_OK) {
+        (void)fprintf(stderr, "gradctl: %s\n", error.message);
+        return EXIT_FAILURE;
+    }
+    if (json || !command->show) {
+        json_dumpf(result, stdout, JSON_INDENT(2) | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(15));
+        putchar('\n');
+    } else {
+        command->show(result);
+    }
+    if (fflush(stdout) == 0 && !ferror(stdout))
+        return EXIT_SUCCESS;
+    perror("gradctl: cannot write the result");
+    return EXIT_FAILURE;
+}
+
+int main(int argc, char **argv) {
+    static const struct option options[] = {
+        {"socket", required_argument, NULL, 's'},
+        {"json", no_argument, NULL, 'j'},
+        {"help", no_argument, NULL, 'h'},
+        {"version", no_argument, NULL, 'v'},
+        {0},
+    };
+    (void)setlocale(LC_CTYPE, "");
+    const char *socket = NULL;
+    bool json = false;
+    opterr = 0;
+    for (int flag; (flag = getopt_long(argc, argv, ":h", options, NULL)) != -1;) {
+        if (flag == 's') {
+            socket = optarg;
+        } else if (flag == 'j') {
+            json = true;
+        } else if (flag == 'h') {
+            print_help(stdout);
+            return EXIT_SUCCESS;
+        } else if (flag == 'v') {
+            printf("gradctl %s\n", gradd_version());
+            return EXIT_SUCCESS;
+        } else {
+            return wrong_usage(argv[optind - 1],
+                               flag == ':' ? "needs a value" : "is not an option");
+        }
+    }
+    if (optind == argc) {
+        print_help(stderr);
+        return EXIT_USAGE;
+    }
+    const struct command *command = commands;
+    while (command->name && strcmp(command->name, argv[optind]) != 0)
+        command++;
+    if (!command->name)
+        return wrong_usage(argv[optind], "is not a command");
+    if (argc - optind - 1 != (command->operand ? 1 : 0))
+        return wrong_usage(command->name,
+                           command->operand ? "takes one argument" : "takes no argument");
+    return run(command, argv[optind + 1], socket, json);
+}

@@ -1,0 +1,12 @@
+/* Prints rows in aligned columns. */
+#pragma once
+
+#include <jansson.h>
+
+/* A table is a JSON list of lists of strings. These add a row, and a cell to the last row. The
+ * cell is made printable, so it may hold anything that a user sent. */
+void table_row(json_t *table);
+void table_cell(json_t *table, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+/* One letter of `alignment` per column: 'l' or 'r'. */
+void table_print(const json_t *table, const char *alignment);

@@ -1,0 +1,270 @@
+/* A job: the public calls, each as requests on its session. */
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "client/lib/groups.h"
+#include "client/lib/layout.h"
+#include "client/lib/session.h"
+#include "common/bounds.h"
+
+#define PIECE_BYTES MIB
+
+struct gradd_job {
+    struct session session;
+    Gradd__V1__Response__KindCase expected;
+    const Gradd__V1__Response *response;
+    gradd_error fate; /* GRADD_OK while the job can be used; then why it cannot */
+    char name[MAX_JOB_NAME + 1];
+    struct groups groups;
+    struct layout layout;
+    uint32_t *numbers; /* 0, 1, 2, ...: the list of every tensor */
+    gradd_progress progress;
+};
+
+static void take_progress(gradd_progress *out, const Gradd__V1__Progress *progress) {
+    if (!progress)
+        return;
+    out->completed_steps = progress->completed_steps;
+    out->completed_updates = progress->completed_updates;
+    out->loss_scale = progress->loss_scale;
+    out->good_updates = progress->good_updates;
+    out->accumulated_steps = progress->accumulated_steps;
+    out->accumulated_overflow = progress->accumulated_overflow;
+}
+
+/* Applies a response to the handle. It is apart from the call that asked, which may have been
+ * interrupted. */
+static gradd_code absorb(gradd_job *job, gradd_error *error) {
+    const Gradd__V1__Response *response = job->response;
+    if (response->kind_case != job->expected)
+        return FAIL(error, GRADD_INTERNAL, "the daemon answered a request that was not made");
+    if (response->kind_case == GRADD__V1__RESPONSE__KIND_DECLARED)
+        return layout_add(&job->layout, response->declared, &job->session.arena, error);
+    if (response->kind_case == GRADD__V1__RESPONSE__KIND_RESTORED)
+        take_progress(&job->progress, response->restored);
+    if (response->kind_case == GRADD__V1__RESPONSE__KIND_STEPPED) {
+        take_progress(&job->progress, response->stepped->progress);
+        job->progress.updated = response->stepped->updated;
+        job->progress.skipped = response->stepped->skipped;
+        job->progress.inspected = response->stepped->inspected;
+        job->progress.grad_norm = response->stepped->grad_norm;
+    }
+    return GRADD_OK;
+}
+
+gradd_code gradd_job_wait(gradd_job *job, gradd_error *error) {
+    TRY(forks_check(error));
+    if (!job->session.request)
+        return GRADD_OK;
+    gradd_error cause;
+    gradd_code code = session_receive(&job->session, &job->response, &cause);
+    if (code == GRADD_OK && absorb(job, &cause) != GRADD_OK)
+        code = GRADD_ABORTED; /* the daemon has gone ahead, and the handle could not follow */
+    if (code == GRADD_ABORTED || code == GRADD_UNAVAILABLE)
+        error_set(&job->fate, code, "%s", cause.message);
+    return code == GRADD_OK ? code : FAIL(error, code, "%s", cause.message);
+}
+
+static gradd_code check_usable(gradd_job *job, gradd_error *error) {
+    TRY(gradd_job_wait(job, error));
+    const gradd_code code = job->fate.code;
+    return code == GRADD_OK ? code : FAIL(error, code, "%s", job->fate.message);
+}
+
+static gradd_code exchange(gradd_job *job, const Gradd__V1__Request *request,
+                           Gradd__V1__Response__KindCase expected, gradd_error *error) {
+    TRY(session_send(&job->session, request, error));
+    job->expected = expected;
+    return gradd_job_wait(job, error);
+}
+
+#define EXCHANGE(job, KIND, kind, message, ANSWER, error)                                          \
+    exchange((job),                                                                                \
+             &(Gradd__V1__Request){PROTOBUF_C_MESSAGE_INIT(&gradd__v1__request__descriptor),       \
+                                   GRADD__V1__REQUEST__KIND_##KIND, .kind = (message)},            \
+             GRADD__V1__RESPONSE__KIND_##ANSWER, (error))
+
+static char *or_empty(const char *text) { return (char *)(text ? text : ""); }
+
+static gradd_code open_job(gradd_job *job, const gradd_job_options *options, gradd_error *error) {
+    Gradd__V1__Open message = GRADD__V1__OPEN__INIT;
+    message.name = or_empty(options->name);
+    message.rule = or_empty(options->rule);
+    message.config = or_empty(options->config);
+    message.share_memory = !options->stream;
+    TRY(EXCHANGE(job, OPEN, open, &message, OPENED, error));
+    const Gradd__V1__Opened *opened = job->response->opened;
+    (void)snprintf(job->name, sizeof job->name, "%s", opened->name);
+    take_progress(&job->progress, opened->progress);
+    if (options->stream)
+        return GRADD_OK;
+    if (opened->ticket.len != TICKET_SIZE)
+        return FAIL(error, GRADD_ABORTED, "job \"%s\" ended as it was opened", job->name);
+    return client_fetch_files(job->session.client, opened->ticket.data, job->layout.fds,
+                              REGION_COUNT, error);
+}
+
+gradd_code gradd_job_open(gradd_client *client, const gradd_job_options *options, gradd_job **out,
+                          gradd_error *error) {
+    TRY(forks_check(error));
+    gradd_job *job = calloc(1, sizeof *job);
+    if (!job)
+        return FAIL_NO_MEMORY(error);
+    job->session.client = client;
+    layout_init(&job->layout);
+    const gradd_code code = open_job(job, options, error);
+    if (code == GRADD_OK)
+        *out = job;
+    else
+        gradd_job_free(job);
+    return code;
+}
+
+gradd_code gradd_job_close(gradd_job *job, gradd_error *error) {
+    TRY(forks_check(error));
+    if (gradd_job_wait(job, error) == GRADD_INTERRUPTED)
+        return GRADD_INTERRUPTED;
+    if (job->fate.code == GRADD_FAILED_PRECONDITION)
+        return GRADD_OK;
+    if (job->fate.code == GRADD_UNAVAILABLE)
+        return check_usable(job, error);
+    error_set(&job->fate, GRADD_FAILED_PRECONDITION, "job \"%s\" is closed; open a new one",
+              job->name);
+    Gradd__V1__Close message = GRADD__V1__CLOSE__INIT;
+    return EXCHANGE(job, CLOSE, close, &message, DONE, error);
+}
+
+void gradd_job_free(gradd_job *job) {
+    if (!job)
+        return;
+    session_free(&job->session);
+    layout_free(&job->layout);
+    groups_free(&job->groups);
+    free(job->numbers);
+    free(job);
+}
+
+const char *gradd_job_name(const gradd_job *job) { return job->name; }
+
+const gradd_progress *gradd_job_progress(const gradd_job *job) { return &job->progress; }
+
+gradd_code gradd_job_set(gradd_job *job, uint32_t group, const char *name, double value,
+                         gradd_error *error) {
+    return groups_set(&job->groups, group, name, value, error);
+}
+
+static gradd_code extend_numbers(gradd_job *job, size_t added, gradd_error *error) {
+    const size_t count = job->layout.tensor_count + added;
+    uint32_t *numbers = reallocarray(job->numbers, count + 1, sizeof *numbers);
+    if (!numbers)
+        return FAIL_NO_MEMORY(error);
+    for (uint32_t i = job->layout.tensor_count; i < count; i++)
+        numbers[i] = i;
+    job->numbers = numbers;
+    return GRADD_OK;
+}
+
+gradd_code gradd_job_declare(gradd_job *job, const gradd_tensor *tensors, size_t count,
+                             gradd_error *error) {
+    TRY(check_usable(job, error));
+    AUTO_FREE Gradd__V1__Tensor *messages = calloc(count + 1, sizeof *messages);
+    AUTO_FREE Gradd__V1__Tensor **list = calloc(count + 1, sizeof(Gradd__V1__Tensor *));
+    if (!messages || !list)
+        return FAIL_NO_MEMORY(error);
+    TRY(extend_numbers(job, count, error));
+    for (size_t i = 0; i < count; i++) {
+        TRY(groups_reach(&job->groups, tensors[i].group, error));
+        gradd__v1__tensor__init(list[i] = &messages[i]);
+        messages[i].name = or_empty(tensors[i].name);
+        messages[i].n_shape = tensors[i].dimensions;
+        messages[i].shape = (uint64_t *)tensors[i].shape;
+        messages[i].dtype = (Gradd__V1__Dtype)tensors[i].dtype;
+        messages[i].gradient_dtype = (Gradd__V1__Dtype)tensors[i].gradient_dtype;
+        messages[i].group = tensors[i].group;
+    }
+    Gradd__V1__Declare message = GRADD__V1__DECLARE__INIT;
+    message.n_groups = job->groups.count;
+    message.groups = job->groups.list;
+    message.n_tensors = count;
+    message.tensors = list;
+    return EXCHANGE(job, DECLARE, declare, &message, DECLARED, error);
+}
+
+gradd_code gradd_job_buffer(const gradd_job *job, uint32_t tensor, const char *name,
+                            gradd_buffer *out, gradd_error *error) {
+    return layout_find(&job->layout, tensor, name, out, error);
+}
+
+static gradd_code check_copy(gradd_job *job, uint32_t tensor, const char *name, uint64_t size,
+                             gradd_error *error) {
+    TRY(check_usable(job, error));
+    gradd_buffer buffer;
+    TRY(layout_find(&job->layout, tensor, name, &buffer, error));
+    if (size != buffer.size)
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "the %s of tensor %u takes %" PRIu64 " bytes, not %" PRIu64
+                    "; check the shape and dtype",
+                    name, tensor, buffer.size, size);
+    return GRADD_OK;
+}
+
+gradd_code gradd_job_write(gradd_job *job, uint32_t tensor, const char *name, const void *data,
+                           uint64_t size, gradd_error *error) {
+    TRY(check_copy(job, tensor, name, size, error));
+    Gradd__V1__Write message = GRADD__V1__WRITE__INIT;
+    message.tensor = tensor;
+    message.buffer = (char *)name;
+    for (; message.offset < size; message.offset += PIECE_BYTES) {
+        message.data = (ProtobufCBinaryData){min_u64(PIECE_BYTES, size - message.offset),
+                                             (uint8_t *)data + message.offset};
+        TRY(EXCHANGE(job, WRITE, write, &message, DONE, error));
+    }
+    return GRADD_OK;
+}
+
+gradd_code gradd_job_read(gradd_job *job, uint32_t tensor, const char *name, void *data,
+                          uint64_t size, gradd_error *error) {
+    TRY(check_copy(job, tensor, name, size, error));
+    Gradd__V1__Read message = GRADD__V1__READ__INIT;
+    message.tensor = tensor;
+    message.buffer = (char *)name;
+    for (; message.offset < size; message.offset += PIECE_BYTES) {
+        message.size = min_u64(PIECE_BYTES, size - message.offset);
+        TRY(EXCHANGE(job, READ, read, &message, DATA, error));
+        const ProtobufCBinaryData piece = job->response->data->data;
+        if (piece.len != message.size)
+            return FAIL(error, GRADD_INTERNAL, "the daemon sent %zu bytes for %" PRIu64, piece.len,
+                        message.size);
+        memcpy((char *)data + message.offset, piece.data, piece.len);
+    }
+    return GRADD_OK;
+}
+
+gradd_code gradd_job_step(gradd_job *job, const gradd_step *step, gradd_error *error) {
+    static const gradd_step plain;
+    TRY(check_usable(job, error));
+    step = step ? step : &plain;
+    Gradd__V1__Step message = GRADD__V1__STEP__INIT;
+    message.number = job->progress.completed_steps + 1;
+    message.n_groups = job->groups.count;
+    message.groups = job->groups.list;
+    message.n_ready = step->ready ? step->ready_count : job->layout.tensor_count;
+    message.ready = step->ready ? (uint32_t *)step->ready : job->numbers;
+    message.max_grad_norm = step->max_grad_norm;
+    message.gradient_scale = step->gradient_scale;
+    message.overflow = step->overflow;
+    return EXCHANGE(job, STEP, step, &message, STEPPED, error);
+}
+
+gradd_code gradd_job_restore(gradd_job *job, const gradd_progress *progress, gradd_error *error) {
+    TRY(check_usable(job, error));
+    Gradd__V1__Progress message = GRADD__V1__PROGRESS__INIT;
+    message.completed_steps = progress->completed_steps;
+    message.completed_updates = progress->completed_updates;
+    message.loss_scale = progress->loss_scale;
+    message.good_updates = progress->good_updates;
+    message.accumulated_steps = progress->accumulated_steps;
+    message.accumulated_overflow = progress->accumulated_overflow;
+    return EXCHANGE(job, RESTORE, restore, &message, RESTORED, error);
+}

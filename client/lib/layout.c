@@ -1,0 +1,120 @@
+#include "client/lib/layout.h"
+
+#include <stdatomic.h>
+#include <string.h>
+#include <sys/mman.h>
+
+struct gradd_mapping {
+    atomic_size_t references;
+    char *base;
+    struct span span;
+};
+
+struct declaration {
+    uint32_t first_tensor;
+    const Gradd__V1__Declared *message;
+    struct wire_arena arena;
+    gradd_mapping *mappings[REGION_COUNT];
+};
+
+void gradd_mapping_retain(gradd_mapping *mapping) {
+    if (mapping)
+        atomic_fetch_add(&mapping->references, 1);
+}
+
+void gradd_mapping_release(gradd_mapping *mapping) {
+    if (mapping && atomic_fetch_sub(&mapping->references, 1) == 1) {
+        munmap(mapping->base, mapping->span.size);
+        free(mapping);
+    }
+}
+
+static gradd_code map_extent(int fd, const Gradd__V1__Extent *extent, gradd_mapping **out,
+                             gradd_error *error) {
+    const struct span span = {extent->offset, extent->size};
+    void *base;
+    TRY(region_map(fd, span, &base, error));
+    *out = malloc(sizeof **out);
+    if (!*out) {
+        munmap(base, span.size);
+        return FAIL_NO_MEMORY(error);
+    }
+    **out = (gradd_mapping){1, base, span};
+    return GRADD_OK;
+}
+
+static void free_declaration(struct declaration *declaration) {
+    for (enum region region = 0; region < REGION_COUNT; region++)
+        gradd_mapping_release(declaration->mappings[region]);
+    wire_arena_free(&declaration->arena);
+}
+
+void layout_init(struct layout *layout) { *layout = (struct layout){.fds = {-1, -1, -1}}; }
+
+void layout_free(struct layout *layout) {
+    for (size_t i = 0; i < layout->declaration_count; i++)
+        free_declaration(&layout->declarations[i]);
+    free(layout->declarations);
+    for (enum region region = 0; region < REGION_COUNT; region++)
+        cleanup_close(&layout->fds[region]);
+    layout_init(layout);
+}
+
+gradd_code layout_add(struct layout *layout, const Gradd__V1__Declared *declared,
+                      struct wire_arena *arena, gradd_error *error) {
+    if (declared->n_tensors == 0)
+        return GRADD_OK;
+    if (declared->n_extents < REGION_COUNT)
+        return FAIL(error, GRADD_INTERNAL, "the daemon did not say where the tensors lie");
+    struct declaration *all =
+        reallocarray(layout->declarations, layout->declaration_count + 1, sizeof *all);
+    if (!all)
+        return FAIL_NO_MEMORY(error);
+    layout->declarations = all;
+    struct declaration *added = &all[layout->declaration_count];
+    *added = (struct declaration){.first_tensor = layout->tensor_count, .message = declared};
+    for (enum region region = 0; region < REGION_COUNT && layout->fds[region] >= 0; region++) {
+        const gradd_code code = map_extent(layout->fds[region], declared->extents[region],
+                                           &added->mappings[region], error);
+        if (code != GRADD_OK) {
+            free_declaration(added);
+            return code;
+        }
+    }
+    added->arena = *arena;
+    *arena = (struct wire_arena){0};
+    layout->declaration_count++;
+    layout->tensor_count += (uint32_t)declared->n_tensors;
+    return GRADD_OK;
+}
+
+gradd_code layout_find(const struct layout *layout, uint32_t tensor, const char *name,
+                       gradd_buffer *out, gradd_error *error) {
+    if (tensor >= layout->tensor_count)
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "there is no tensor %u: the job has %u, numbered from 0; declare it first",
+                    tensor, layout->tensor_count);
+    const struct declaration *declaration = &layout->declarations[layout->declaration_count - 1];
+    while (declaration->first_tensor > tensor)
+        declaration--;
+    const Gradd__V1__TensorLayout *buffers =
+        declaration->message->tensors[tensor - declaration->first_tensor];
+    for (size_t i = 0; i < buffers->n_buffers; i++) {
+        const Gradd__V1__Buffer *buffer = buffers->buffers[i];
+        if (strcmp(buffer->name, name) != 0 || (unsigned)buffer->region >= REGION_COUNT)
+            continue;
+        gradd_mapping *mapping = declaration->mappings[buffer->region];
+        *out = (gradd_buffer){
+            .data = mapping ? mapping->base + (buffer->offset - mapping->span.offset) : NULL,
+            .size = buffer->size,
+            .dtype = (gradd_dtype)buffer->dtype,
+            .fd = layout->fds[buffer->region],
+            .offset = buffer->offset,
+            .mapping = mapping,
+        };
+        return GRADD_OK;
+    }
+    return FAIL(error, GRADD_NOT_FOUND,
+                "tensor %u has no buffer \"%.64s\"; gradd.proto lists those that it can have",
+                tensor, name);
+}

@@ -1,0 +1,102 @@
+/* The Operator service, with its answers as JSON under the field names of gradd.proto. */
+#include <jansson.h>
+#include <math.h>
+#include <string.h>
+
+#include "client/lib/client.h"
+
+static json_t *message_to_json(const ProtobufCMessage *message);
+
+/* Covers the types that the service's messages use. */
+static json_t *value_to_json(const ProtobufCFieldDescriptor *field, const void *values, size_t i) {
+    switch (field->type) {
+    case PROTOBUF_C_TYPE_UINT32:
+        return json_integer(((const uint32_t *)values)[i]);
+    case PROTOBUF_C_TYPE_UINT64:
+        return json_integer((json_int_t)((const uint64_t *)values)[i]);
+    case PROTOBUF_C_TYPE_DOUBLE:
+        return isfinite(((const double *)values)[i]) ? json_real(((const double *)values)[i])
+                                                     : json_null();
+    case PROTOBUF_C_TYPE_STRING:
+        return json_string(((const char *const *)values)[i]);
+    case PROTOBUF_C_TYPE_MESSAGE:
+        return message_to_json(((const ProtobufCMessage *const *)values)[i]);
+    default:
+        return json_null();
+    }
+}
+
+/* To protobuf-c, a map is a list of messages with a key and a value. */
+static bool is_map(const ProtobufCFieldDescriptor *field) {
+    const ProtobufCMessageDescriptor *entry = field->descriptor;
+    return field->type == PROTOBUF_C_TYPE_MESSAGE && entry->n_fields == 2 &&
+           strcmp(entry->fields[0].name, "key") == 0;
+}
+
+static json_t *field_to_json(const ProtobufCMessage *message,
+                             const ProtobufCFieldDescriptor *field) {
+    const struct wire_values values = wire_field(message, field);
+    if (field->label != PROTOBUF_C_LABEL_REPEATED)
+        return values.count ? value_to_json(field, values.first, 0) : json_null();
+    json_t *all = is_map(field) ? json_object() : json_array();
+    for (size_t i = 0; i < values.count; i++) {
+        json_auto_t *item = value_to_json(field, values.first, i);
+        if (is_map(field))
+            json_object_set(all, json_string_value(json_object_get(item, "key")),
+                            json_object_get(item, "value"));
+        else
+            json_array_append(all, item);
+    }
+    return all;
+}
+
+static json_t *message_to_json(const ProtobufCMessage *message) {
+    json_t *object = json_object();
+    for (unsigned f = 0; f < message->descriptor->n_fields; f++) {
+        const ProtobufCFieldDescriptor *field = &message->descriptor->fields[f];
+        json_object_set_new(object, field->name, field_to_json(message, field));
+    }
+    return object;
+}
+
+/* `member` picks one field of the response; null takes all of it. `json` may be null. */
+static gradd_code ask(gradd_client *client, const char *method, const ProtobufCMessage *request,
+                      const ProtobufCMessageDescriptor *type, const char *member, char **json,
+                      gradd_error *error) {
+    struct wire_arena arena __attribute__((cleanup(wire_arena_free))) = {0};
+    const ProtobufCMessage *response;
+    TRY(client_call(client, method, request, type, &arena, &response, error));
+    if (!json)
+        return GRADD_OK;
+    json_auto_t *object = message_to_json(response);
+    *json = json_dumps(member ? json_object_get(object, member) : object,
+                       JSON_INDENT(2) | JSON_ENSURE_ASCII);
+    return *json ? GRADD_OK : FAIL_NO_MEMORY(error);
+}
+
+gradd_code gradd_status(gradd_client *client, char **json, gradd_error *error) {
+    const Gradd__V1__StatusRequest request = GRADD__V1__STATUS_REQUEST__INIT;
+    return ask(client, METHOD_STATUS, &request.base, &gradd__v1__daemon_info__descriptor, NULL,
+               json, error);
+}
+
+gradd_code gradd_list_jobs(gradd_client *client, char **json, gradd_error *error) {
+    const Gradd__V1__ListJobsRequest request = GRADD__V1__LIST_JOBS_REQUEST__INIT;
+    return ask(client, METHOD_LIST_JOBS, &request.base, &gradd__v1__job_list__descriptor, "jobs",
+               json, error);
+}
+
+gradd_code gradd_describe_job(gradd_client *client, const char *name, char **json,
+                              gradd_error *error) {
+    Gradd__V1__JobRequest request = GRADD__V1__JOB_REQUEST__INIT;
+    request.name = (char *)name;
+    return ask(client, METHOD_GET_JOB, &request.base, &gradd__v1__job_info__descriptor, NULL, json,
+               error);
+}
+
+gradd_code gradd_remove_job(gradd_client *client, const char *name, gradd_error *error) {
+    Gradd__V1__JobRequest request = GRADD__V1__JOB_REQUEST__INIT;
+    request.name = (char *)name;
+    return ask(client, METHOD_REMOVE_JOB, &request.base, &gradd__v1__done__descriptor, NULL, NULL,
+               error);
+}

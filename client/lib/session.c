@@ -1,0 +1,67 @@
+#include "client/lib/session.h"
+
+#include <grpc/byte_buffer.h>
+
+#include "common/bounds.h"
+#include "common/text.h"
+
+gradd_code session_send(struct session *session, const Gradd__V1__Request *request,
+                        gradd_error *error) {
+    grpc_byte_buffer *packed = wire_pack(&request->base);
+    const size_t size = grpc_byte_buffer_length(packed);
+    if (size > MAX_MESSAGE_BYTES) { /* the daemon would end the session for it */
+        grpc_byte_buffer_destroy(packed);
+        return FAIL(error, GRADD_RESOURCE_EXHAUSTED,
+                    "the request takes %s, and a message holds %s; send less at a time",
+                    text_bytes(size).text, text_bytes(MAX_MESSAGE_BYTES).text);
+    }
+    const grpc_op ops[] = {
+        {GRPC_OP_SEND_MESSAGE, .data.send_message = {packed}},
+        {GRPC_OP_RECV_MESSAGE, .data.recv_message = {&session->response}},
+        {.op = GRPC_OP_SEND_INITIAL_METADATA},
+        {GRPC_OP_RECV_INITIAL_METADATA, .data.recv_initial_metadata = {&session->metadata}},
+    };
+    const size_t count = session->call ? 2 : 4;
+    if (!session->call)
+        session->call = client_new_call(session->client, METHOD_SESSION);
+    if (grpc_call_start_batch(session->call, ops, count, session, NULL) != GRPC_CALL_OK) {
+        grpc_byte_buffer_destroy(packed);
+        return client_lost(session->client, error);
+    }
+    session->request = packed;
+    return GRADD_OK;
+}
+
+static void drop_buffers(struct session *session) {
+    grpc_byte_buffer_destroy(session->request);
+    grpc_byte_buffer_destroy(session->response);
+    session->request = session->response = NULL;
+}
+
+gradd_code session_receive(struct session *session, const Gradd__V1__Response **response,
+                           gradd_error *error) {
+    TRY(client_wait(session->client, session, true, error));
+    *response = session->response ? wire_unpack(&session->arena, &gradd__v1__response__descriptor,
+                                                session->response, NULL)
+                                  : NULL;
+    drop_buffers(session);
+    if (!*response)
+        return client_lost(session->client, error);
+    if ((*response)->kind_case != GRADD__V1__RESPONSE__KIND_ERROR)
+        return GRADD_OK;
+    const Gradd__V1__Error *refusal = (*response)->error;
+    const gradd_code code = refusal->code > GRADD_INTERRUPTED ? refusal->code : GRADD_INTERNAL;
+    return FAIL(error, code, "%s", refusal->message);
+}
+
+void session_free(struct session *session) {
+    if (session->call && !forks_in_child()) {
+        grpc_call_cancel(session->call, NULL);
+        if (session->request)
+            client_wait(session->client, session, false, NULL);
+        drop_buffers(session);
+        grpc_metadata_array_destroy(&session->metadata);
+        grpc_call_unref(session->call);
+    }
+    wire_arena_free(&session->arena);
+}

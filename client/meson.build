@@ -1,0 +1,45 @@
+# A process that loads a shared libgrpc beside another copy, such as Python's grpcio, crashes. So
+# libgradd carries its own and hides it. Abseil stays shared: Debian's static one is not PIC.
+private_grpc = []
+foreach name : ['grpc_unsecure', 'gpr', 'upb', 'address_sorting']
+  private_grpc += cc.find_library(name, static: true)
+endforeach
+add_languages('cpp', native: false)
+
+exports = meson.current_source_dir() / 'lib/exports.map'
+libgradd = shared_library(
+  'gradd',
+  'lib/calls.c',
+  'lib/client.c',
+  'lib/forks.c',
+  'lib/groups.c',
+  'lib/job.c',
+  'lib/layout.c',
+  'lib/operator.c',
+  'lib/session.c',
+  dependencies: [common, private_grpc, grpc, dependency('libcares'), dependency('zlib')],
+  # nodelete: gRPC's threads and the fork handlers must never outlive their code.
+  link_args: ['-Wl,--version-script=' + exports, '-Wl,--exclude-libs,ALL', '-Wl,-z,nodelete'],
+  link_depends: exports,
+  link_language: 'cpp',
+  version: meson.project_version(),
+  install: true,
+)
+client = declare_dependency(link_with: libgradd, include_directories: 'include')
+
+install_headers('include/gradd.h')
+import('pkgconfig').generate(
+  name: 'gradd',
+  description: 'Client of gradd, the optimizer daemon',
+  libraries: ['-L${libdir}', '-lgradd'],
+)
+
+executable(
+  'gradctl',
+  'gradctl/commands.c',
+  'gradctl/main.c',
+  'gradctl/table.c',
+  dependencies: [client, common],
+  install: true,
+  install_rpath: '$ORIGIN/..' / get_option('libdir'),
+)

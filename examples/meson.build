@@ -1,0 +1,1 @@
+executable('spiral', 'spiral.c', dependencies: [client, libm])
