@@ -1,0 +1,34 @@
+"""PyTorch optimizers that run in gradd, the per-node optimizer daemon.
+
+Replace ``torch.optim.AdamW(...)`` with ``gradd.AdamW(...)``; the rest of the script stays.
+"""
+
+import importlib
+from types import ModuleType
+
+from ._errors import Error, InvalidArgumentError, JobLostError, UnavailableError
+from ._optimizer import Optimizer, StepResult
+from ._rules import SGD, Adagrad, Adam, AdamW, Lion
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Error",
+    "InvalidArgumentError",
+    "JobLostError",
+    "Lion",
+    "Optimizer",
+    "StepResult",
+    "UnavailableError",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Load ``gradd.hf`` on first use, because it needs transformers."""
+    if name == "hf":
+        return importlib.import_module(".hf", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

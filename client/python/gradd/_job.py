@@ -1,0 +1,201 @@
+"""A job in the daemon: libgradd's handle, with Python's lifetimes, errors and signals."""
+
+import array
+import json
+import os
+import threading
+import weakref
+from collections.abc import Generator, Mapping, Sequence
+from ctypes import c_uint64, c_void_p
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from . import _daemon, _native
+from ._errors import Error, InvalidArgumentError, JobLostError, UnavailableError
+from ._memory import TRAINABLE, Buffer, Layout
+
+Config = Mapping[str, Any] | str | os.PathLike[str]
+
+_MAX_NAME_BYTES = 255
+_MAX_CONFIG_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Declaration:
+    name: str
+    layout: Layout
+    dtype: torch.dtype
+    gradient_dtype: torch.dtype
+    group: int
+
+    def to_native(self) -> _native.Tensor:
+        shape = self.layout.shape
+        tail = self.name.replace("\0", " ").encode(errors="replace")[-_MAX_NAME_BYTES:]
+        return _native.Tensor(
+            tail.decode(errors="ignore").encode(),
+            (c_uint64 * len(shape))(*shape),
+            len(shape),
+            self.group,
+            TRAINABLE[self.dtype],
+            TRAINABLE[self.gradient_dtype],
+        )
+
+
+def read_config(config: Config | None) -> bytes:
+    """The JSON text of a ``config=`` argument. The daemon is what checks it."""
+    if config is None:
+        return b""
+    try:
+        if isinstance(config, Mapping):
+            return json.dumps(dict(config), allow_nan=False, default=os.fspath).encode()
+        with open(os.fspath(config), "rb") as file:
+            data = file.read(_MAX_CONFIG_BYTES + 1)
+        text = data.decode(json.detect_encoding(data)).encode()
+    except (OSError, TypeError, ValueError) as cause:
+        raise InvalidArgumentError(
+            f"cannot read config ({cause}); pass a dict of JSON values, or a JSON file's path"
+        ) from None
+    if b"\0" in text or not text:
+        raise InvalidArgumentError(f"{config} is empty or not text; pass a JSON file's path")
+    return text
+
+
+def _catch_signals(caught: list[BaseException]) -> Generator[int, object, None]:
+    """libgradd's interrupt callback: resuming it lets Python run its signal handlers.
+
+    A function could be interrupted before its ``try``, and ctypes would swallow the exception. A
+    generator is resumed inside it.
+    """
+    while True:
+        try:
+            while True:
+                yield len(caught)
+        except GeneratorExit:
+            return
+        except BaseException as exception:
+            caught.append(exception)
+
+
+def _release(client: c_void_p, handle: c_void_p) -> None:
+    library = _native.library()
+    library.gradd_job_free(handle)
+    library.gradd_disconnect(client)
+
+
+class Job:
+    """One job on a connection of its own. Its methods may be called from any thread."""
+
+    def __init__(self, rule: str, name: str | None, config: bytes) -> None:
+        self._library = _native.library()
+        self._lock = threading.RLock()
+        self._failure = _native.Failure()
+        self._caught: list[BaseException] = []
+        signals = _catch_signals(self._caught)
+        next(signals)
+        self._interrupt = _native.Interrupt(signals.send)
+        self._fate: Error | None = None
+        self.interrupted = False
+        self.tensor_count = 0
+
+        encoded = name.encode(errors="surrogateescape") if name else None
+        options = _native.JobOptions(rule.encode(), encoded, config)
+        try:
+            self._open(options)
+        except UnavailableError:
+            if not _daemon.may_start():
+                raise
+            self._fate = None
+            self._open(options)  # a private daemon may have been leaving for want of a job
+        self.name: str = self._library.gradd_job_name(self._handle).decode()
+        self.progress: _native.Progress = self._library.gradd_job_progress(self._handle).contents
+
+    def _open(self, options: _native.JobOptions) -> None:
+        self._client = _daemon.connect()
+        self._handle = c_void_p()
+        self._finalizer = weakref.finalize(self, _release, self._client, self._handle)
+        # At exit the daemon notices by itself, and other exit handlers may still use the job.
+        self._finalizer.atexit = False
+        self._library.gradd_set_interrupt(self._client, self._interrupt, None)
+        try:
+            self._call(self._library.gradd_job_open, self._client, options, self._handle)
+        except BaseException:
+            self._finalizer()
+            raise
+
+    def check(self) -> None:
+        """Raise if the job is closed or lost."""
+        if self._fate is not None:
+            raise type(self._fate)(*self._fate.args)
+
+    def _call(self, function: Any, *arguments: object) -> None:
+        with self._lock:
+            self.check()
+            code = function(*arguments, self._failure)
+            if code == _native.INTERRUPTED:
+                self.interrupted = True
+                raise self._caught.pop()
+            if code:
+                error = self._failure.exception()
+                if isinstance(error, JobLostError | UnavailableError):
+                    self._fate = type(error)(*error.args)
+                raise error
+
+    def wait(self) -> None:
+        """Let a request that a signal interrupted finish."""
+        self.interrupted = False
+        self._call(self._library.gradd_job_wait, self._handle)
+
+    def set(self, group: int, name: str, value: float) -> None:
+        self._call(self._library.gradd_job_set, self._handle, group, name.encode(), value)
+
+    def declare(self, declarations: Sequence[Declaration]) -> int:
+        """Add up to MAX_DECLARED tensors, and return the first one's number."""
+        tensors = (_native.Tensor * len(declarations))(*(d.to_native() for d in declarations))
+        first = self.tensor_count
+        self.tensor_count += len(tensors)  # a signal does not stop the daemon from adding them
+        try:
+            self._call(self._library.gradd_job_declare, self._handle, tensors, len(tensors))
+        except Error:
+            self.tensor_count = first
+            raise
+        return first
+
+    def buffer(self, tensor: int, name: str, layout: Layout) -> Buffer | None:
+        """The tensor's buffer of that name, if it can have one."""
+        found = _native.Buffer()
+        with self._lock:
+            self.check()
+            if self._library.gradd_job_buffer(self._handle, tensor, name.encode(), found, None):
+                return None
+            return Buffer(found, layout)
+
+    def step(
+        self, ready: list[int], max_grad_norm: float, gradient_scale: float, overflow: bool
+    ) -> None:
+        numbers = array.array("I", ready or [0])  # never a null pointer, which means every tensor
+        address = numbers.buffer_info()[0]
+        step = _native.Step(address, len(ready), max_grad_norm, gradient_scale, overflow)
+        self._call(self._library.gradd_job_step, self._handle, step)
+
+    def restore(self, progress: _native.Progress) -> None:
+        self._call(self._library.gradd_job_restore, self._handle, progress)
+
+    def describe(self) -> dict[str, Any]:
+        text = c_void_p()
+        self._call(self._library.gradd_describe_job, self._client, self.name.encode(), text)
+        description: dict[str, Any] = json.loads(_native.take_string(text))
+        return description
+
+    def close(self) -> None:
+        """End the job, if its daemon is still there, and free the handle."""
+        with self._lock:
+            if not self._finalizer.alive:
+                return
+            self._fate = Error(f'job "{self.name}" is closed; make a new optimizer')
+            self._library.gradd_job_close(self._handle, None)
+            self.progress = _native.Progress.from_buffer_copy(self.progress)
+            self._finalizer()
+            if self._caught:
+                raise self._caught.pop()

@@ -1,0 +1,138 @@
+"""A job's shared memory, seen as tensors."""
+
+import ctypes
+import math
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from . import _native
+
+DTYPES = {1: torch.float32, 2: torch.bfloat16, 3: torch.float16, 4: torch.int16, 5: torch.float64}
+TRAINABLE = {dtype: code for code, dtype in DTYPES.items() if code <= 3}
+
+# Moves a storage, and so every tensor on it, to other memory. New in torch 2.12.
+_swap = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How elements lie in a buffer. All of a parameter's buffers share one."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+
+    @staticmethod
+    def like(tensor: torch.Tensor) -> "Layout":
+        """The tensor's own, such as channels-last, unless it has gaps or overlaps."""
+        return Layout(tuple(tensor.shape), torch.empty_like(tensor, device="meta").stride())
+
+    def view(self, memory: Any, dtype: torch.dtype, offset: int = 0) -> torch.Tensor:
+        """A tensor on ``memory`` with a storage of its own, which torch.save needs."""
+        count = math.prod(self.shape)
+        if count == 0:
+            return torch.empty_strided(self.shape, self.stride, dtype=dtype, device="cpu")
+        flat = torch.frombuffer(memory, dtype=dtype, count=count, offset=offset)
+        return flat.as_strided_(self.shape, self.stride)
+
+
+SCALAR = Layout((), ())
+
+
+class Buffer:
+    """One of a tensor's arrays. It stays mapped for as long as it, or any view of it, lives."""
+
+    def __init__(self, found: _native.Buffer, layout: Layout) -> None:
+        self.layout = layout
+        self.dtype = DTYPES[found.dtype]
+        self.address: int = found.data if found.size else 0
+        self.size: int = found.size
+        self.fd: int = found.fd
+        self.offset: int = found.offset
+        self.memory = (ctypes.c_char * found.size).from_address(found.data)
+        library = _native.library()
+        library.gradd_mapping_retain(found.mapping)
+        weakref.finalize(self.memory, library.gradd_mapping_release, found.mapping).atexit = False
+
+    def view(self) -> torch.Tensor:
+        return self.layout.view(self.memory, self.dtype)
+
+
+def _has_no_alias(storage: torch.UntypedStorage) -> bool:
+    # One use is the tensor's, and one the Python object's.
+    return bool(torch._C._storage_Use_Count(storage._cdata) == 2)
+
+
+class Loan:
+    """A buffer that one of the user's tensors, a weight or a gradient, is moved into.
+
+    No tensor can tell: one that shares memory with others moves only together with them, and one
+    that is still held when the buffer is needed again moves back out first.
+    """
+
+    def __init__(self, buffer: Buffer) -> None:
+        self.buffer = buffer
+        self._borrower: weakref.ref[torch.UntypedStorage] | None = None
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        return tensor.data_ptr() == self.buffer.address and self._is_laid_out(tensor)
+
+    def _is_laid_out(self, tensor: torch.Tensor) -> bool:
+        layout = self.buffer.layout
+        stride = tensor.stride()
+        return stride == layout.stride or all(
+            size <= 1 or own == wanted
+            for size, own, wanted in zip(layout.shape, stride, layout.stride, strict=True)
+        )
+
+    def fill(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Copy the tensor's values in, and return a view of them."""
+        self._reclaim()
+        return self.buffer.view().copy_(tensor.detach())
+
+    def take(self, tensor: torch.Tensor, *, foreign: bool = False) -> bool:
+        """Move the tensor in, unless that would part it from memory that it shares.
+
+        Memory that torch did not allocate may have other owners, such as a NumPy array, so it is
+        left unless ``foreign`` is set.
+        """
+        storage = tensor.untyped_storage()
+        if storage.nbytes() != self.buffer.size or not self._is_laid_out(tensor):
+            return False
+        own = storage.resizable()
+        if storage.is_shared() or not (own or foreign):
+            return False
+        if _has_no_alias(storage):
+            view = self.fill(tensor)
+            tensor.data = view
+            storage = view.untyped_storage()
+        elif own and _swap is not None:
+            _swap(storage, self.fill(tensor).untyped_storage())
+        else:
+            return False
+        self._borrower = weakref.ref(storage)
+        return True
+
+    def give_back(self, tensor: torch.Tensor | None) -> None:
+        """Move the tensor out to private memory, if it is here and alone."""
+        if (
+            tensor is not None
+            and tensor.layout is torch.strided
+            and tensor.data_ptr() == self.buffer.address
+            and _has_no_alias(tensor.untyped_storage())
+        ):
+            tensor.data = tensor.detach().clone()
+
+    def _reclaim(self) -> None:
+        storage = self._borrower() if self._borrower else None
+        self._borrower = None
+        if storage is None or storage.data_ptr() != self.buffer.address or not self.buffer.size:
+            return
+        if _swap is not None:
+            _swap(storage, storage.clone())  # type: ignore[no-untyped-call]
+        else:
+            storage.share_memory_()  # type: ignore[no-untyped-call]  # the only other move in place
+        # A NumPy view keeps the storage alive, but still points here.
+        storage.__dict__["_gradd_memory"] = self.buffer.memory

@@ -1,0 +1,172 @@
+"""libgradd through ctypes. The structs mirror gradd.h."""
+
+import ctypes
+import functools
+import os
+import shutil
+from ctypes import (
+    POINTER,
+    c_bool,
+    c_char_p,
+    c_double,
+    c_int,
+    c_size_t,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+)
+from pathlib import Path
+from typing import Any
+
+from ._errors import Error, InvalidArgumentError, JobLostError, UnavailableError
+
+INTERRUPTED = 1
+MAX_DECLARED = 8192
+_SONAME = "libgradd.so.0"
+_ERRORS = {
+    3: InvalidArgumentError,
+    10: JobLostError,
+    12: InvalidArgumentError,
+    14: UnavailableError,
+}
+
+
+class Failure(ctypes.Structure):
+    _fields_ = (("code", c_int), ("message", ctypes.c_char * 1020))
+
+    def exception(self) -> Error:
+        return _ERRORS.get(self.code, Error)(self.message.decode())
+
+
+class JobOptions(ctypes.Structure):
+    _fields_ = (
+        ("rule", c_char_p),
+        ("name", c_char_p),
+        ("config", c_char_p),
+        ("stream", c_bool),
+        ("reserved", c_uint64 * 8),
+    )
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("shape", POINTER(c_uint64)),
+        ("dimensions", c_uint32),
+        ("group", c_uint32),
+        ("dtype", c_int),
+        ("gradient_dtype", c_int),
+        ("reserved", c_uint64 * 4),
+    )
+
+
+class Buffer(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("size", c_uint64),
+        ("dtype", c_int),
+        ("fd", c_int),
+        ("offset", c_uint64),
+        ("mapping", c_void_p),
+        ("reserved", c_uint64 * 4),
+    )
+
+
+class Step(ctypes.Structure):
+    _fields_ = (
+        ("ready", c_void_p),
+        ("ready_count", c_size_t),
+        ("max_grad_norm", c_double),
+        ("gradient_scale", c_double),
+        ("overflow", c_bool),
+        ("reserved", c_uint64 * 8),
+    )
+
+
+class Progress(ctypes.Structure):
+    _fields_ = (
+        ("completed_steps", c_uint64),
+        ("completed_updates", c_uint64),
+        ("loss_scale", c_double),
+        ("good_updates", c_uint32),
+        ("accumulated_steps", c_uint32),
+        ("accumulated_overflow", c_bool),
+        ("updated", c_bool),
+        ("skipped", c_bool),
+        ("inspected", c_bool),
+        ("grad_norm", c_double),
+        ("reserved", c_uint64 * 8),
+    )
+
+
+Interrupt = ctypes.CFUNCTYPE(c_int, c_void_p)
+
+_HANDLE = c_void_p
+_OUT = POINTER(c_void_p)
+_FAILURE = POINTER(Failure)
+
+# A function's result, then its arguments.
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "free": (None, c_void_p),
+    "connect": (c_int, c_char_p, _OUT, _FAILURE),
+    "disconnect": (None, _HANDLE),
+    "user_socket": (c_int, _OUT, _FAILURE),
+    "set_interrupt": (None, _HANDLE, Interrupt, c_void_p),
+    "describe_job": (c_int, _HANDLE, c_char_p, _OUT, _FAILURE),
+    "job_open": (c_int, _HANDLE, POINTER(JobOptions), _OUT, _FAILURE),
+    "job_close": (c_int, _HANDLE, _FAILURE),
+    "job_free": (None, _HANDLE),
+    "job_name": (c_char_p, _HANDLE),
+    "job_set": (c_int, _HANDLE, c_uint32, c_char_p, c_double, _FAILURE),
+    "job_declare": (c_int, _HANDLE, POINTER(Tensor), c_size_t, _FAILURE),
+    "job_buffer": (c_int, _HANDLE, c_uint32, c_char_p, POINTER(Buffer), _FAILURE),
+    "job_step": (c_int, _HANDLE, POINTER(Step), _FAILURE),
+    "job_wait": (c_int, _HANDLE, _FAILURE),
+    "job_progress": (POINTER(Progress), _HANDLE),
+    "job_restore": (c_int, _HANDLE, POINTER(Progress), _FAILURE),
+    "mapping_retain": (None, _HANDLE),
+    "mapping_release": (None, _HANDLE),
+}
+
+
+def _find_library() -> str:
+    """Prefer the library that was installed with the gradd on PATH."""
+    if chosen := os.environ.get("GRADD_LIBRARY"):
+        return chosen
+    if daemon := shutil.which("gradd"):
+        prefix = Path(daemon).resolve().parent.parent
+        for pattern in (f"lib*/{_SONAME}", f"lib/*-linux-*/{_SONAME}"):
+            for found in prefix.glob(pattern):
+                return str(found)
+    return _SONAME
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    """Load libgradd, once."""
+    try:
+        loaded = ctypes.CDLL(_find_library())
+    except OSError as cause:
+        raise UnavailableError(
+            f"cannot load libgradd ({cause}); install gradd and put it on PATH, or set "
+            "GRADD_LIBRARY to the library's path"
+        ) from None
+    for name, (result, *arguments) in _SIGNATURES.items():
+        function = getattr(loaded, f"gradd_{name}")
+        function.restype = result
+        function.argtypes = arguments
+    return loaded
+
+
+def call(function: Any, *arguments: object) -> None:
+    """Call a function that does not wait for the daemon, and raise its error."""
+    failure = Failure()
+    if function(*arguments, failure):
+        raise failure.exception()
+
+
+def take_string(pointer: c_void_p) -> bytes:
+    """Copy and free a string that the library returned."""
+    text = ctypes.string_at(pointer)
+    library().gradd_free(pointer)
+    return text

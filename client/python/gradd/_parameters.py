@@ -1,0 +1,161 @@
+"""An optimizer's parameters, and what must happen to them around each step."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ._binding import Binding, describe
+from ._errors import InvalidArgumentError
+from ._job import Job
+from ._memory import Layout
+from ._native import MAX_DECLARED
+
+Group = dict[str, Any]
+
+
+class ChangedError(InvalidArgumentError):
+    """A parameter no longer has the shape, dtype or group that it was declared with."""
+
+
+def _named(groups: list[Group]) -> Iterator[tuple[int, str, torch.Tensor]]:
+    for index, group in enumerate(groups):
+        names = group.get("param_names", ())
+        for position, parameter in enumerate(group["params"]):
+            given = position < len(names)
+            name = names[position] if given else f"param_groups[{index}]['params'][{position}]"
+            yield index, str(name), parameter
+
+
+class Parameters:
+    """The bindings of one job."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self.bindings: dict[int, Binding] = {}  # by the id of the parameter, which each keeps alive
+        self._in_step: list[Binding] = []
+        self._warned = False
+
+    def find(self, parameter: object) -> Binding | None:
+        return self.bindings.get(id(parameter))
+
+    def bind(self, groups: list[Group], also: frozenset[int] = frozenset()) -> None:
+        """Declare the parameters that can train, and those whose ids are in ``also``.
+
+        The others cost nothing until they get a gradient, as in torch.optim.
+        """
+        new = {
+            id(parameter): (parameter, describe(parameter, name, index))
+            for index, name, parameter in _named(groups)
+            if id(parameter) not in self.bindings
+            and (
+                (parameter.requires_grad and not parameter.is_meta)
+                or parameter.grad is not None
+                or id(parameter) in also
+            )
+        }
+        pending = list(new.values())
+        # Even an empty declaration has the daemon check the groups' hyperparameters.
+        for start in range(0, max(len(pending), 1), MAX_DECLARED):
+            batch = pending[start : start + MAX_DECLARED]
+            first = self._job.declare([declared for _, declared in batch])
+            for number, (parameter, declared) in enumerate(batch, first):
+                binding = Binding(self._job, number, parameter, declared)
+                binding.weights.take(parameter, foreign=True)
+                self.bindings[id(parameter)] = binding
+
+    def gather(self, groups: list[Group]) -> list[int]:
+        """Bring weights and gradients into the job, and list the tensors that have a gradient."""
+        find = self.bindings.get
+        ready: dict[int, Binding] = {}  # a tied parameter that is listed twice is updated once
+        for index, group in enumerate(groups):
+            for parameter in group["params"]:
+                gradient = parameter.grad
+                if gradient is None:
+                    continue
+                binding = find(id(parameter))
+                if binding is None:
+                    self.bind(groups)
+                    binding = self.bindings[id(parameter)]
+                # Anything may have been moved or replaced since the last step, without a word.
+                if not (
+                    binding.group == index
+                    and gradient.layout is torch.strided
+                    and gradient.data_ptr() == binding.gradient_address
+                    and parameter.data_ptr() == binding.weights_address
+                    and gradient.stride() == binding.stride
+                ):
+                    self._bring_weights(binding, index)
+                    binding.bring_gradient(gradient)
+                ready[binding.number] = binding
+
+        self._in_step = list(ready.values())
+        if self._job.progress.accumulated_steps:
+            for binding in self.bindings.values():
+                if binding.number not in ready and binding.buffer("accumulated").view():
+                    self._bring_weights(binding, binding.group)
+                    self._in_step.append(binding)
+        for binding in self._in_step:
+            if binding.master:
+                binding.drop_stale_master()
+        return list(ready)
+
+    def publish(self) -> None:
+        """Finish a step that has changed the weights."""
+        # Autograd then notices a backward pass through the old weights.
+        torch.autograd.graph.increment_version([binding.parameter for binding in self._in_step])
+        for binding in self._in_step:
+            if binding.copied:
+                binding.return_weights()
+            if binding.master:
+                binding.version = binding.parameter._version
+
+    def release(self) -> None:
+        """Give the model private memory again."""
+        self._in_step = []
+        while self.bindings:
+            self.bindings.popitem()[1].release()
+
+    def _bring_weights(self, binding: Binding, group: int) -> None:
+        in_place = binding.parameter.data_ptr() == binding.weights_address
+        if in_place and binding.group == group and binding.fits_in_place():
+            return
+        if binding.group != group or not binding.fits():
+            raise ChangedError(
+                f"parameter {binding.declared.name!r} has changed its shape, dtype or group since "
+                "the optimizer got state; make a new optimizer, and load this one's state_dict()"
+            )
+        was_copied = binding.copied
+        binding.bring_weights()
+        if binding.copied and not was_copied:
+            try:
+                self._refuse_overlap(binding)
+            except InvalidArgumentError:
+                binding.copied = False
+                raise
+            self._warn_of_copying(binding)
+
+    def _refuse_overlap(self, binding: Binding) -> None:
+        """Each of two parameters on the same memory would overwrite the other's update."""
+        own = binding.parameter
+        if own.stride() != Layout.like(own).stride:
+            return  # strided views can interleave without touching
+        start, size = own.data_ptr(), own.nbytes
+        for other in self.bindings.values():
+            theirs = other.parameter
+            if other is not binding and -theirs.nbytes < theirs.data_ptr() - start < size:
+                raise InvalidArgumentError(
+                    f"parameters {binding.declared.name!r} and {other.declared.name!r} share "
+                    "memory; to tie them, make both modules hold the same Parameter"
+                )
+
+    def _warn_of_copying(self, binding: Binding) -> None:
+        if not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"gradd: parameter {binding.declared.name!r} shares memory with another tensor or "
+                "process, or has changed its strides, so it is copied in and out at each step, "
+                "which is slower",
+                stacklevel=2,
+            )

@@ -1,0 +1,58 @@
+"""Snapshots of state that cost no memory unless they are kept past a change."""
+
+import mmap
+import warnings
+import weakref
+
+import torch
+
+from ._memory import Buffer
+
+_MAP_NORESERVE = 0x4000
+
+
+class Snapshots:
+    """Hands out copy-on-write views of a job's state.
+
+    Writes to a view never reach the job. The job's own writes would show through, so `freeze`
+    must come before them.
+    """
+
+    def __init__(self) -> None:
+        self._taken: list[tuple[torch.Tensor, int]] = []  # each with its version
+
+    def take(self, buffers: list[Buffer]) -> list[torch.Tensor]:
+        if not buffers:
+            return []
+        private = mmap.mmap(
+            buffers[0].fd,
+            max(buffer.offset + buffer.size for buffer in buffers),
+            flags=mmap.MAP_PRIVATE | _MAP_NORESERVE,
+        )
+        with torch.inference_mode(False):  # or they would have no version
+            views = [buffer.layout.view(private, buffer.dtype, buffer.offset) for buffer in buffers]
+        self._taken += [(view, view._version) for view in views]
+        return views
+
+    def accept_changes(self) -> None:
+        """Whatever was written to the views so far has been loaded."""
+        self._taken = [(view, view._version) for view, _ in self._taken]
+
+    def freeze(self) -> None:
+        """Give the views that are still held their own pages."""
+        if not self._taken:
+            return
+        changed = any(view._version != version for view, version in self._taken)
+        storages = [weakref.ref(view.untyped_storage()) for view, _ in self._taken]
+        self._taken = []
+        for reference in storages:
+            if (storage := reference()) is not None:
+                pages = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+                pages[:: mmap.PAGESIZE].bitwise_or_(0)
+                pages[-1:].bitwise_or_(0)
+        if changed:
+            warnings.warn(
+                "gradd: tensors from state_dict() were changed in place, which does not change "
+                "the optimizer; if it should, call load_state_dict()",
+                stacklevel=2,
+            )

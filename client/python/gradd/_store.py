@@ -1,0 +1,148 @@
+"""Reading and writing a job's state under torch.optim's names."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ._binding import COUNTS, MASTERS, Binding
+from ._errors import InvalidArgumentError
+from ._parameters import Parameters
+from ._snapshots import Snapshots
+
+_ACCUMULATION = ("accumulator", "accumulated")
+
+
+def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
+    bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}[a.itemsize]
+    return a.dtype == b.dtype and b.is_cpu and torch.equal(a.view(bits), b.view(bits))
+
+
+class Store:
+    """Reads and writes the state of one job's bindings."""
+
+    def __init__(self, slots: Mapping[str, str | None], lists_step: bool, start: float) -> None:
+        self._slots = slots
+        self._lists_step = lists_step
+        self._start = start
+        self.options: defaultdict[int, set[str]] = defaultdict(set)  # ever on, by group
+        self.list_all = False
+        self._assigned: set[Binding] = set()
+        self.extras: defaultdict[Any, Any] = defaultdict(dict)
+        self.snapshots = Snapshots()
+
+    def is_reserved(self, name: str) -> bool:
+        return name in (*self._slots, *COUNTS, *_ACCUMULATION, *MASTERS.values())
+
+    def _slots_in_use(self, binding: Binding) -> list[str]:
+        on = self.options[binding.group]
+        return [name for name, option in self._slots.items() if option is None or option in on]
+
+    def names(self, binding: Binding) -> list[str]:
+        """What the parameter's entry lists now."""
+        slots = self._slots_in_use(binding)
+        has_master = [binding.master] if binding.master else []
+        names = []
+        if self.list_all or binding in self._assigned or binding.buffer("step").view():
+            names = ["step"] * self._lists_step + slots + has_master
+        elif not slots and binding.job.progress.completed_updates:
+            names = has_master
+        accumulated = binding.find("accumulated")
+        if accumulated and (self.list_all or accumulated.view()):
+            # torch.optim takes an entry that is not empty to be complete.
+            names = (names or ["step"] * self._lists_step + slots) + list(_ACCUMULATION)
+        return names
+
+    def holds_state(self, parameters: Parameters) -> bool:
+        """Whether anything has been updated, loaded or assigned."""
+        started = (binding.buffer("step").view() for binding in parameters.bindings.values())
+        return bool(self._assigned) or any(self.extras.values()) or any(started)
+
+    def export(self, bindings: Mapping[Any, Binding | None]) -> dict[Any, dict[str, Any]]:
+        """A snapshot of each key's entry."""
+        entries: dict[Any, dict[str, Any]] = {key: {} for key in bindings}
+        arrays = []
+        for key, binding in bindings.items():
+            for name in self.names(binding) if binding else ():
+                assert binding is not None
+                buffer = binding.buffer(name)
+                if name in COUNTS:
+                    count = buffer.view()
+                    entries[key][name] = count.float() if count < 2**24 else count.clone()
+                else:
+                    arrays.append((entries[key], name, buffer))
+        views = self.snapshots.take([buffer for _, _, buffer in arrays])
+        for (entry, name, _), view in zip(arrays, views, strict=True):
+            entry[name] = view
+        for key, entry in entries.items():
+            if key in self.extras:
+                entry.update(self.extras[key])
+        return entries
+
+    def options_needed(self, entry: Mapping[str, Any]) -> set[str]:
+        """The options without which the daemon would have no room for this entry."""
+        return {o for name, o in self._slots.items() if o and entry.get(name) is not None}
+
+    def check(self, binding: Binding, entry: Mapping[str, Any], *, merge: bool) -> None:
+        """Refuse an entry that `write` could not take."""
+        where = f"the state for parameter {binding.declared.name!r}"
+        for name, value in entry.items():
+            if value is None or not self.is_reserved(name):
+                continue
+            if name in COUNTS:
+                count = value.item() if torch.is_tensor(value) and value.numel() == 1 else value
+                if not (isinstance(count, int | float) and 0 <= count < 2**53 and count % 1 == 0):
+                    raise InvalidArgumentError(f"{where} has {name} = {value!r}, not a count")
+            elif not (
+                isinstance(value, torch.Tensor)
+                and value.shape == binding.declared.layout.shape
+                and value.layout is torch.strided
+                and not (value.is_complex() or value.is_meta)
+            ):
+                found = tuple(value.shape) if torch.is_tensor(value) else type(value).__name__
+                raise InvalidArgumentError(
+                    f"{where} has {name} of {found}, not a dense, real tensor of shape "
+                    f"{binding.declared.layout.shape}; is it from another model?"
+                )
+        required = [name for name, option in self._slots.items() if option is None]
+        required += ["step"] * self._lists_step
+        missing = [name for name in required if entry.get(name) is None]
+        if not merge and missing and len(missing) < len(required):
+            raise InvalidArgumentError(
+                f"{where} lacks {', '.join(missing)}; is it from another kind of optimizer?"
+            )
+
+    def write(self, binding: Binding, entry: Mapping[str, Any], *, merge: bool) -> None:
+        """Load a checked entry. Without ``merge``, whatever it leaves out starts afresh."""
+        values = dict(entry)
+        if not self._lists_step and (not merge or values.keys() & self._slots.keys()):
+            held = [values[name] for name in self._slots if values.get(name) is not None]
+            started = any(v.any() or binding.job.progress.completed_updates for v in held)
+            values["step"] = int(started)
+        master = [binding.master] if binding.master else []
+        accumulation = _ACCUMULATION if binding.find("accumulated") else ()
+        for name in ("step", *self._slots_in_use(binding), *master, *accumulation):
+            if merge and name not in values:
+                continue
+            live, value = binding.buffer(name).view(), values.get(name)
+            if name in COUNTS:
+                live.fill_(0 if value is None else float(value))
+                continue
+            # torch.optim casts what it loads, which turns the low bits of weights into noise.
+            if value is None or (name in master and value.dtype != live.dtype):
+                fresh = self._start if name in self._slots else 0
+                value = live.new_full((), fresh).expand_as(live)
+            # A round trip through state_dict() changes nothing, and so copies nothing.
+            if not _same_bits(live, value.detach()):
+                self.snapshots.freeze()
+                live.copy_(value.detach())
+        if merge:
+            self._assigned.add(binding)
+        else:
+            self._assigned.discard(binding)
+            self.extras[binding.parameter] = {
+                name: value for name, value in entry.items() if not self.is_reserved(name)
+            }
+        # These low bits belong to weights that may be loaded before or after them.
+        binding.written_last_time = True

@@ -1,0 +1,95 @@
+"""Hugging Face's Trainer on gradd."""
+
+from typing import Any
+
+import torch
+import transformers
+
+from ._errors import InvalidArgumentError
+from ._job import Config
+from ._optimizer import Optimizer
+from ._rules import SGD, Adagrad, AdamW, Lion
+
+_NAMESAKES: dict[str, type[Optimizer]] = {
+    "adamw_torch": AdamW,
+    "adamw_torch_fused": AdamW,
+    "sgd": SGD,
+    "adagrad": Adagrad,
+}
+
+
+class Trainer(transformers.Trainer):
+    """A Trainer whose optimizer, and gradient clipping, run in the daemon.
+
+    The optimizer's settings come from ``TrainingArguments``. ``job`` and ``config`` are those of
+    `gradd.AdamW`.
+    """
+
+    def __init__(
+        self, *args: Any, job: str | None = None, config: Config | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self._options = {"job": job, "config": config}
+        given = self.optimizer is not None or self.optimizer_cls_and_kwargs is not None
+        if given and (job is not None or config is not None):
+            raise InvalidArgumentError(
+                "job= and config= are for the optimizer that gradd.hf.Trainer builds; pass them to "
+                "your own optimizer instead"
+            )
+        self._prepared: Optimizer | None = None
+        self._clips = False
+        self._norm = torch.zeros(())
+
+    def get_optimizer_cls_and_kwargs(  # type: ignore[override]
+        self, args: transformers.TrainingArguments, model: Any = None
+    ) -> tuple[Any, Any]:
+        name = getattr(args.optim, "value", args.optim)
+        if args.optim_args:
+            raise InvalidArgumentError(
+                f"gradd.hf.Trainer cannot honour optim_args={args.optim_args!r}; pass a gradd "
+                "optimizer's class and arguments as optimizer_cls_and_kwargs"
+            )
+        if name == "lion_32bit":
+            betas = (args.adam_beta1, args.adam_beta2)
+            return Lion, {"lr": args.learning_rate, "betas": betas, **self._options}
+        if name not in _NAMESAKES:
+            raise InvalidArgumentError(
+                f"gradd has no optimizer for optim={name!r}; use one of "
+                f"{', '.join(_NAMESAKES)}, lion_32bit"
+            )
+        _, settings = transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
+        return _NAMESAKES[name], settings | self._options
+
+    def training_step(self, model: torch.nn.Module, *args: Any, **kwargs: Any) -> torch.Tensor:
+        optimizer = getattr(self.optimizer, "optimizer", self.optimizer)  # inside Accelerate's
+        if optimizer is not self._prepared:
+            self._prepare(optimizer, model)
+        return super().training_step(model, *args, **kwargs)
+
+    def _prepare(self, optimizer: object, model: torch.nn.Module) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise InvalidArgumentError(
+                f"gradd.hf.Trainer was given a {type(optimizer).__name__} that is not gradd's; "
+                "leave it out, or use transformers.Trainer"
+            )
+        if optimizer._accumulates() or optimizer.last_step.loss_scale != 1:
+            raise InvalidArgumentError(
+                "Trainer accumulates gradients and scales the loss itself; set "
+                "gradient_accumulation_steps and fp16 in TrainingArguments, not in config"
+            )
+        self._prepared = optimizer
+        # The daemon can clip for Trainer only if it sees every gradient, and has no norm of its own.
+        held = {id(p) for group in optimizer.param_groups for p in group["params"]}
+        trained = {id(p) for p in model.parameters() if p.requires_grad}
+        self._clips = trained <= held and optimizer.max_grad_norm is None
+        optimizer.register_step_post_hook(self._report_norm)
+
+    def _clip_grad_norm(self, model: torch.nn.Module) -> Any:
+        if not self._clips or self._prepared is None:
+            return super()._clip_grad_norm(model)  # type: ignore[no-untyped-call]
+        self._prepared.max_grad_norm = self.args.max_grad_norm
+        return self._norm  # Trainer logs it after the step, which fills it in
+
+    def _report_norm(self, optimizer: Any, *_: object) -> None:
+        norm = optimizer.last_step.grad_norm
+        self._norm.fill_(float("nan") if norm is None else norm)

@@ -1,0 +1,55 @@
+# shellcheck shell=bash
+# The linters and tests of ./dev. Expects scripts/setup.sh, and `prepare` to have run.
+
+: "${root:?}" "${builds:?}"
+
+c_sources() {
+    find bench client common daemon examples kernels tests -name '*.[ch]' | sort
+}
+
+run_formatters() {
+    cd "$root" || return
+    c_sources | xargs clang-format -i
+    ruff check --quiet --fix-only .
+    ruff format --quiet .
+}
+
+run_linters() {
+    cd "$root" || return
+    echo "dev: clang-format, shellcheck, ruff, mypy, clang-tidy" >&2
+    c_sources | xargs clang-format --dry-run --Werror
+    shellcheck --external-sources dev .ci/run scripts/*.sh
+    ruff check --quiet .
+    ruff format --quiet --check .
+    mypy --no-error-summary
+    c_sources | grep '\.c$' |
+        quietly xargs -P "$(nproc)" -n 4 clang-tidy --quiet -p "$builds/release"
+    check_headers
+}
+
+# Each header must compile alone. Those of one instruction set are covered by their variant.
+check_headers() {
+    c_sources | grep '\.h$' | grep -v '^kernels/vec/' |
+        xargs -P "$(nproc)" -n 8 cc -fsyntax-only -w -Werror=implicit-function-declaration \
+            -D_GNU_SOURCE -I. -Iclient/include -I"$builds/release"
+}
+
+build_for_tests() {
+    build sanitized --buildtype debugoptimized --werror -Db_sanitize=address,undefined \
+        -Db_lundef=false -Dc_args=-fno-sanitize-recover=all
+    if [[ $(uname -m) != aarch64 ]]; then
+        build aarch64 --werror -Dkernels_only=true --cross-file "$root/tests/c/aarch64.ini"
+    fi
+}
+
+run_tests() {
+    cd "$root" || return
+    locked build_for_tests >&2
+    export GRADD_BUILD_SANITIZED=$builds/sanitized
+    [[ $(uname -m) == aarch64 ]] || export GRADD_BUILD_AARCH64=$builds/aarch64
+    if [[ $# -eq 0 ]]; then
+        run_linters
+        meson test -C "$builds/sanitized" --no-rebuild --print-errorlogs
+    fi
+    python -m pytest -q "$@"
+}

@@ -1,0 +1,97 @@
+# shellcheck shell=bash
+# Set-up for ./dev: system packages, the Python environment and the builds. All of it talks on
+# standard error. Expects $root.
+
+: "${root:?}"
+cache=${GRADD_DEV_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/gradd}
+venv=$cache/venv
+builds=$root/.build
+prefix=$builds/prefix
+
+build_packages=(build-essential meson ninja-build pkg-config python3-dev python3-venv libgrpc-dev
+    libc-ares-dev zlib1g-dev libprotobuf-c-dev protobuf-c-compiler libuv1-dev libjansson-dev
+    libcmocka-dev)
+test_packages=(clang-format clang-tidy shellcheck qemu-user)
+if [[ $(uname -m) != aarch64 ]]; then
+    test_packages+=(gcc-aarch64-linux-gnu libc6-dev-arm64-cross)
+fi
+
+# Two ./dev at once must not install or build over each other.
+locked() {
+    mkdir -p "$cache"
+    (
+        flock 9
+        "$@" 9>&-
+    ) 9>"$cache/lock"
+}
+
+install_packages() {
+    if ! command -v dpkg-query >/dev/null; then
+        echo "dev: this is not Debian or Ubuntu, so install the equivalents of these yourself: $*"
+        return
+    fi
+    local missing=() package as_root=()
+    for package in "$@"; do
+        [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
+            missing+=("$package")
+    done
+    [[ ${#missing[@]} -gt 0 ]] || return 0
+    echo "dev: installing ${missing[*]}"
+    [[ $EUID -eq 0 ]] || as_root=(sudo)
+    "${as_root[@]}" apt-get update -qq
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+install_requirements() {
+    local stamp=$venv/$1.installed
+    if ! "$venv/bin/python" -m pip --version >/dev/null 2>&1; then
+        python3 -m venv --clear "$venv"
+    fi
+    cmp -s "$root/$1" "$stamp" && return
+    echo "dev: installing $1 into $venv (torch is several GB; this happens once)"
+    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check -r "$root/$1"
+    cp "$root/$1" "$stamp"
+}
+
+# Runs a command, and shows its output only if it fails.
+quietly() {
+    local output
+    output=$("$@" 2>&1) || {
+        echo "$output"
+        return 1
+    }
+}
+
+# build NAME [MESON OPTIONS]
+build() {
+    local directory=$builds/$1
+    shift
+    # Options and absolute paths are baked into a build, so a change of either starts it afresh.
+    if [[ $(cat "$directory/options" 2>/dev/null) != "$root $*" ]]; then
+        echo "dev: building in $directory"
+        rm -rf "$directory"
+        quietly meson setup "$directory" "$root" -Dtests=true "$@"
+        echo "$root $*" >"$directory/options"
+    fi
+    quietly ninja -C "$directory"
+}
+
+set_up() {
+    install_packages "${build_packages[@]}" "$@"
+    [[ -f $venv/requirements-dev.txt.installed && -x $venv/bin/python ]] || rm -rf "$venv"
+    cmp -s "$root/requirements-dev.txt" "$venv/requirements-dev.txt.installed" ||
+        install_requirements requirements-dev.txt
+    build release --prefix "$prefix" --libdir lib
+    quietly meson install -C "$builds/release" --no-rebuild --only-changed
+}
+
+# prepare [MORE PACKAGES]: afterwards, PATH has gradd, gradctl and the environment's python.
+prepare() {
+    locked set_up "$@" >&2
+    export PATH=$prefix/bin:$venv/bin:$PATH
+    export PYTHONPATH=$root/client/python${PYTHONPATH:+:$PYTHONPATH}
+    export PKG_CONFIG_PATH=$prefix/lib/pkgconfig${PKG_CONFIG_PATH:+:$PKG_CONFIG_PATH}
+    export LD_LIBRARY_PATH=$prefix/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+    export GRADD_BUILD=$builds/release
+}

@@ -1,0 +1,34 @@
+import contextlib
+
+import pytest
+
+from daemons import Daemon
+
+
+@pytest.fixture(scope="session")
+def shared_daemon():
+    daemon = Daemon()
+    yield daemon
+    assert daemon.process.poll() is None, daemon.log()
+    daemon.stop()
+
+
+@pytest.fixture(autouse=True)
+def daemon(shared_daemon, monkeypatch):
+    """The daemon that clients find, so that no test can reach one that it did not start."""
+    monkeypatch.setenv("GRADD_SOCKET", shared_daemon.socket)
+    return shared_daemon
+
+
+@pytest.fixture
+def start_daemon(monkeypatch):
+    """Starts a daemon for this test alone, and points clients at it."""
+    with contextlib.ExitStack() as stack:
+
+        def start(*arguments, **options):
+            started = Daemon(*arguments, **options)
+            stack.callback(started.stop)
+            monkeypatch.setenv("GRADD_SOCKET", started.socket)
+            return started
+
+        yield start

@@ -1,0 +1,81 @@
+"""Real daemons for tests, each on a socket of its own."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+
+def program(name, *, sanitized=True):
+    """The path of gradd or gradctl: the build with ASan and UBSan, where there is one."""
+    build = os.environ.get("GRADD_BUILD_SANITIZED")
+    if build and sanitized:
+        return str(Path(build, {"gradd": "daemon", "gradctl": "client"}[name], name))
+    found = shutil.which(name)
+    assert found, f"{name} is not on PATH; run the tests with ./dev test"
+    return found
+
+
+def wait_until(condition, what, seconds=20):
+    """Return the first true value of condition()."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.01)
+    return value
+
+
+def answers(path):
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.connect_ex(str(path)) == 0
+
+
+class Daemon:
+    """A gradd process. Stopping it checks that it exits cleanly, with no sanitizer's report."""
+
+    def __init__(self, *arguments, config=None, env=None, sanitized=True):
+        # pytest's own directories are too deep for a socket, and closed to other users.
+        self.directory = Path(tempfile.mkdtemp(prefix="gradd-test-"))
+        self.directory.chmod(0o755)
+        self.socket = str(self.directory / "gradd.sock")
+        if config is not None:
+            (self.directory / "node.json").write_text(json.dumps(config))
+            arguments += ("--config", str(self.directory / "node.json"))
+        with (self.directory / "log").open("wb") as log:
+            self.process = subprocess.Popen(
+                [program("gradd", sanitized=sanitized), "--socket", self.socket, *arguments],
+                stderr=log,
+                env=os.environ | (env or {}),
+            )
+        wait_until(lambda: answers(self.socket) or self.process.poll() is not None, "the daemon")
+        assert self.process.poll() is None, self.log()
+
+    def log(self):
+        return (self.directory / "log").read_text()
+
+    def gradctl(self, *arguments):
+        command = [program("gradctl"), "--socket", self.socket, *arguments]
+        return subprocess.run(command, capture_output=True, text=True, timeout=60)
+
+    def ask(self, *arguments):
+        """What gradctl prints with --json."""
+        result = self.gradctl("--json", *arguments)
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)
+
+    def stop(self):
+        ended_by_test = self.process.poll() is not None
+        try:
+            self.process.terminate()
+            status = self.process.wait(30)
+            log = self.log()
+        finally:
+            self.process.kill()
+            shutil.rmtree(self.directory)
+        assert "Sanitizer" not in log, log
+        assert "runtime error" not in log, log
+        assert ended_by_test or status == 0, log
