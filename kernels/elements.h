@@ -31,11 +31,10 @@ VEC_INLINE vf load_gradient(enum dtype dtype, const struct gradient *gradient, s
 VEC_INLINE vf load_master(enum dtype dtype, const void *weights, const void *master, size_t i) {
     const vf weight = load_as(dtype, weights, i);
     if (dtype == DTYPE_BF16) {
-        /* Clamping the magnitude stops a weight that was set to zero from borrowing into NaN. */
-        const vi magnitude = vi_add(vi_and(v_bits(weight), vi_set(0x7fffffff)),
-                                    vi_load_low((const uint16_t *)master + i));
-        return v_from_bits(
-            vi_or(vi_max_signed(magnitude, vi_set(0)), vi_and(v_bits(weight), vi_set(0x80000000))));
+        /* A weight that was set to zero or infinity can carry a stale remainder into NaN. */
+        const vf whole =
+            v_from_bits(vi_add(v_bits(weight), vi_load_low((const uint16_t *)master + i)));
+        return v_select(v_equal(whole, whole), whole, weight);
     }
     if (dtype == DTYPE_F16) {
         const vf kept = v_load((const float *)master + i);
@@ -44,8 +43,8 @@ VEC_INLINE vf load_master(enum dtype dtype, const void *weights, const void *mas
     return weight;
 }
 
+/* A NaN must be the canonical one: others could round to zero. */
 VEC_INLINE void store_master(enum dtype dtype, void *weights, void *master, size_t i, vf value) {
-    value = canonical(value);
     if (dtype == DTYPE_BF16) {
         /* With ties rounded away from zero, the low 16 bits read as a signed number are exactly
          * what the rounded weight lacks. Ties to even would need a 17th bit. */

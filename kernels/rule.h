@@ -31,6 +31,7 @@ struct coefficients {
     float value[RULE_MAX_COEFFICIENTS];
     unsigned slots; /* bit i: the step reads and writes slot i */
     unsigned flags; /* the rule's own */
+    bool maximize;  /* the gradient is negated before the body sees it */
 };
 
 struct rule {

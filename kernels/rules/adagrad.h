@@ -4,19 +4,19 @@
 #include "kernels/rules/shared.h"
 
 enum { ADAGRAD_LR, ADAGRAD_LR_DECAY, ADAGRAD_DECAY, ADAGRAD_START, ADAGRAD_EPS, ADAGRAD_MAXIMIZE };
-enum { ADAGRAD_C_SIGN, ADAGRAD_C_L2, ADAGRAD_C_EPS, ADAGRAD_C_STEP };
+enum { ADAGRAD_C_L2, ADAGRAD_C_EPS, ADAGRAD_C_STEP };
 
 VEC_INLINE vf adagrad_apply(const struct coefficients *coefficients, vf weight, vf gradient,
                             vf *slots) {
     const float *c = coefficients->value;
-    gradient = descent(gradient, c[ADAGRAD_C_SIGN], weight, c[ADAGRAD_C_L2]);
+    gradient = with_decay(gradient, weight, c[ADAGRAD_C_L2]);
     slots[0] = v_fma(gradient, gradient, slots[0]);
     const vf scale = v_sqrt(slots[0]) + v_set(c[ADAGRAD_C_EPS]);
     return v_fma(v_set(c[ADAGRAD_C_STEP]), gradient / scale, weight);
 }
 
 static inline void adagrad_prepare(const double *hyper, uint64_t step, struct coefficients *out) {
-    out->value[ADAGRAD_C_SIGN] = direction(hyper[ADAGRAD_MAXIMIZE]);
+    out->maximize = hyper[ADAGRAD_MAXIMIZE] != 0;
     out->value[ADAGRAD_C_L2] = (float)hyper[ADAGRAD_DECAY];
     out->value[ADAGRAD_C_EPS] = (float)hyper[ADAGRAD_EPS];
     out->value[ADAGRAD_C_STEP] =

@@ -17,7 +17,6 @@ enum {
 };
 
 enum {
-    ADAM_C_SIGN,
     ADAM_C_L2,
     ADAM_C_SHRINK,
     ADAM_C_KEEP1,
@@ -32,7 +31,7 @@ enum {
 VEC_INLINE vf adam_apply(const struct coefficients *coefficients, vf weight, vf gradient,
                          vf *slots) {
     const float *c = coefficients->value;
-    gradient = descent(gradient, c[ADAM_C_SIGN], weight, c[ADAM_C_L2]);
+    gradient = with_decay(gradient, weight, c[ADAM_C_L2]);
     slots[0] = blend(c[ADAM_C_KEEP1], slots[0], c[ADAM_C_TAKE1], gradient);
     slots[1] =
         v_fma(v_set(c[ADAM_C_TAKE2]) * gradient, gradient, v_set(c[ADAM_C_KEEP2]) * slots[1]);
@@ -54,8 +53,10 @@ static inline double adam_power(double base, uint64_t exponent) {
     return result;
 }
 
-static inline void adam_fill(const double *hyper, uint64_t step, bool decoupled, float *c) {
-    c[ADAM_C_SIGN] = direction(hyper[ADAM_MAXIMIZE]);
+static inline void adam_fill(const double *hyper, uint64_t step, bool decoupled,
+                             struct coefficients *out) {
+    float *c = out->value;
+    out->maximize = hyper[ADAM_MAXIMIZE] != 0;
     c[ADAM_C_L2] = decoupled ? 0 : (float)hyper[ADAM_DECAY];
     c[ADAM_C_SHRINK] = decoupled ? (float)(1 - hyper[ADAM_LR] * hyper[ADAM_DECAY]) : 1;
     c[ADAM_C_KEEP1] = (float)hyper[ADAM_BETA1];
@@ -68,11 +69,11 @@ static inline void adam_fill(const double *hyper, uint64_t step, bool decoupled,
 }
 
 static inline void adam_prepare(const double *hyper, uint64_t step, struct coefficients *out) {
-    adam_fill(hyper, step, hyper[ADAM_DECOUPLED] != 0, out->value);
+    adam_fill(hyper, step, hyper[ADAM_DECOUPLED] != 0, out);
 }
 
 static inline void adamw_prepare(const double *hyper, uint64_t step, struct coefficients *out) {
-    adam_fill(hyper, step, true, out->value);
+    adam_fill(hyper, step, true, out);
 }
 
 static inline unsigned adam_slots(const double *hyper) { return hyper[ADAM_AMSGRAD] != 0 ? 7 : 3; }

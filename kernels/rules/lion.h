@@ -5,20 +5,11 @@
 
 enum { LION_LR, LION_BETA1, LION_BETA2, LION_DECAY, LION_MAXIMIZE };
 
-enum {
-    LION_C_SIGN,
-    LION_C_SHRINK,
-    LION_C_KEEP1,
-    LION_C_TAKE1,
-    LION_C_KEEP2,
-    LION_C_TAKE2,
-    LION_C_STEP
-};
+enum { LION_C_SHRINK, LION_C_KEEP1, LION_C_TAKE1, LION_C_KEEP2, LION_C_TAKE2, LION_C_STEP };
 
 VEC_INLINE vf lion_apply(const struct coefficients *coefficients, vf weight, vf gradient,
                          vf *slots) {
     const float *c = coefficients->value;
-    gradient = gradient * v_set(c[LION_C_SIGN]);
     const vf mix = blend(c[LION_C_KEEP1], slots[0], c[LION_C_TAKE1], gradient);
     /* Zero and NaN are their own sign, so a NaN gradient shows in the weight. */
     const vf sign = v_select(v_greater(mix, v_set(0)), v_set(1),
@@ -29,7 +20,7 @@ VEC_INLINE vf lion_apply(const struct coefficients *coefficients, vf weight, vf 
 
 static inline void lion_prepare(const double *hyper, uint64_t step, struct coefficients *out) {
     (void)step;
-    out->value[LION_C_SIGN] = direction(hyper[LION_MAXIMIZE]);
+    out->maximize = hyper[LION_MAXIMIZE] != 0;
     out->value[LION_C_SHRINK] = (float)(1 - hyper[LION_LR] * hyper[LION_DECAY]);
     out->value[LION_C_KEEP1] = (float)hyper[LION_BETA1];
     out->value[LION_C_TAKE1] = (float)(1 - hyper[LION_BETA1]);

@@ -4,13 +4,13 @@
 #include "kernels/rules/shared.h"
 
 enum { SGD_LR, SGD_MOMENTUM, SGD_DAMPENING, SGD_DECAY, SGD_NESTEROV, SGD_MAXIMIZE };
-enum { SGD_C_SIGN, SGD_C_L2, SGD_C_KEEP, SGD_C_TAKE, SGD_C_STEP };
+enum { SGD_C_L2, SGD_C_KEEP, SGD_C_TAKE, SGD_C_STEP };
 enum { SGD_F_FIRST = 1, SGD_F_NESTEROV = 2 };
 
 VEC_INLINE vf sgd_apply(const struct coefficients *coefficients, vf weight, vf gradient,
                         vf *slots) {
     const float *c = coefficients->value;
-    gradient = descent(gradient, c[SGD_C_SIGN], weight, c[SGD_C_L2]);
+    gradient = with_decay(gradient, weight, c[SGD_C_L2]);
     if (coefficients->slots) {
         slots[0] = coefficients->flags & SGD_F_FIRST
                        ? gradient
@@ -23,7 +23,7 @@ VEC_INLINE vf sgd_apply(const struct coefficients *coefficients, vf weight, vf g
 }
 
 static inline void sgd_prepare(const double *hyper, uint64_t step, struct coefficients *out) {
-    out->value[SGD_C_SIGN] = direction(hyper[SGD_MAXIMIZE]);
+    out->maximize = hyper[SGD_MAXIMIZE] != 0;
     out->value[SGD_C_L2] = (float)hyper[SGD_DECAY];
     out->value[SGD_C_KEEP] = (float)hyper[SGD_MOMENTUM];
     out->value[SGD_C_TAKE] = (float)(1 - hyper[SGD_DAMPENING]);

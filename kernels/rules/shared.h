@@ -11,13 +11,9 @@ static inline unsigned first_slot_only(const double *hyper) {
     return 1;
 }
 
-static inline float direction(double maximize) { return maximize != 0 ? -1.0F : 1.0F; }
-
-/* The gradient to descend along, with L2 decay added. A decay of zero adds nothing, even to an
- * infinite weight. */
-VEC_INLINE vf descent(vf gradient, float sign, vf weight, float decay) {
-    gradient = gradient * v_set(sign);
-    return decay != 0 ? v_fma(weight, v_set(decay), gradient) : gradient;
+/* The gradient with L2 decay added. A decay of zero adds nothing, even to an infinite weight. */
+VEC_INLINE vf with_decay(vf gradient, vf weight, float decay) {
+    return __builtin_expect(decay != 0, 0) ? v_fma(weight, v_set(decay), gradient) : gradient;
 }
 
 /* `keep * average + take * sample` */

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <immintrin.h>
+#include <stdbool.h>
 #include <stdint.h>
 
 enum { VEC_WIDTH = 16 };
@@ -17,14 +18,17 @@ static inline vf v_sqrt(vf x) { return _mm512_sqrt_ps(x); }
 static inline vm v_greater(vf a, vf b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
 static inline vm v_equal(vf a, vf b) { return _mm512_cmp_ps_mask(a, b, _CMP_EQ_OQ); }
 static inline vf v_select(vm mask, vf yes, vf no) { return _mm512_mask_blend_ps(mask, no, yes); }
+
+static inline bool v_any_nan(vf a, vf b, vf c, vf d) {
+    return !_mm512_kortestz(_mm512_cmp_ps_mask(a, b, _CMP_UNORD_Q),
+                            _mm512_cmp_ps_mask(c, d, _CMP_UNORD_Q));
+}
+
 static inline vi v_bits(vf x) { return _mm512_castps_si512(x); }
 static inline vf v_from_bits(vi bits) { return _mm512_castsi512_ps(bits); }
 
 static inline vi vi_set(uint32_t x) { return _mm512_set1_epi32((int)x); }
 static inline vi vi_add(vi a, vi b) { return _mm512_add_epi32(a, b); }
-static inline vi vi_and(vi a, vi b) { return _mm512_and_si512(a, b); }
-static inline vi vi_or(vi a, vi b) { return _mm512_or_si512(a, b); }
-static inline vi vi_max_signed(vi a, vi b) { return _mm512_max_epi32(a, b); }
 
 static inline __m256i load_halves(const uint16_t *p) { return _mm256_loadu_si256((const void *)p); }
 static inline void store_halves(uint16_t *p, __m256i x) { _mm256_storeu_si256((void *)p, x); }

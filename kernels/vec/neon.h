@@ -2,6 +2,7 @@
 #pragma once
 
 #include <arm_neon.h>
+#include <stdbool.h>
 #include <stdint.h>
 
 enum { VEC_WIDTH = 4 };
@@ -17,17 +18,17 @@ static inline vf v_sqrt(vf x) { return vsqrtq_f32(x); }
 static inline vm v_greater(vf a, vf b) { return vcgtq_f32(a, b); }
 static inline vm v_equal(vf a, vf b) { return vceqq_f32(a, b); }
 static inline vf v_select(vm mask, vf yes, vf no) { return vbslq_f32(mask, yes, no); }
+
+static inline bool v_any_nan(vf a, vf b, vf c, vf d) {
+    const float most = vmaxvq_f32(vmaxq_f32(vmaxq_f32(a, b), vmaxq_f32(c, d))); /* keeps a NaN */
+    return __builtin_isnan(most);
+}
+
 static inline vi v_bits(vf x) { return vreinterpretq_u32_f32(x); }
 static inline vf v_from_bits(vi bits) { return vreinterpretq_f32_u32(bits); }
 
 static inline vi vi_set(uint32_t x) { return vdupq_n_u32(x); }
 static inline vi vi_add(vi a, vi b) { return vaddq_u32(a, b); }
-static inline vi vi_and(vi a, vi b) { return vandq_u32(a, b); }
-static inline vi vi_or(vi a, vi b) { return vorrq_u32(a, b); }
-
-static inline vi vi_max_signed(vi a, vi b) {
-    return vreinterpretq_u32_s32(vmaxq_s32(vreinterpretq_s32_u32(a), vreinterpretq_s32_u32(b)));
-}
 
 static inline vi vi_load_high(const uint16_t *p) { return vshll_n_u16(vld1_u16(p), 16); }
 

@@ -23,6 +23,10 @@ static inline vm v_greater(vf a, vf b) { return a > b; }
 static inline vm v_equal(vf a, vf b) { return a == b; }
 static inline vf v_select(vm mask, vf yes, vf no) { return mask ? yes : no; }
 
+static inline bool v_any_nan(vf a, vf b, vf c, vf d) {
+    return isunordered(a, b) || isunordered(c, d);
+}
+
 static inline vi v_bits(vf x) {
     vi bits;
     memcpy(&bits, &x, sizeof bits);
@@ -37,9 +41,6 @@ static inline vf v_from_bits(vi bits) {
 
 static inline vi vi_set(uint32_t x) { return x; }
 static inline vi vi_add(vi a, vi b) { return a + b; }
-static inline vi vi_and(vi a, vi b) { return a & b; }
-static inline vi vi_or(vi a, vi b) { return a | b; }
-static inline vi vi_max_signed(vi a, vi b) { return (int32_t)a > (int32_t)b ? a : b; }
 /* 16-bit values, to and from the high or the (sign-extended) low half of each lane. */
 static inline vi vi_load_high(const uint16_t *p) { return (vi)*p << 16; }
 static inline vi vi_load_low(const uint16_t *p) { return (vi)(int32_t)(int16_t)*p; }
