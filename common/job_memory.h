@@ -7,8 +7,7 @@
  * - Nothing here is a pointer, so any process can map it anywhere. A change of layout changes
  *   JOB_MEMORY_VERSION.
  * - gradd writes the description, the request and restored progress, and only while the runner is
- *   idle. The runner
- *   writes the rest.
+ *   idle. The runner writes the rest.
  * - gradd keeps its own copy of what it wrote, and takes only plain numbers back: a runner is
  *   trusted no more than its job's owner. No client gets the control file.
  * - Clients can write anything to the regions, so no offset or size is ever read from them. */

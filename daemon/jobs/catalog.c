@@ -161,10 +161,16 @@ void catalog_add_state(struct catalog *catalog, struct groups groups,
                        struct tensor_record *shared) {
     for (uint32_t i = 0; i < catalog->count; i++) {
         struct tensor_record *record = &catalog->tensors[i].record;
-        const unsigned needed = slots_needed(catalog, groups, record->group);
-        if (needed & ~record->in_use)
-            shared[i].in_use = record->in_use |= needed;
+        const unsigned added = slots_needed(catalog, groups, record->group) & ~record->in_use;
+        catalog->tensors[i].newest_state = added;
+        if (added)
+            shared[i].in_use = record->in_use |= added;
     }
+}
+
+void catalog_undo_state(struct catalog *catalog, struct tensor_record *shared) {
+    for (uint32_t i = 0; i < catalog->count; i++)
+        shared[i].in_use = catalog->tensors[i].record.in_use &= ~catalog->tensors[i].newest_state;
 }
 
 static gradd_code check_number(const struct catalog *catalog, uint32_t tensor, gradd_error *error) {
@@ -199,8 +205,8 @@ gradd_code catalog_locate(const struct catalog *catalog, struct place place, boo
     TRY(find_buffer(catalog, tensor, place.buffer, out, error));
     const uint64_t size = buffer_size(&tensor->record, *out);
     const uint64_t element = buffer_element_size(&tensor->record, *out);
-    if (place.offset > size || place.size > size - place.offset || place.offset % element ||
-        place.size % element)
+    const bool aligned = ((place.offset | place.size) & (element - 1)) == 0;
+    if (place.offset > size || place.size > size - place.offset || !aligned)
         return FAIL(error, GRADD_INVALID_ARGUMENT,
                     "%" PRIu64 " bytes at offset %" PRIu64 " are not whole elements within the %s "
                     "of \"%s\" (%" PRIu64 " bytes, %" PRIu64 " each); check the shape and dtype",
@@ -222,7 +228,8 @@ void catalog_note_write(struct catalog *catalog, uint32_t tensor, enum buffer bu
     struct tensor *written = &catalog->tensors[tensor];
     if (buffer == BUFFER_GRADIENT)
         written->gradient_written = end;
-    else if (buffer == BUFFER_WEIGHTS && end > written->weights_written)
+    else if (buffer == BUFFER_WEIGHTS &&
+             written->weights_written < buffer_size(&written->record, buffer))
         written->weights_written = end;
 }
 

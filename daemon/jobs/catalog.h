@@ -22,6 +22,7 @@ struct tensor {
     char *name;
     uint64_t weights_written, gradient_written; /* bytes, from the start */
     uint64_t listed_in;                         /* finds a tensor that a step lists twice */
+    uint16_t newest_state;                      /* what catalog_add_state() last added */
 };
 
 /* Zero it, and set the first three members. */
@@ -52,6 +53,8 @@ gradd_code catalog_missing_state(const struct catalog *catalog, struct groups gr
                                  uint64_t *bytes, gradd_error *error);
 /* Puts that state in use, here and in the job's own records. */
 void catalog_add_state(struct catalog *catalog, struct groups groups, struct tensor_record *shared);
+/* Takes back what the last catalog_add_state() added. */
+void catalog_undo_state(struct catalog *catalog, struct tensor_record *shared);
 
 /* Null for a buffer that the tensor can never have. */
 const char *catalog_buffer_name(const struct catalog *catalog, const struct tensor_record *tensor,

@@ -3,23 +3,26 @@
 #include <inttypes.h>
 #include <string.h>
 
-static gradd_code charge(struct job *job, uint64_t bytes, gradd_error *error) {
-    TRY(pool_charge(&job->jobs->pool, bytes, error));
-    job->charged += bytes;
-    return GRADD_OK;
-}
-
 /* Makes these the job's groups, with any state that they newly need, if that and `extra_bytes`
  * fit the pool. */
 static gradd_code apply_groups(struct job *job, struct groups groups, uint64_t extra_bytes,
                                gradd_error *error) {
     uint64_t bytes;
     TRY(catalog_missing_state(&job->catalog, groups, &bytes, error));
-    TRY(charge(job, bytes + extra_bytes, error));
+    TRY(pool_charge(&job->jobs->pool, bytes + extra_bytes, error));
+    job->last_charge = bytes + extra_bytes;
+    job->charged += job->last_charge;
     catalog_add_state(&job->catalog, groups, job->control->tensors);
     for (uint32_t i = 0; i < groups.count; i++)
         job->control->groups[i] = groups.values[i];
     return GRADD_OK;
+}
+
+/* For a command that the runner refused. */
+static void undo_groups(struct job *job) {
+    catalog_undo_state(&job->catalog, job->control->tensors);
+    pool_refund(&job->jobs->pool, job->last_charge);
+    job->charged -= job->last_charge;
 }
 
 static void finish_declare(struct job *job, bool succeeded, const void *data, size_t size) {
@@ -30,16 +33,16 @@ static void finish_declare(struct job *job, bool succeeded, const void *data, si
         job->control->description.tensor_count = job->catalog.count;
     } else {
         catalog_discard(&job->catalog);
-        pool_refund(&job->jobs->pool, job->staged_bytes);
-        job->charged -= job->staged_bytes;
+        undo_groups(job);
     }
 }
 
 gradd_code job_declare(struct job *job, struct groups groups, const struct tensor_spec *specs,
                        uint32_t count, struct waiter *waiter, gradd_error *error) {
     struct catalog *catalog = &job->catalog;
-    TRY(catalog_stage(catalog, groups, specs, count, &job->staged_bytes, error));
-    const gradd_code code = apply_groups(job, groups, job->staged_bytes, error);
+    uint64_t bytes;
+    TRY(catalog_stage(catalog, groups, specs, count, &bytes, error));
+    const gradd_code code = apply_groups(job, groups, bytes, error);
     if (code != GRADD_OK) {
         catalog_discard(catalog);
         return code;
@@ -94,8 +97,10 @@ bool job_has_answer(const struct job *job, uint64_t number) {
 static void finish_step(struct job *job, bool succeeded, const void *data, size_t size) {
     (void)data;
     (void)size;
-    if (!succeeded)
+    if (!succeeded) {
+        undo_groups(job);
         return;
+    }
     job->last_decision = job->control->decision;
     job->progress = job->last_decision.after;
     job->last_step_seconds = monotonic_seconds() - job->step_started;
@@ -124,9 +129,8 @@ gradd_code job_restore(struct job *job, struct progress progress, gradd_error *e
     if (progress.completed_steps >= MAX_STEPS ||
         progress.completed_updates > progress.completed_steps)
         return FAIL(error, GRADD_INVALID_ARGUMENT,
-                    "%" PRIu64 " updates in %" PRIu64
-                    " steps is not a job's progress; load a valid "
-                    "state",
+                    "%" PRIu64 " updates in %" PRIu64 " steps is not a job's progress; "
+                    "load a valid state",
                     progress.completed_updates, progress.completed_steps);
     if (progress.accumulated_steps >= job->config.accumulation_steps)
         return FAIL(error, GRADD_INVALID_ARGUMENT,

@@ -67,7 +67,7 @@ struct job {
     /* The command in flight. `finish` sees its result before `waiter` does. */
     struct waiter *waiter;
     void (*finish)(struct job *job, bool succeeded, const void *data, size_t size);
-    uint64_t staged_bytes;
+    uint64_t last_charge; /* refunded if the command fails */
 
     struct waiter *awaiting_release;
     uv_timer_t retention;
