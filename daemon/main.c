@@ -1,5 +1,6 @@
 /* The daemon's life: start, serve, and shut down in order. */
 #include <errno.h>
+#include <fcntl.h>
 #include <malloc.h>
 #include <stdio.h>
 #include <string.h>
@@ -78,7 +79,14 @@ static void on_jobs_change(struct jobs *jobs) {
 }
 
 static void prepare_process(void) {
+    /* With a standard stream closed, the log would go to whichever file took its number. */
+    int spare;
+    do
+        spare = open("/dev/null", O_RDWR);
+    while (spare >= 0 && spare <= STDERR_FILENO);
+    cleanup_close(&spare);
     (void)signal(SIGPIPE, SIG_IGN);
+    (void)signal(SIGXFSZ, SIG_IGN);
     struct rlimit files;
     if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
         files.rlim_cur = files.rlim_max;

@@ -28,10 +28,10 @@ struct sending {
 };
 
 static void kill_for(struct process *process, const char *cause) {
-    if (process->exited)
-        return;
     if (!*process->cause)
         (void)snprintf(process->cause, sizeof process->cause, "%s", cause);
+    if (process->exited)
+        return;
     uv_read_stop((uv_stream_t *)&process->channel);
     uv_process_kill(&process->child, SIGKILL);
 }
@@ -52,16 +52,6 @@ static void close_handles(struct process *process) {
     uv_close((uv_handle_t *)&process->child, on_closed);
     uv_close((uv_handle_t *)&process->channel, on_closed);
     uv_close((uv_handle_t *)&process->watchdog, on_closed);
-}
-
-static void on_child_exit(uv_process_t *child, int64_t status, int signal_number) {
-    struct process *process = child->data;
-    if (!*process->cause && signal_number)
-        (void)snprintf(process->cause, sizeof process->cause, "was killed by signal %d (%s)",
-                       signal_number, strsignal(signal_number));
-    else if (!*process->cause)
-        (void)snprintf(process->cause, sizeof process->cause, "exited with status %d", (int)status);
-    close_handles(process);
 }
 
 static void on_tick(uv_timer_t *timer) {
@@ -124,6 +114,32 @@ static void on_read(uv_stream_t *stream, ssize_t count, const uv_buf_t *buffer) 
         kill_for(process, "sent a reply that makes no sense");
     else if (process->inbox_used == total)
         deliver(process, reply);
+}
+
+/* One SIGCHLD reaps every runner that has exited, even one whose reply the loop has yet to see. */
+static void read_last_reply(struct process *process) {
+    int fd;
+    if (uv_fileno((uv_handle_t *)&process->channel, &fd) != 0)
+        return;
+    while (process->busy && !*process->cause) {
+        const ssize_t count = recv(fd, process->inbox + process->inbox_used,
+                                   process->inbox_size - process->inbox_used, MSG_DONTWAIT);
+        if (count <= 0)
+            return;
+        on_read((uv_stream_t *)&process->channel, count, NULL);
+    }
+}
+
+static void on_child_exit(uv_process_t *child, int64_t status, int signal_number) {
+    struct process *process = child->data;
+    process->exited = true; /* its pid is free again, and must not be signalled */
+    read_last_reply(process);
+    if (!*process->cause && signal_number)
+        (void)snprintf(process->cause, sizeof process->cause, "was killed by signal %d (%s)",
+                       signal_number, strsignal(signal_number));
+    else if (!*process->cause)
+        (void)snprintf(process->cause, sizeof process->cause, "exited with status %d", (int)status);
+    close_handles(process);
 }
 
 static void on_written(uv_write_t *request, int status) {

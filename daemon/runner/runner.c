@@ -85,9 +85,12 @@ static bool serve(const struct command *command) {
 }
 
 int runner_main(void) {
-    /* A terminal signals gradd's whole group. gradd then lets the step in flight finish. */
+    /* A terminal or a service manager signals gradd's whole group. gradd then lets the step in
+     * flight finish. */
+    (void)signal(SIGTERM, SIG_IGN);
     (void)signal(SIGINT, SIG_IGN);
     (void)signal(SIGHUP, SIG_IGN);
+    (void)signal(SIGXFSZ, SIG_IGN); /* `ulimit -f` then refuses one request, and spares the job */
 
     struct command command;
     if (!receive(&command, sizeof command) || command.kind != COMMAND_START) {
