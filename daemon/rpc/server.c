@@ -4,6 +4,7 @@
 #include <grpc/grpc_posix.h>
 #include <grpc/grpc_security.h>
 #include <grpc/support/alloc.h>
+#include <malloc.h>
 #include <pthread.h>
 #include <string.h>
 
@@ -46,7 +47,7 @@ struct server_call {
     grpc_metadata_array metadata;
     grpc_byte_buffer *incoming, *outgoing;
     struct wire_arena arena;
-    bool sent_metadata;
+    bool sent_metadata, cut_short;
     int cancelled;
 };
 
@@ -114,6 +115,9 @@ static void on_finished(struct event *event) {
     grpc_metadata_array_destroy(&call->metadata);
     if (call->grpc)
         grpc_call_unref(call->grpc);
+    /* gRPC reads all of a message before it refuses it as too large, and malloc would keep that. */
+    if (call->cut_short)
+        malloc_trim(0);
     call->server->calls--;
     gpr_free(call);
 }
@@ -165,6 +169,7 @@ static void on_received(struct event *event) {
     drop_buffer(&call->outgoing);
     gradd_error error;
     if (!event->succeeded || !call->incoming) {
+        call->cut_short = true;
         error_set(&error, GRADD_INVALID_ARGUMENT, "the call ended without its request");
         call_fail(&call->call, is_stream(call) ? &no_error : &error);
         return;
