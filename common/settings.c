@@ -56,19 +56,29 @@ static size_t nearest_member(const struct settings *table, const char *section, 
     return least;
 }
 
+static size_t misfit(const struct settings *table, const char *section, const json_t *value);
+
+static size_t member_misfit(const struct settings *table, const char *section, const char *key,
+                            const json_t *value) {
+    struct path nearest;
+    const size_t distance = nearest_member(table, section, key, &nearest);
+    if (distance == 0)
+        return misfit(table, join(section, nearest.text).text, value);
+    return distance == SIZE_MAX ? 0 : distance; /* SIZE_MAX: this is inside a setting's value */
+}
+
 static size_t misfit(const struct settings *table, const char *section, const json_t *value) {
     size_t total = 0;
-    for (size_t i = 0; i < json_array_size(value); i++)
-        total += misfit(table, section, json_array_get(value, i));
+    for (size_t i = 0; i < json_array_size(value); i++) {
+        const json_t *item = json_array_get(value, i);
+        total += json_is_string(item)
+                     ? member_misfit(table, section, json_string_value(item), json_true())
+                     : misfit(table, section, item);
+    }
     const char *key;
     json_t *member;
     json_object_foreach((json_t *)value, key, member) {
-        struct path nearest;
-        const size_t distance = nearest_member(table, section, key, &nearest);
-        if (distance == 0)
-            total += misfit(table, join(section, nearest.text).text, member);
-        else if (distance != SIZE_MAX) /* otherwise this is inside a setting's value */
-            total += distance;
+        total += member_misfit(table, section, key, member);
     }
     return total;
 }
@@ -193,7 +203,7 @@ static gradd_code name_the_file(gradd_code code, const char *path, gradd_error *
 }
 
 gradd_code settings_open(const char *path, json_t **document, gradd_error *error) {
-    AUTO_FREE char *text = malloc(MAX_CONFIG_BYTES + 1);
+    char *text = malloc(MAX_CONFIG_BYTES + 1);
     if (!text)
         return FAIL_NO_MEMORY(error);
     FILE *file = fopen(path, "rbe");
@@ -201,10 +211,12 @@ gradd_code settings_open(const char *path, json_t **document, gradd_error *error
     gradd_code code = GRADD_OK;
     if (!file || ferror(file))
         code = FAIL(error, GRADD_INVALID_ARGUMENT, "cannot read %s: %m; check the path", path);
+    else
+        code = name_the_file(parse_document(text, size, document, error), path, error);
     if (file)
         (void)fclose(file);
-    TRY(code);
-    return name_the_file(parse_document(text, size, document, error), path, error);
+    free(text);
+    return code;
 }
 
 gradd_code settings_load(const struct settings *table, const json_t *document, const char *path,

@@ -105,6 +105,11 @@ int options_parse(int argc, char **argv, struct options *out) {
                       flag == ':' ? "needs a value" : "is not an option");
             return complain(EXIT_USAGE, &error);
         }
+        if (!*optarg) { /* most likely an unset shell variable, so not a wish for the default */
+            error_set(&error, GRADD_INVALID_ARGUMENT, "--%s needs a value; see `gradd --help`",
+                      known[flag].name);
+            return complain(EXIT_USAGE, &error);
+        }
         values[flag] = optarg;
     }
     if (optind < argc) {

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "client/gradctl/commands.h"
+#include "common/util.h"
 
 enum { EXIT_USAGE = 2 };
 
@@ -26,6 +27,15 @@ static int wrong_usage(const char *word, const char *problem) {
     return EXIT_USAGE;
 }
 
+/* 15 digits print 0.1 as 0.1, but only 17 are sure to give the same number back. */
+static void print_json(const json_t *value) {
+    const size_t layout = JSON_INDENT(2) | JSON_ENSURE_ASCII;
+    AUTO_FREE char *brief = json_dumps(value, layout | JSON_REAL_PRECISION(15));
+    json_auto_t *read_back = brief ? json_loads(brief, 0, NULL) : NULL;
+    json_dumpf(value, stdout, layout | JSON_REAL_PRECISION(json_equal(value, read_back) ? 15 : 17));
+    putchar('\n');
+}
+
 static int run(const struct command *command, const char *operand, const char *socket, bool json) {
     gradd_error error;
     gradd_client *client = NULL;
@@ -38,12 +48,10 @@ static int run(const struct command *command, const char *operand, const char *s
         (void)fprintf(stderr, "gradctl: %s\n", error.message);
         return EXIT_FAILURE;
     }
-    if (json || !command->show) {
-        json_dumpf(result, stdout, JSON_INDENT(2) | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(15));
-        putchar('\n');
-    } else {
+    if (json || !command->show)
+        print_json(result);
+    else
         command->show(result);
-    }
     if (fflush(stdout) == 0 && !ferror(stdout))
         return EXIT_SUCCESS;
     perror("gradctl: cannot write the result");
