@@ -105,6 +105,7 @@ typedef struct gradd_job_options {
     uint64_t reserved[8];
 } gradd_job_options;
 
+/* A client holds up to 126 jobs that have not been freed. */
 gradd_code gradd_job_open(gradd_client *client, const gradd_job_options *options, gradd_job **out,
                           gradd_error *error);
 
@@ -120,7 +121,8 @@ const char *gradd_job_name(const gradd_job *job);
 
 /* Sets a hyperparameter ("lr", "beta1", ...: gradd.proto lists them) of a group, from the next
  * declaration or step on, which is also when the daemon checks it. Groups are numbered from 0, and
- * start with torch.optim's defaults. */
+ * start with torch.optim's defaults. A refused value can be set again, but a name cannot be taken
+ * back: after one that the rule lacks, the job can only be read and closed. */
 gradd_code gradd_job_set(gradd_job *job, uint32_t group, const char *name, double value,
                          gradd_error *error);
 

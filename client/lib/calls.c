@@ -26,7 +26,7 @@ static void unary_start(gradd_client *client, struct unary *unary, const char *m
         {GRPC_OP_RECV_INITIAL_METADATA, .data.recv_initial_metadata = {&unary->leading}},
         {GRPC_OP_RECV_MESSAGE, .data.recv_message = {&unary->response}},
         {GRPC_OP_RECV_STATUS_ON_CLIENT,
-         .data.recv_status_on_client = {&unary->trailing, &unary->status, &unary->details}},
+         .data.recv_status_on_client = {&unary->trailing, &unary->status, &unary->details, NULL}},
     };
     grpc_call_start_batch(unary->call, ops, COUNT_OF(ops), unary, NULL);
 }

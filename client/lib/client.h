@@ -21,6 +21,7 @@ struct gradd_client {
     grpc_completion_queue *queue;
     double timeout;
     bool timed_out;
+    unsigned sessions;
     struct unary probe; /* asks for a sign of life during a long wait */
     int (*interrupted)(void *context);
     void *context;

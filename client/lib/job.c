@@ -87,7 +87,18 @@ static gradd_code exchange(gradd_job *job, const Gradd__V1__Request *request,
 
 static char *or_empty(const char *text) { return (char *)(text ? text : ""); }
 
+/* A program built for a later version may have put an option there, which must not be ignored. */
+static gradd_code check_reserved(const uint64_t *words, size_t count, gradd_error *error) {
+    for (size_t i = 0; i < count; i++)
+        if (words[i])
+            return FAIL(error, GRADD_UNIMPLEMENTED,
+                        "a struct sets a field that libgradd " GRADD_VERSION " does not have; zero "
+                        "its `reserved`, or upgrade the library");
+    return GRADD_OK;
+}
+
 static gradd_code open_job(gradd_job *job, const gradd_job_options *options, gradd_error *error) {
+    TRY(check_reserved(options->reserved, COUNT_OF(options->reserved), error));
     Gradd__V1__Open message = GRADD__V1__OPEN__INIT;
     message.name = or_empty(options->name);
     message.rule = or_empty(options->rule);
@@ -101,8 +112,11 @@ static gradd_code open_job(gradd_job *job, const gradd_job_options *options, gra
         return GRADD_OK;
     if (opened->ticket.len != TICKET_SIZE)
         return FAIL(error, GRADD_ABORTED, "job \"%s\" ended as it was opened", job->name);
-    return client_fetch_files(job->session.client, opened->ticket.data, job->layout.fds,
-                              REGION_COUNT, error);
+    const gradd_code code = client_fetch_files(job->session.client, opened->ticket.data,
+                                               job->layout.fds, REGION_COUNT, error);
+    if (code != GRADD_OK && code != GRADD_INTERRUPTED)
+        gradd_job_close(job, NULL); /* or a named job would stay, and keep its name taken */
+    return code;
 }
 
 gradd_code gradd_job_open(gradd_client *client, const gradd_job_options *options, gradd_job **out,
@@ -165,15 +179,13 @@ static gradd_code extend_numbers(gradd_job *job, size_t added, gradd_error *erro
     return GRADD_OK;
 }
 
-gradd_code gradd_job_declare(gradd_job *job, const gradd_tensor *tensors, size_t count,
-                             gradd_error *error) {
-    TRY(check_usable(job, error));
-    AUTO_FREE Gradd__V1__Tensor *messages = calloc(count + 1, sizeof *messages);
-    AUTO_FREE Gradd__V1__Tensor **list = calloc(count + 1, sizeof(Gradd__V1__Tensor *));
-    if (!messages || !list)
-        return FAIL_NO_MEMORY(error);
+/* `messages` and `list` have room for `count`. */
+static gradd_code declare(gradd_job *job, const gradd_tensor *tensors, size_t count,
+                          Gradd__V1__Tensor *messages, Gradd__V1__Tensor **list,
+                          gradd_error *error) {
     TRY(extend_numbers(job, count, error));
     for (size_t i = 0; i < count; i++) {
+        TRY(check_reserved(tensors[i].reserved, COUNT_OF(tensors[i].reserved), error));
         TRY(groups_reach(&job->groups, tensors[i].group, error));
         gradd__v1__tensor__init(list[i] = &messages[i]);
         messages[i].name = or_empty(tensors[i].name);
@@ -189,6 +201,18 @@ gradd_code gradd_job_declare(gradd_job *job, const gradd_tensor *tensors, size_t
     message.n_tensors = count;
     message.tensors = list;
     return EXCHANGE(job, DECLARE, declare, &message, DECLARED, error);
+}
+
+gradd_code gradd_job_declare(gradd_job *job, const gradd_tensor *tensors, size_t count,
+                             gradd_error *error) {
+    TRY(check_usable(job, error));
+    Gradd__V1__Tensor *messages = calloc(count + 1, sizeof *messages);
+    Gradd__V1__Tensor **list = calloc(count + 1, sizeof(Gradd__V1__Tensor *));
+    const gradd_code code = messages && list ? declare(job, tensors, count, messages, list, error)
+                                             : FAIL_NO_MEMORY(error);
+    free(list);
+    free(messages);
+    return code;
 }
 
 gradd_code gradd_job_buffer(const gradd_job *job, uint32_t tensor, const char *name,
@@ -245,6 +269,7 @@ gradd_code gradd_job_step(gradd_job *job, const gradd_step *step, gradd_error *e
     static const gradd_step plain;
     TRY(check_usable(job, error));
     step = step ? step : &plain;
+    TRY(check_reserved(step->reserved, COUNT_OF(step->reserved), error));
     Gradd__V1__Step message = GRADD__V1__STEP__INIT;
     message.number = job->progress.completed_steps + 1;
     message.n_groups = job->groups.count;

@@ -5,8 +5,15 @@
 #include "common/bounds.h"
 #include "common/text.h"
 
+/* A call over the connection's limit would wait for ever. This leaves room for the probe and for an
+ * operator's call. */
+enum { MAX_SESSIONS = MAX_CALLS_PER_CONNECTION - 2 };
+
 gradd_code session_send(struct session *session, const Gradd__V1__Request *request,
                         gradd_error *error) {
+    if (!session->call && session->client->sessions == MAX_SESSIONS)
+        return FAIL(error, GRADD_RESOURCE_EXHAUSTED,
+                    "a connection holds at most %d jobs; free one, or connect again", MAX_SESSIONS);
     grpc_byte_buffer *packed = wire_pack(&request->base);
     const size_t size = grpc_byte_buffer_length(packed);
     if (size > MAX_MESSAGE_BYTES) { /* the daemon would end the session for it */
@@ -22,8 +29,10 @@ gradd_code session_send(struct session *session, const Gradd__V1__Request *reque
         {GRPC_OP_RECV_INITIAL_METADATA, .data.recv_initial_metadata = {&session->metadata}},
     };
     const size_t count = session->call ? 2 : 4;
-    if (!session->call)
+    if (!session->call) {
         session->call = client_new_call(session->client, METHOD_SESSION);
+        session->client->sessions++;
+    }
     if (grpc_call_start_batch(session->call, ops, count, session, NULL) != GRPC_CALL_OK) {
         grpc_byte_buffer_destroy(packed);
         return client_lost(session->client, error);
@@ -62,6 +71,7 @@ void session_free(struct session *session) {
         drop_buffers(session);
         grpc_metadata_array_destroy(&session->metadata);
         grpc_call_unref(session->call);
+        session->client->sessions--;
     }
     wire_arena_free(&session->arena);
 }
