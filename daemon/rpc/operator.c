@@ -80,17 +80,9 @@ static bool may_see(const struct caller *caller, const struct job *job) {
     return job->owner.uid == caller->uid || caller_is_operator(caller);
 }
 
-static void on_list_jobs(struct call *call, const void *request) {
-    (void)request;
-    const size_t room = (size_t)call->jobs->count + 1;
-    AUTO_FREE struct description *descriptions = calloc(room, sizeof *descriptions);
-    AUTO_FREE Gradd__V1__JobInfo **infos = calloc(room, sizeof(Gradd__V1__JobInfo *));
-    if (!descriptions || !infos) {
-        gradd_error error;
-        (void)FAIL_NO_MEMORY(&error);
-        call_fail(call, &error);
-        return;
-    }
+/* Both arrays have room for every job. */
+static void respond_list(struct call *call, struct description *descriptions,
+                         Gradd__V1__JobInfo **infos) {
     Gradd__V1__JobList list = GRADD__V1__JOB_LIST__INIT;
     list.jobs = infos;
     for (struct job *job = call->jobs->first; job; job = job->next) {
@@ -101,6 +93,22 @@ static void on_list_jobs(struct call *call, const void *request) {
         }
     }
     call_respond(call, &list.base);
+}
+
+static void on_list_jobs(struct call *call, const void *request) {
+    (void)request;
+    const size_t room = (size_t)call->jobs->count + 1;
+    struct description *descriptions = calloc(room, sizeof *descriptions);
+    Gradd__V1__JobInfo **infos = calloc(room, sizeof(Gradd__V1__JobInfo *));
+    if (descriptions && infos) {
+        respond_list(call, descriptions, infos);
+    } else {
+        gradd_error error;
+        (void)FAIL_NO_MEMORY(&error);
+        call_fail(call, &error);
+    }
+    free(infos);
+    free(descriptions);
 }
 
 static bool is_owned_by(const struct job *job, const char *user, size_t length) {
