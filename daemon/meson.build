@@ -27,4 +27,4 @@ daemon_parts = declare_dependency(
   dependencies: [common, kernels, libuv, grpc],
 )
 
-executable('gradd', 'main.c', dependencies: daemon_parts, install: true)
+gradd = executable('gradd', 'main.c', dependencies: daemon_parts, install: true)

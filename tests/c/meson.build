@@ -2,3 +2,27 @@
 cmocka = dependency('cmocka', required: not meson.is_cross_build(), disabler: true)
 
 subdir('kernels')
+
+if not get_option('kernels_only')
+  foreach name : ['catalog', 'decide', 'identity', 'pool', 'text']
+    test(
+      name,
+      executable('test_' + name, 'test_@0@.c'.format(name), dependencies: [daemon_parts, cmocka]),
+      suite: 'daemon',
+      timeout: 120,
+    )
+  endforeach
+
+  test(
+    'library',
+    executable(
+      'test_library',
+      'test_library.c',
+      include_directories: root,
+      dependencies: [client, jansson, cmocka],
+    ),
+    args: gradd,
+    suite: 'client',
+    timeout: 180,
+  )
+endif
