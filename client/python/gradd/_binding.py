@@ -13,6 +13,10 @@ MASTERS = {torch.bfloat16: "master_remainder", torch.float16: "master"}
 COUNTS = ("step", "accumulated")
 
 
+def _gradient_dtype(parameter: torch.Tensor) -> torch.dtype:
+    return getattr(parameter, "grad_dtype", None) or parameter.dtype
+
+
 def describe(parameter: torch.Tensor, name: str, group: int) -> Declaration:
     """What to declare for a parameter, or the reason why gradd cannot train it."""
     if type(parameter.data) is not torch.Tensor or parameter.layout is not torch.strided:
@@ -20,7 +24,7 @@ def describe(parameter: torch.Tensor, name: str, group: int) -> Declaration:
     elif not parameter.is_cpu:
         problem = f"is on {parameter.device}"
     else:
-        gradient_dtype = getattr(parameter, "grad_dtype", None) or parameter.dtype
+        gradient_dtype = _gradient_dtype(parameter)
         if parameter.dtype in TRAINABLE and gradient_dtype in TRAINABLE:
             return Declaration(name, Layout.like(parameter), parameter.dtype, gradient_dtype, group)
         problem = f"is {parameter.dtype} with {gradient_dtype} gradients"
@@ -42,7 +46,9 @@ def _on_gradient(reference: "weakref.ref[Binding]") -> Any:
 class Binding:
     """Keeps a parameter's weights and gradient in the job's memory."""
 
-    def __init__(self, job: Job, number: int, parameter: torch.Tensor, declared: Declaration):
+    def __init__(
+        self, job: Job, number: int, parameter: torch.Tensor, declared: Declaration
+    ) -> None:
         self.job = job
         self.number = number
         self.parameter = parameter
@@ -61,7 +67,7 @@ class Binding:
         self._moved = False
         self.written_last_time = False
         self.copied = False
-        if parameter.requires_grad:
+        if parameter.requires_grad and parameter.is_leaf:
             hook = parameter.register_post_accumulate_grad_hook(  # type: ignore[no-untyped-call]
                 _on_gradient(weakref.ref(self))
             )
@@ -94,6 +100,7 @@ class Binding:
         parameter = self.parameter
         return (
             parameter.dtype is self.declared.dtype
+            and _gradient_dtype(parameter) is self.declared.gradient_dtype
             and parameter.shape == self.declared.layout.shape
             and parameter.stride() == self.stride
         )
@@ -144,11 +151,11 @@ class Binding:
     def bring_gradient(self, gradient: torch.Tensor) -> None:
         """Make sure that the job has the values that ``gradient`` holds now."""
         if not self._matches(gradient):
+            advice = "for an embedding, pass sparse=False" if gradient.is_sparse else "convert it"
             raise InvalidArgumentError(
                 f"the gradient of {self.declared.name!r} is {gradient.layout}, {gradient.dtype}, "
                 f"{tuple(gradient.shape)}, but gradd needs a dense one of "
-                f"{self.declared.gradient_dtype}, {self.declared.layout.shape}; for an embedding, "
-                "pass sparse=False"
+                f"{self.declared.gradient_dtype}, {self.declared.layout.shape}; {advice}"
             )
         if self.gradient.holds(gradient):
             return

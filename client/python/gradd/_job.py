@@ -97,9 +97,10 @@ class Job:
         self._interrupt = _native.Interrupt(signals.send)
         self._fate: Error | None = None
         self.interrupted = False
-        self.tensor_count = 0
+        self._tensor_count = 0
+        self._declaring = 0  # tensors in a request that a signal has interrupted
 
-        encoded = name.encode(errors="surrogateescape") if name else None
+        encoded = name.encode(errors="surrogatepass") if name else None
         options = _native.JobOptions(rule.encode(), encoded, config)
         try:
             self._open(options)
@@ -145,7 +146,14 @@ class Job:
     def wait(self) -> None:
         """Let a request that a signal interrupted finish."""
         self.interrupted = False
-        self._call(self._library.gradd_job_wait, self._handle)
+        try:
+            self._call(self._library.gradd_job_wait, self._handle)
+        except Error:
+            self._tensor_count -= self._declaring
+            raise
+        finally:
+            if not self.interrupted:
+                self._declaring = 0
 
     def set(self, group: int, name: str, value: float) -> None:
         self._call(self._library.gradd_job_set, self._handle, group, name.encode(), value)
@@ -153,13 +161,15 @@ class Job:
     def declare(self, declarations: Sequence[Declaration]) -> int:
         """Add up to MAX_DECLARED tensors, and return the first one's number."""
         tensors = (_native.Tensor * len(declarations))(*(d.to_native() for d in declarations))
-        first = self.tensor_count
-        self.tensor_count += len(tensors)  # a signal does not stop the daemon from adding them
+        first = self._tensor_count
+        self._tensor_count += len(tensors)  # a signal does not stop the daemon from adding them
         try:
             self._call(self._library.gradd_job_declare, self._handle, tensors, len(tensors))
         except Error:
-            self.tensor_count = first
+            self._tensor_count = first
             raise
+        finally:
+            self._declaring = len(tensors) if self.interrupted else 0
         return first
 
     def buffer(self, tensor: int, name: str, layout: Layout) -> Buffer | None:

@@ -31,6 +31,9 @@ class Layout:
 
     def view(self, memory: Any, dtype: torch.dtype, offset: int = 0) -> torch.Tensor:
         """A tensor on ``memory`` with a storage of its own, which torch.save needs."""
+        if torch.is_inference_mode_enabled():  # it would have no version, and could not train
+            with torch.inference_mode(False):
+                return self.view(memory, dtype, offset)
         count = math.prod(self.shape)
         if count == 0:
             return torch.empty_strided(self.shape, self.stride, dtype=dtype, device="cpu")
@@ -133,6 +136,6 @@ class Loan:
         if _swap is not None:
             _swap(storage, storage.clone())  # type: ignore[no-untyped-call]
         else:
-            storage.share_memory_()  # type: ignore[no-untyped-call]  # the only other move in place
+            storage.share_memory_()  # the only other move in place
         # A NumPy view keeps the storage alive, but still points here.
         storage.__dict__["_gradd_memory"] = self.buffer.memory

@@ -2,18 +2,21 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, ClassVar, Literal, TypedDict, TypeVar, overload
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
 from . import _state_dict
 from ._errors import Error, InvalidArgumentError
-from ._job import Config, Job, read_config
+from ._job import Config, read_config
 from ._native import Progress
-from ._parameters import ChangedError, Group, Parameters
+from ._parameters import ChangedError
+from ._rule import Group, Rule
+from ._session import Session
 from ._state import State
-from ._store import Store
 
 Loss = TypeVar("Loss", torch.Tensor, float)
 
@@ -60,10 +63,7 @@ def _check_options(options: Options) -> None:
 class Optimizer(torch.optim.Optimizer):
     """An optimizer whose state and arithmetic live in the daemon. See docs/pytorch.md."""
 
-    _rule: ClassVar[str]
-    _hypers: ClassVar[tuple[str, ...]]  # a group's keys; "betas" stands for beta1 and beta2
-    _slots: ClassVar[Mapping[str, str | None]]  # each with the option that needs it, if any
-    _lists_step: ClassVar[bool] = True
+    _rule: ClassVar[Rule]
 
     # GradScaler then calls step() even after an overflow, so completed_steps follows the data.
     _step_supports_amp_scaling = True
@@ -82,17 +82,24 @@ class Optimizer(torch.optim.Optimizer):
         self._open()
 
     def _open(self) -> None:
-        self._job = Job(self._rule, self._name, self._config)
-        self._parameters = Parameters(self._job)
-        start = self.defaults.get("initial_accumulator_value", 0)
-        self._store = Store(self._slots, self._lists_step, start)
-        self._sent: dict[int, dict[str, float]] = {}
-        self._unpublished: int | None = None
+        start = self._rule.start(self.defaults)
+        self._session = Session(self._rule, self._name, self._config, start)
         try:
-            self._bind(self.param_groups)
+            self._session.bind(self.param_groups)
         except BaseException:
             self.close()
             raise
+
+    def _follow_model(self) -> bool:
+        """Start a new job if the model was converted while there was still nothing to lose."""
+        session = self._session
+        if not session.is_untouched() or session.parameters.all_fit(self.param_groups):
+            return False
+        list_all = session.store.list_all
+        self.close()
+        self._open()
+        self._session.store.list_all = list_all
+        return True
 
     @property
     def max_grad_norm(self) -> float | None:
@@ -101,73 +108,19 @@ class Optimizer(torch.optim.Optimizer):
 
     @max_grad_norm.setter
     def max_grad_norm(self, value: float | None) -> None:
-        if value is not None and not (isinstance(value, int | float) and value > 0):
+        if value is not None and not (isinstance(value, Real) and float(value) > 0):
             raise InvalidArgumentError(f"max_grad_norm must be above 0, or None, not {value!r}")
-        self._max_grad_norm = value
-
-    def _values(self, group: Group) -> dict[str, float]:
-        """A group's hyperparameters, under the daemon's names."""
-        values = {}
-        for key in self._hypers:
-            try:
-                if key == "betas":
-                    values["beta1"], values["beta2"] = map(float, group[key])
-                else:
-                    values[key] = float(group[key])
-            except (KeyError, TypeError, ValueError, RuntimeError):
-                wanted = "two numbers" if key == "betas" else "a number"
-                raise InvalidArgumentError(
-                    f"{key} must be {wanted}, not {group.get(key)!r}"
-                ) from None
-        if group.get("differentiable") or group.get("capturable"):
-            raise InvalidArgumentError(
-                "a step in another process is neither differentiable nor capturable; leave both "
-                "False, or use torch.optim"
-            )
-        return values
-
-    def _send(self, groups: list[Group]) -> None:
-        for index, group in enumerate(groups):
-            values, sent = self._values(group), self._sent.get(index, {})
-            if values != sent:
-                for name, value in values.items():
-                    if sent.get(name) != value:
-                        self._job.set(index, name, value)
-                self._sent[index] = values
-
-    def _note_options(self) -> None:
-        """The daemon has accepted what was sent, and keeps the optional state that it needs."""
-        for option in filter(None, self._slots.values()):
-            for index, values in self._sent.items():
-                if values[option]:
-                    self._store.options[index].add(option)
-
-    def _bind(self, groups: list[Group], also: frozenset[int] = frozenset()) -> None:
-        self._send(groups)
-        self._parameters.bind(groups, also)
-        self._note_options()
-
-    def _settle(self) -> None:
-        """Finish the last step, which a signal may have cut short."""
-        self._job.check()
-        if self._job.interrupted:
-            self._job.wait()
-        if self._unpublished is not None:
-            if self._job.progress.completed_updates != self._unpublished:
-                self._parameters.publish()
-            self._unpublished = None
+        self._max_grad_norm = None if value is None else float(value)
 
     def _gather(self) -> list[int]:
-        self._send(self.param_groups)
+        self._session.store.snapshots.freeze()
+        self._session.send(self.param_groups)
         try:
-            return self._parameters.gather(self.param_groups)
+            return self._session.parameters.gather(self.param_groups)
         except ChangedError:
-            if self.completed_steps or self._store.holds_state(self._parameters):
+            if not self._follow_model():
                 raise
-        # The model was converted after the optimizer was made. There is nothing to lose yet.
-        self.close()
-        self._open()
-        return self._parameters.gather(self.param_groups)
+        return self._session.parameters.gather(self.param_groups)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -175,55 +128,44 @@ class Optimizer(torch.optim.Optimizer):
     @overload
     def step(self, closure: Callable[[], float]) -> float: ...
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
         """Take one step with whatever each ``p.grad`` holds now. Gradients are only read."""
-        self._settle()
+        self._session.settle()
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._store.snapshots.freeze()
         ready = self._gather()
 
         overflow = bool(getattr(self, "found_inf", False))
         scale = None if overflow else getattr(self, "grad_scale", None)
         # To the daemon, 0 means no scale: one that has collapsed to 0 must be refused instead.
         gradient_scale = 0.0 if scale is None else float(scale) or float("nan")
-        self._unpublished = self._job.progress.completed_updates
-        try:
-            self._job.step(ready, self._max_grad_norm or 0.0, gradient_scale, overflow)
-            self._note_options()
-        finally:
-            if not self._job.interrupted:
-                self._settle()
+        self._session.step(ready, self._max_grad_norm or 0.0, gradient_scale, overflow)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        if self._job.interrupted:
-            self._settle()
+        if self._session.job.interrupted:
+            self._session.settle()
         super().zero_grad(set_to_none)
 
     def add_param_group(self, param_group: Group) -> None:
-        super().add_param_group(param_group)
-        if hasattr(self, "_job"):
+        try:
+            super().add_param_group(param_group)
+        except ValueError as cause:
+            raise InvalidArgumentError(*cause.args) from None
+        if hasattr(self, "_session"):
             try:
-                self._settle()
-                self._bind(self.param_groups)
+                self._session.bind(self.param_groups)
             except Error:
                 self.param_groups.pop()
-                self._forget_group(len(self.param_groups))
                 raise
-
-    def _forget_group(self, index: int) -> None:
-        """libgradd keeps sending a refused group's values, so they are made harmless."""
-        if index in self._sent:
-            self._send([*self.param_groups[:index], self.param_groups[0]])
 
     def scale(self, loss: Loss) -> Loss:
         """Multiply a loss by the job's present loss scale."""
-        self._settle()
-        scale: float = self._job.progress.loss_scale
+        self._session.settle()
+        scale: float = self._session.job.progress.loss_scale
         return loss * scale
 
     @property
@@ -243,26 +185,17 @@ class Optimizer(torch.optim.Optimizer):
         return StepResult(norm, progress.updated, progress.skipped, progress.loss_scale)
 
     def _progress(self) -> Progress:
-        if self._job.interrupted:
-            self._settle()
-        return self._job.progress
-
-    def _accumulates(self) -> bool:
-        return any(binding.find("accumulated") for binding in self._parameters.bindings.values())
+        if self._session.job.interrupted:
+            self._session.settle()
+        return self._session.job.progress
 
     def stats(self) -> dict[str, Any]:
         """What ``gradctl job NAME --json`` prints."""
-        return self._job.describe()
+        return self._session.job.describe()
 
     def close(self) -> None:
         """End the job and free its memory. The model keeps its weights."""
-        try:
-            self._settle()
-        except Error:
-            pass  # there is then nothing to finish, and the rest must still be freed
-        self._job.close()
-        self._store = Store(self._slots, self._lists_step, 0)
-        self._parameters.release()
+        self._session.close()
 
     @property  # type: ignore[override]
     def state(self) -> State:
@@ -270,68 +203,37 @@ class Optimizer(torch.optim.Optimizer):
 
     @state.setter
     def state(self, entries: Mapping[Any, Any]) -> None:
-        if hasattr(self, "_job"):
-            replacement = {key: dict(entry) for key, entry in entries.items()}
-            self.state.update({key: {} for key in self.state} | replacement)
+        if hasattr(self, "_session"):
+            self.state.replace(entries)
 
-    def _prepare_entries(
-        self, groups: list[Group], entries: Mapping[Any, Mapping[str, Any]], *, merge: bool
-    ) -> None:
-        """Check the entries and make room for them, without changing any state."""
-        self._settle()
-        self._bind(groups, frozenset(id(key) for key, entry in entries.items() if entry))
-        roomy = [dict(group) for group in groups]
-        for parameter, entry in entries.items():
-            if binding := self._parameters.find(parameter):
-                self._store.check(binding, entry, merge=merge)
-                roomy[binding.group].update(dict.fromkeys(self._store.options_needed(entry), 1))
-        self._bind(roomy)
-
-    def _write_entries(self, entries: Mapping[Any, Mapping[str, Any]], *, merge: bool) -> None:
-        for parameter, entry in entries.items():
-            if binding := self._parameters.find(parameter):
-                self._store.write(binding, entry, merge=merge)
-
-    def _load_entries(self, entries: Mapping[Any, Any], *, merge: bool = False) -> None:
-        self._prepare_entries(self.param_groups, entries, merge=merge)
-        self._write_entries(entries, merge=merge)
-
-    @torch._disable_dynamo
+    @_disable_dynamo
     def state_dict(self) -> dict[str, Any]:
         """A snapshot that the namesake can load. It is copied only if kept past the next step."""
         for pre_hook in self._optimizer_state_dict_pre_hooks.values():
             pre_hook(self)
-        self._settle()
-        keys = [parameter for group in self.param_groups for parameter in group["params"]]
-        keys += [key for key in self._store.extras if not isinstance(key, torch.Tensor)]
-        entries = self._store.export({key: self._parameters.find(key) for key in keys})
-        saved = _state_dict.pack(self.param_groups, entries, self._job.progress)
+        self._session.settle()
+        self._follow_model()
+        saved = _state_dict.save(self._session, self.param_groups)
         for post_hook in self._optimizer_state_dict_post_hooks.values():
             saved = post_hook(self, saved) or saved
         return saved
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load this optimizer's or its namesake's state, all or nothing. It stays in fp32."""
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = dict(state_dict)
             state_dict = pre_hook(self, state_dict) or state_dict
-        saved = _state_dict.unpack(state_dict, self.param_groups)
-        groups = [self.defaults | group | self._loaded_overrides() for group in saved.groups]
-        self._prepare_entries(groups, saved.entries, merge=False)
-        self._job.restore(_state_dict.unpack_progress(state_dict, self._job.progress.loss_scale))
-
-        self._store.snapshots.accept_changes()
-        self._store.extras.clear()
-        self._store.extras.update(saved.others)
-        self._write_entries(saved.entries, merge=False)
-        self.param_groups = groups
+        self._session.settle()
+        self._follow_model()
+        self.param_groups = _state_dict.load(
+            self._session,
+            self.param_groups,
+            state_dict,
+            lambda saved: self._rule.adopt(saved, self.defaults),
+        )
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
-
-    def _loaded_overrides(self) -> Group:
-        """Saved settings that say how an optimizer ran rather than what it computed."""
-        return {key: False for key in ("capturable", "differentiable") if key in self.defaults}
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, or an unpickled optimizer, gets an unnamed job of its own."""

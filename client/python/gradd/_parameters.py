@@ -2,17 +2,16 @@
 
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from ._binding import Binding, describe
 from ._errors import InvalidArgumentError
 from ._job import Job
 from ._memory import Layout
 from ._native import MAX_DECLARED
-
-Group = dict[str, Any]
+from ._rule import Group
 
 
 class ChangedError(InvalidArgumentError):
@@ -50,7 +49,7 @@ class Parameters:
             for index, name, parameter in _named(groups)
             if id(parameter) not in self.bindings
             and (
-                (parameter.requires_grad and not parameter.is_meta)
+                (parameter.requires_grad and not (parameter.is_meta or is_lazy(parameter)))
                 or parameter.grad is not None
                 or id(parameter) in also
             )
@@ -64,6 +63,15 @@ class Parameters:
                 binding = Binding(self._job, number, parameter, declared)
                 binding.weights.take(parameter, foreign=True)
                 self.bindings[id(parameter)] = binding
+
+    def all_fit(self, groups: list[Group]) -> bool:
+        """Whether every parameter still has the shape, dtypes and group that were declared."""
+        bound = ((index, self.find(parameter)) for index, _, parameter in _named(groups))
+        return all(own.group == index and own.fits() for index, own in bound if own)
+
+    @property
+    def accumulate(self) -> bool:
+        return any(binding.find("accumulated") for binding in self.bindings.values())
 
     def gather(self, groups: list[Group]) -> list[int]:
         """Bring weights and gradients into the job, and list the tensors that have a gradient."""
@@ -81,10 +89,10 @@ class Parameters:
                 # Anything may have been moved or replaced since the last step, without a word.
                 if not (
                     binding.group == index
-                    and gradient.layout is torch.strided
+                    and gradient.stride() == binding.stride  # first: a sparse one has no address
                     and gradient.data_ptr() == binding.gradient_address
                     and parameter.data_ptr() == binding.weights_address
-                    and gradient.stride() == binding.stride
+                    and parameter.stride() == binding.stride
                 ):
                     self._bring_weights(binding, index)
                     binding.bring_gradient(gradient)
@@ -114,8 +122,9 @@ class Parameters:
     def release(self) -> None:
         """Give the model private memory again."""
         self._in_step = []
-        while self.bindings:
-            self.bindings.popitem()[1].release()
+        with torch.inference_mode(False):
+            while self.bindings:
+                self.bindings.popitem()[1].release()
 
     def _bring_weights(self, binding: Binding, group: int) -> None:
         in_place = binding.parameter.data_ptr() == binding.weights_address

@@ -1,6 +1,5 @@
 """The optimizers. Each takes the arguments and defaults of its torch.optim namesake."""
 
-from types import MappingProxyType
 from typing import Any
 
 from torch import Tensor
@@ -9,9 +8,12 @@ from typing_extensions import Unpack
 
 from ._errors import InvalidArgumentError
 from ._optimizer import Optimizer, Options
-from ._parameters import Group
+from ._rule import Group, Rule
 
 Number = float | Tensor
+
+_ADAM_NUMBERS = ("lr", "betas", "eps", "weight_decay")
+_ADAM_SLOTS = {"exp_avg": None, "exp_avg_sq": None, "max_exp_avg_sq": "amsgrad"}
 
 
 def _defaults(arguments: dict[str, Any]) -> Group:
@@ -23,17 +25,9 @@ def _defaults(arguments: dict[str, Any]) -> Group:
 class Adam(Optimizer):
     """torch.optim.Adam, in the daemon."""
 
-    _rule = "adam"
-    _hypers = (
-        "lr",
-        "betas",
-        "eps",
-        "weight_decay",
-        "amsgrad",
-        "maximize",
-        "decoupled_weight_decay",
+    _rule = Rule(
+        "adam", _ADAM_NUMBERS, ("amsgrad", "maximize", "decoupled_weight_decay"), _ADAM_SLOTS
     )
-    _slots = MappingProxyType({"exp_avg": None, "exp_avg_sq": None, "max_exp_avg_sq": "amsgrad"})
 
     def __init__(
         self,
@@ -58,7 +52,13 @@ class Adam(Optimizer):
 class AdamW(Adam):
     """torch.optim.AdamW, in the daemon."""
 
-    _rule = "adamw"
+    _rule = Rule(
+        "adamw",
+        _ADAM_NUMBERS,
+        ("amsgrad", "maximize"),
+        _ADAM_SLOTS,
+        implied={"decoupled_weight_decay": True},
+    )
 
     def __init__(
         self,
@@ -78,25 +78,17 @@ class AdamW(Adam):
     ) -> None:
         super().__init__(params, **_defaults(locals()), decoupled_weight_decay=True, **options)
 
-    def _values(self, group: Group) -> dict[str, float]:
-        values = super()._values(group)
-        if not values.pop("decoupled_weight_decay"):
-            raise InvalidArgumentError(
-                "AdamW always decouples weight decay; for decoupled_weight_decay=False use Adam"
-            )
-        return values
-
-    def _loaded_overrides(self) -> Group:
-        return super()._loaded_overrides() | {"decoupled_weight_decay": True}
-
 
 class SGD(Optimizer):
     """torch.optim.SGD, in the daemon."""
 
-    _rule = "sgd"
-    _hypers = ("lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize")
-    _slots = MappingProxyType({"momentum_buffer": "momentum"})
-    _lists_step = False
+    _rule = Rule(
+        "sgd",
+        ("lr", "momentum", "dampening", "weight_decay"),
+        ("nesterov", "maximize"),
+        {"momentum_buffer": "momentum"},
+        lists_step=False,
+    )
 
     def __init__(
         self,
@@ -121,9 +113,13 @@ class SGD(Optimizer):
 class Adagrad(Optimizer):
     """torch.optim.Adagrad, in the daemon."""
 
-    _rule = "adagrad"
-    _hypers = ("lr", "lr_decay", "weight_decay", "eps", "maximize")
-    _slots = MappingProxyType({"sum": None})
+    _rule = Rule(
+        "adagrad",
+        ("lr", "lr_decay", "weight_decay", "eps"),
+        ("maximize",),
+        {"sum": None},
+        starts_listed=True,
+    )
 
     def __init__(
         self,
@@ -142,18 +138,11 @@ class Adagrad(Optimizer):
     ) -> None:
         super().__init__(params, _defaults(locals()), options)
 
-    def _values(self, group: Group) -> dict[str, float]:
-        # torch.optim starts every group from the constructor's value, not from the group's.
-        start = float(self.defaults["initial_accumulator_value"])
-        return super()._values(group) | {"initial_accumulator_value": start}
-
 
 class Lion(Optimizer):
     """Lion (Chen et al., 2023): the sign of an interpolated momentum, with decoupled decay."""
 
-    _rule = "lion"
-    _hypers = ("lr", "betas", "weight_decay", "maximize")
-    _slots = MappingProxyType({"exp_avg": None})
+    _rule = Rule("lion", ("lr", "betas", "weight_decay"), ("maximize",), {"exp_avg": None})
 
     def __init__(
         self,

@@ -29,8 +29,7 @@ class Snapshots:
             max(buffer.offset + buffer.size for buffer in buffers),
             flags=mmap.MAP_PRIVATE | _MAP_NORESERVE,
         )
-        with torch.inference_mode(False):  # or they would have no version
-            views = [buffer.layout.view(private, buffer.dtype, buffer.offset) for buffer in buffers]
+        views = [buffer.layout.view(private, buffer.dtype, buffer.offset) for buffer in buffers]
         self._taken += [(view, view._version) for view in views]
         return views
 

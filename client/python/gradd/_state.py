@@ -1,9 +1,14 @@
 """``opt.state``."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any
 
 import torch
+
+from ._errors import Error
+from ._session import Session
+from ._store import Store
 
 if TYPE_CHECKING:
     from ._optimizer import Optimizer
@@ -18,7 +23,14 @@ class State(MutableMapping[Any, Any]):
 
     def __init__(self, optimizer: "Optimizer") -> None:
         self._optimizer = optimizer
-        self._store = optimizer._store
+
+    @property
+    def _session(self) -> Session:
+        return self._optimizer._session
+
+    @property
+    def _store(self) -> Store:
+        return self._session.store
 
     def __bool__(self) -> bool:
         # torch.distributed.checkpoint asks this to learn whether it must run a step to bring the
@@ -26,52 +38,81 @@ class State(MutableMapping[Any, Any]):
         self._store.list_all = True
         return True
 
-    def __getitem__(self, key: Any) -> MutableMapping[str, Any]:
-        self._optimizer._settle()
-        if self._optimizer._parameters.find(key) is None:
+    def __getitem__(self, key: Any) -> Any:
+        self._session.settle()
+        if self._session.parameters.find(key) is None:
             return self._store.extras[key]
         return _Entry(self._optimizer, key)
 
     def __setitem__(self, key: Any, value: Mapping[str, Any]) -> None:
         if isinstance(key, torch.Tensor) and (value or key in self):
-            self._optimizer._load_entries({key: dict(value)})
+            self._session.load(self._optimizer.param_groups, {key: dict(value)})
         else:
             self._store.extras[key] = value
 
     def __delitem__(self, key: Any) -> None:
         if key not in self:
             raise KeyError(key)
-        self[key] = {}
-        self._store.extras.pop(key, None)
+        self._reset([key])
+
+    def _reset(self, keys: list[Any]) -> None:
+        self._session.load(self._optimizer.param_groups, {key: {} for key in keys})
+        for key in keys:
+            self._store.extras.pop(key, None)
+            self._store.deletions[id(key)] += 1
 
     def __contains__(self, key: object) -> bool:
-        self._optimizer._settle()
-        binding = self._optimizer._parameters.find(key)
-        return bool(self._store.extras.get(key) or (binding and self._store.names(binding)))
+        self._session.settle()
+        binding = self._session.parameters.find(key)
+        return bool(self._store.has_extras(key) or (binding and self._store.names(binding)))
 
     def __iter__(self) -> Iterator[Any]:
-        bound = (binding.parameter for binding in self._optimizer._parameters.bindings.values())
+        bound = (binding.parameter for binding in self._session.parameters.bindings.values())
         return iter([key for key in dict.fromkeys([*bound, *self._store.extras]) if key in self])
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
     def __repr__(self) -> str:
-        return repr({key: dict(self[key]) for key in self})
+        return repr({key: self[key] for key in self})
 
     def get(self, key: Any, default: Any = None) -> Any:
-        return self[key] if key in self else default
+        if key not in self:
+            return default
+        return self[key]
 
     def pop(self, key: Any, *default: Any) -> Any:
         if key not in self and default:
             return default[0]
-        entry = self._store.export({key: self._optimizer._parameters.find(key)})[key]
+        entry = self._store.export({key: self._session.parameters.find(key)})[key]
         del self[key]
         return entry
 
     def clear(self) -> None:
-        for key in self:
-            del self[key]
+        self._reset(list(self))
+
+    def replace(self, entries: Mapping[Any, Any]) -> None:
+        """``opt.state = entries``, which may be views of the state that they replace."""
+        copies = {
+            key: {name: _detached(value) for name, value in entry.items()}
+            for key, entry in entries.items()
+            if isinstance(key, torch.Tensor)
+        }
+        others = {key: entries[key] for key in entries if not isinstance(key, torch.Tensor)}
+        self._session.load(self._optimizer.param_groups, {key: {} for key in self} | copies)
+        extras = self._store.extras
+        for key in [key for key in extras if self._session.parameters.find(key) is None]:
+            del extras[key]
+        extras.update(others)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is a plain dict, as torch's would be, and not a second job."""
+        bindings = {key: self._session.parameters.find(key) for key in self}
+        return defaultdict, (dict, self._store.export(bindings))
+
+
+def _detached(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, torch.Tensor) else value
 
 
 class _Entry(MutableMapping[str, Any]):
@@ -79,12 +120,26 @@ class _Entry(MutableMapping[str, Any]):
 
     def __init__(self, optimizer: "Optimizer", parameter: torch.Tensor) -> None:
         self._optimizer = optimizer
-        self._store = optimizer._store
+        self._session = optimizer._session
+        self._store = self._session.store
         self._parameter = parameter
-        self._binding = optimizer._parameters.bindings[id(parameter)]
+        self._binding = self._session.parameters.bindings[id(parameter)]
+        self._deletions = self._store.deletions[id(parameter)]
+
+    def _check(self) -> None:
+        self._session.settle()
+        if self._deletions != self._store.deletions[id(self._parameter)]:
+            raise Error(
+                f"the state for parameter {self._binding.declared.name!r} was deleted, and this "
+                "view of it with it; to keep it, use opt.state.pop(p) instead of del"
+            )
+
+    def _load(self, entry: Mapping[str, Any], *, merge: bool) -> None:
+        self._check()
+        self._session.load(self._optimizer.param_groups, {self._parameter: entry}, merge=merge)
 
     def __getitem__(self, name: str) -> Any:
-        self._optimizer._settle()
+        self._check()
         if name not in self._store.names(self._binding):
             return self._store.extras.get(self._parameter, {})[name]
         self._store.snapshots.freeze()  # the caller may write to it
@@ -92,7 +147,7 @@ class _Entry(MutableMapping[str, Any]):
 
     def __setitem__(self, name: str, value: Any) -> None:
         if self._store.is_reserved(name):
-            self._optimizer._load_entries({self._parameter: {name: value}}, merge=True)
+            self._load({name: value}, merge=True)
         else:
             self._store.extras[self._parameter][name] = value
 
@@ -103,7 +158,7 @@ class _Entry(MutableMapping[str, Any]):
             del self._store.extras[self._parameter][name]
 
     def __iter__(self) -> Iterator[str]:
-        self._optimizer._settle()
+        self._check()
         extras = self._store.extras.get(self._parameter, ())
         return iter([*self._store.names(self._binding), *extras])
 
@@ -114,4 +169,9 @@ class _Entry(MutableMapping[str, Any]):
         return repr(dict(self))
 
     def clear(self) -> None:
-        self._optimizer._load_entries({self._parameter: {}})
+        self._load({}, merge=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is a plain dict, as torch's would be, and not a second job."""
+        self._check()
+        return dict, (self._store.export({self._parameter: self._binding})[self._parameter],)

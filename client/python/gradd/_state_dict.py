@@ -1,13 +1,16 @@
 """The format of ``state_dict()``: torch.optim's, with the job's progress under one more key."""
 
 import copy
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import Any
+
+import torch
 
 from ._errors import InvalidArgumentError
 from ._native import Progress
-from ._parameters import Group
+from ._rule import Group
+from ._session import Session
+from ._store import read_count
 
 KEY = "gradd"
 VERSION = 1
@@ -21,7 +24,12 @@ _PROGRESS = {
 }
 
 
-def pack(groups: list[Group], entries: Mapping[Any, Any], progress: Progress) -> dict[str, Any]:
+def save(session: Session, groups: list[Group]) -> dict[str, Any]:
+    keys = [parameter for group in groups for parameter in group["params"]]
+    extras = session.store.extras
+    others = {key: value for key, value in extras.items() if not isinstance(key, torch.Tensor)}
+    entries = session.store.export({key: session.parameters.find(key) for key in keys})
+    progress = session.job.progress
     numbers: dict[int, int] = {}
     packed, count = [], 0
     for group in groups:
@@ -30,54 +38,78 @@ def pack(groups: list[Group], entries: Mapping[Any, Any], progress: Progress) ->
             count += 1
         packed.append({**group, "params": [numbers[id(p)] for p in group["params"]]})
     return {
-        "state": {numbers.get(id(key), key): entry for key, entry in entries.items() if entry},
+        "state": {numbers[id(key)]: entry for key, entry in entries.items() if entry} | others,
         "param_groups": packed,
         KEY: {"version": VERSION} | {name: getattr(progress, name) for name in _PROGRESS},
     }
 
 
-@dataclass
-class Unpacked:
-    groups: list[Group]  # the saved settings with the optimizer's own parameters
-    entries: dict[Any, dict[str, Any]]  # for every parameter; empty if none was saved
-    others: dict[Any, Any]  # state that belongs to no parameter
+def load(
+    session: Session, groups: list[Group], saved: Mapping[str, Any], adopt: Callable[[Group], Group]
+) -> list[Group]:
+    """Load all of the state or none, and return the saved groups with the present parameters."""
+    _check_outline(saved, groups)
+    own_progress = _read_progress(saved[KEY]) if KEY in saved else None
+    entries, others, loaded = {}, dict(saved["state"]), []
+    for group, saved_group in zip(groups, copy.deepcopy(saved["param_groups"]), strict=True):
+        for key, parameter in zip(saved_group["params"], group["params"], strict=True):
+            entries[parameter] = saved["state"].get(key, {})
+            others.pop(key, None)
+        names = {"param_names": group["param_names"]} if "param_names" in group else {}
+        loaded.append(adopt(names | saved_group | {"params": group["params"]}))
+    progress = own_progress or _infer_progress(entries, session.job.progress.loss_scale)
+    session.load(groups, entries, saved_groups=loaded, progress=progress)
+    session.store.extras.update(others)
+    return loaded
 
 
-def unpack(saved: Mapping[str, Any], groups: list[Group]) -> Unpacked:
-    if not (isinstance(saved, Mapping) and {"state", "param_groups"} <= saved.keys()):
+def _check_outline(saved: Mapping[str, Any], groups: list[Group]) -> None:
+    try:
+        saved_sizes = [len(group["params"]) for group in saved["param_groups"]]
+        keys = [key for group in saved["param_groups"] for key in group["params"]]
+        valid = all(isinstance(saved["state"].get(key, {}), Mapping) for key in keys)
+    except (AttributeError, KeyError, IndexError, TypeError):
+        valid = False
+    if not valid:
         raise InvalidArgumentError(
             'this is not an optimizer\'s state_dict(): it needs "state" and "param_groups"'
         )
     sizes = [len(group["params"]) for group in groups]
-    saved_sizes = [len(group["params"]) for group in saved["param_groups"]]
     if sizes != saved_sizes:
         raise InvalidArgumentError(
             f"the saved parameter groups have the sizes {saved_sizes}, but this optimizer's have "
             f"{sizes}; build it as the saved one was built"
         )
-    result = Unpacked([], {}, dict(saved["state"]))
-    for group, saved_group in zip(groups, copy.deepcopy(saved["param_groups"]), strict=True):
-        for key, parameter in zip(saved_group["params"], group["params"], strict=True):
-            result.entries[parameter] = dict(saved["state"].get(key, {}))
-            result.others.pop(key, None)
-        names = {"param_names": group["param_names"]} if "param_names" in group else {}
-        result.groups.append(names | saved_group | {"params": group["params"]})
-    return result
 
 
-def unpack_progress(saved: Mapping[str, Any], loss_scale: float) -> Progress:
-    """The saved progress. torch.optim keeps none, so there it is the highest step count."""
-    own = saved.get(KEY)
-    if own is None:
-        entries = [entry for entry in saved["state"].values() if isinstance(entry, Mapping)]
-        steps = int(max((float(entry.get("step") or 0) for entry in entries), default=0))
-        return Progress(completed_steps=steps, completed_updates=steps, loss_scale=loss_scale)
-    if own.get("version") != VERSION:
+def _read_progress(own: object) -> Progress:
+    version = own.get("version") if isinstance(own, Mapping) else None
+    if not isinstance(own, Mapping) or version != VERSION:
         raise InvalidArgumentError(
-            f"the state was saved in format {own.get('version')!r}, and this gradd reads format "
-            f"{VERSION}; upgrade gradd"
+            f"the state was saved in format {version!r}, and this gradd reads format {VERSION}; "
+            "upgrade gradd"
         )
+    progress = Progress()
     for name, kind in _PROGRESS.items():
-        if not isinstance(own.get(name), kind) or own[name] < 0:
-            raise InvalidArgumentError(f"the saved {name} is {own.get(name)!r}; is it damaged?")
-    return Progress(**{name: own[name] for name in _PROGRESS})
+        value = own.get(name)
+        if isinstance(value, kind):
+            setattr(progress, name, value)
+        if getattr(progress, name) != value:  # ctypes wraps a count that is out of range
+            raise InvalidArgumentError(f"the saved {name} is {value!r}; is it damaged?")
+    return progress
+
+
+def _infer_progress(entries: Mapping[Any, Mapping[str, Any]], loss_scale: float) -> Progress:
+    """torch.optim keeps no progress, and torch.distributed.checkpoint drops it."""
+
+    def highest(name: str) -> int:
+        counts = (read_count(entry.get(name)) for entry in entries.values())
+        return max((count or 0 for count in counts), default=0)
+
+    updates, accumulated = highest("step"), highest("accumulated")
+    return Progress(
+        completed_steps=updates + accumulated,
+        completed_updates=updates,
+        loss_scale=loss_scale,
+        accumulated_steps=accumulated,
+    )

@@ -1,6 +1,6 @@
 """Reading and writing a job's state under torch.optim's names."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from ._binding import COUNTS, MASTERS, Binding
 from ._errors import InvalidArgumentError
 from ._parameters import Parameters
+from ._rule import Rule
 from ._snapshots import Snapshots
 
 _ACCUMULATION = ("accumulator", "accumulated")
@@ -19,15 +20,26 @@ def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a.dtype == b.dtype and b.is_cpu and torch.equal(a.view(bits), b.view(bits))
 
 
+def read_count(value: object) -> int | None:
+    """The count that a number or a tensor holds, if it is one."""
+    if isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_meta:
+        value = value.item()
+    if isinstance(value, int | float) and 0 <= value < 2**53 and value % 1 == 0:
+        return int(value)
+    return None
+
+
 class Store:
     """Reads and writes the state of one job's bindings."""
 
-    def __init__(self, slots: Mapping[str, str | None], lists_step: bool, start: float) -> None:
-        self._slots = slots
-        self._lists_step = lists_step
+    def __init__(self, rule: Rule, start: float) -> None:
+        self._slots = rule.slots
+        self._foreign_slots = rule.foreign_slots
+        self._lists_step = rule.lists_step
         self._start = start
         self.options: defaultdict[int, set[str]] = defaultdict(set)  # ever on, by group
-        self.list_all = False
+        self.list_all = rule.starts_listed
+        self.deletions: Counter[int] = Counter()  # by the id of the parameter
         self._assigned: set[Binding] = set()
         self.extras: defaultdict[Any, Any] = defaultdict(dict)
         self.snapshots = Snapshots()
@@ -46,18 +58,22 @@ class Store:
         names = []
         if self.list_all or binding in self._assigned or binding.buffer("step").view():
             names = ["step"] * self._lists_step + slots + has_master
-        elif not slots and binding.job.progress.completed_updates:
+        elif not self._lists_step and binding.job.progress.completed_updates:
             names = has_master
         accumulated = binding.find("accumulated")
         if accumulated and (self.list_all or accumulated.view()):
-            # torch.optim takes an entry that is not empty to be complete.
-            names = (names or ["step"] * self._lists_step + slots) + list(_ACCUMULATION)
+            if not names and self._lists_step:
+                names = ["step", *slots]  # torch.optim takes an entry that is not empty to be whole
+            names += _ACCUMULATION
         return names
+
+    def has_extras(self, key: object) -> bool:
+        return key in self.extras and (not isinstance(key, torch.Tensor) or bool(self.extras[key]))
 
     def holds_state(self, parameters: Parameters) -> bool:
         """Whether anything has been updated, loaded or assigned."""
         started = (binding.buffer("step").view() for binding in parameters.bindings.values())
-        return bool(self._assigned) or any(self.extras.values()) or any(started)
+        return bool(self._assigned) or any(map(self.has_extras, self.extras)) or any(started)
 
     def export(self, bindings: Mapping[Any, Binding | None]) -> dict[Any, dict[str, Any]]:
         """A snapshot of each key's entry."""
@@ -75,9 +91,9 @@ class Store:
         views = self.snapshots.take([buffer for _, _, buffer in arrays])
         for (entry, name, _), view in zip(arrays, views, strict=True):
             entry[name] = view
-        for key, entry in entries.items():
-            if key in self.extras:
-                entry.update(self.extras[key])
+        for key in entries.keys() & self.extras.keys():
+            extra = self.extras[key]
+            entries[key] = entries[key] | dict(extra) if isinstance(key, torch.Tensor) else extra
         return entries
 
     def options_needed(self, entry: Mapping[str, Any]) -> set[str]:
@@ -91,8 +107,7 @@ class Store:
             if value is None or not self.is_reserved(name):
                 continue
             if name in COUNTS:
-                count = value.item() if torch.is_tensor(value) and value.numel() == 1 else value
-                if not (isinstance(count, int | float) and 0 <= count < 2**53 and count % 1 == 0):
+                if read_count(value) is None:
                     raise InvalidArgumentError(f"{where} has {name} = {value!r}, not a count")
             elif not (
                 isinstance(value, torch.Tensor)
@@ -105,6 +120,10 @@ class Store:
                     f"{where} has {name} of {found}, not a dense, real tensor of shape "
                     f"{binding.declared.layout.shape}; is it from another model?"
                 )
+        if foreign := self._foreign_slots.intersection(entry):
+            raise InvalidArgumentError(
+                f"{where} has {min(foreign)}; is it from another kind of optimizer?"
+            )
         required = [name for name, option in self._slots.items() if option is None]
         required += ["step"] * self._lists_step
         missing = [name for name in required if entry.get(name) is None]

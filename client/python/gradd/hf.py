@@ -60,6 +60,12 @@ class Trainer(transformers.Trainer):
         _, settings = transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
         return _NAMESAKES[name], settings | self._options
 
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
+        # Trainer drops its optimizer to start afresh, as for each trial of a search.
+        if self.optimizer is None and self._prepared is not None and self._options["job"]:
+            self._prepared.close()
+        return super().create_optimizer(*args, **kwargs)
+
     def training_step(self, model: torch.nn.Module, *args: Any, **kwargs: Any) -> torch.Tensor:
         optimizer = getattr(self.optimizer, "optimizer", self.optimizer)  # inside Accelerate's
         if optimizer is not self._prepared:
@@ -72,16 +78,17 @@ class Trainer(transformers.Trainer):
                 f"gradd.hf.Trainer was given a {type(optimizer).__name__} that is not gradd's; "
                 "leave it out, or use transformers.Trainer"
             )
-        if optimizer._accumulates() or optimizer.last_step.loss_scale != 1:
+        if optimizer._session.parameters.accumulate or optimizer.last_step.loss_scale != 1:
             raise InvalidArgumentError(
                 "Trainer accumulates gradients and scales the loss itself; set "
                 "gradient_accumulation_steps and fp16 in TrainingArguments, not in config"
             )
         self._prepared = optimizer
-        # The daemon can clip for Trainer only if it sees every gradient, and has no norm of its own.
-        held = {id(p) for group in optimizer.param_groups for p in group["params"]}
+        # The daemon can clip for Trainer only if it sees the same gradients, and has no norm yet.
+        groups = optimizer.param_groups
+        held = {id(p) for group in groups for p in group["params"] if p.requires_grad}
         trained = {id(p) for p in model.parameters() if p.requires_grad}
-        self._clips = trained <= held and optimizer.max_grad_norm is None
+        self._clips = trained == held and optimizer.max_grad_norm is None
         optimizer.register_step_post_hook(self._report_norm)
 
     def _clip_grad_norm(self, model: torch.nn.Module) -> Any:
