@@ -43,7 +43,7 @@ bool isa_supported(enum isa isa) {
 }
 
 enum isa isa_best(enum isa cap) {
-    while (!isa_supported(cap))
+    while (cap > ISA_SCALAR && !isa_supported(cap))
         cap--;
     return cap;
 }

@@ -12,7 +12,7 @@ typedef vf rule_body(const struct coefficients *, vf weight, vf gradient, vf *sl
      : (dtype) == DTYPE_BF16 ? function(DTYPE_BF16, __VA_ARGS__)                                   \
                              : function(DTYPE_F16, __VA_ARGS__))
 
-#define FOR_EACH_SLOT(s) _Pragma("GCC unroll 4") for (unsigned s = 0; (s) < RULE_MAX_SLOTS; (s)++)
+#define FOR_EACH_SLOT _Pragma("GCC unroll 4") for (unsigned s = 0; s < RULE_MAX_SLOTS; s++)
 
 /* The whole step in one pass: unscale, clip, rule, cast. `u` is a copy, which no store can alias,
  * so it stays in registers. */
@@ -24,30 +24,30 @@ VEC_INLINE void update_loop(enum dtype gradient_dtype, enum dtype dtype, rule_bo
         const vf gradient = load_gradient(gradient_dtype, &u.gradient, i) * factor;
         vf weight = load_master(dtype, u.weights, u.master, i);
         vf slots[RULE_MAX_SLOTS];
-        FOR_EACH_SLOT(s) slots[s] = used >> s & 1 ? v_load(u.slots[s] + i) : v_set(0);
+        FOR_EACH_SLOT slots[s] = used >> s & 1 ? v_load(u.slots[s] + i) : v_set(0);
 
         weight = apply(&u.coefficients, weight, gradient, slots);
 
         _Static_assert(RULE_MAX_SLOTS == 3, "this test covers the weight and three slots");
         if (__builtin_expect(v_any_nan(weight, slots[0], slots[1], slots[2]), 0)) {
             weight = canonical(weight);
-            FOR_EACH_SLOT(s) slots[s] = canonical(slots[s]);
+            FOR_EACH_SLOT slots[s] = canonical(slots[s]);
         }
         store_master(dtype, u.weights, u.master, i, weight);
-        FOR_EACH_SLOT(s) {
+        FOR_EACH_SLOT {
             if (used >> s & 1)
                 v_store(u.slots[s] + i, slots[s]);
         }
     }
 }
 
-/* A core's vector units are nearly as busy as its memory, so the usual cases get loops of their
+/* A core's vector units are nearly as busy as its memory, so Adam's usual case gets a loop of its
  * own, in which the compiler knows the options and drops their tests. */
 VEC_INLINE void update_weights(enum dtype dtype, rule_body *apply, const struct update *update,
                                size_t begin, size_t end) {
     const struct update u = *update;
-    const bool usual = u.gradient.dtype == dtype && u.gradient.values && !u.gradient.accumulated;
-    if (VEC_WIDTH > 1 && usual && u.coefficients.slots == 3) // NOLINT(bugprone-branch-clone)
+    if (VEC_WIDTH > 1 && u.gradient.dtype == dtype && u.gradient.values &&
+        !u.gradient.accumulated && u.coefficients.slots == 3)
         update_loop(dtype, dtype, apply, u, begin, end);
     else
         WITH_DTYPE(u.gradient.dtype, update_loop, dtype, apply, u, begin, end);
