@@ -7,9 +7,10 @@
 
 enum {
     CACHE_LINE = 64,
-    /* Buffers that one loop walks together start this far apart within a page, or a power-of-two
-     * model would put them all in the same cache sets. */
-    STAGGER = 5 * CACHE_LINE,
+    /* Buffers that one loop walks together are shifted against each other by a few pages. A
+     * power of two apart, they evict each other from the caches, and the step is up to three times
+     * slower. The shift is whole pages so that no load looks like a recent store to another one. */
+    STAGGER = 9 * 4096,
     /* A tensor's records here, in the control file and in the runner, rounded up. */
     BOOKKEEPING = 1024,
 };
