@@ -120,9 +120,8 @@ void gradd_job_free(gradd_job *job);
 const char *gradd_job_name(const gradd_job *job);
 
 /* Sets a hyperparameter ("lr", "beta1", ...: gradd.proto lists them) of a group, from the next
- * declaration or step on, which is also when the daemon checks it. Groups are numbered from 0, and
- * start with torch.optim's defaults. A refused value can be set again, but a name cannot be taken
- * back: after one that the rule lacks, the job can only be read and closed. */
+ * declaration or step on, which is also when the daemon checks the value. Groups are numbered from
+ * 0, and start with torch.optim's defaults. */
 gradd_code gradd_job_set(gradd_job *job, uint32_t group, const char *name, double value,
                          gradd_error *error);
 

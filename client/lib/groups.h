@@ -7,7 +7,11 @@
 struct groups {
     Gradd__V1__Group **list;
     size_t count;
+    char **names; /* of the rule's hyperparameters */
+    size_t name_count;
 };
+
+gradd_code groups_init(struct groups *groups, char *const *names, size_t count, gradd_error *error);
 
 /* Makes sure that groups 0 to `group` exist. */
 gradd_code groups_reach(struct groups *groups, uint32_t group, gradd_error *error);

@@ -97,6 +97,17 @@ static gradd_code check_reserved(const uint64_t *words, size_t count, gradd_erro
     return GRADD_OK;
 }
 
+static gradd_code equip(gradd_job *job, const Gradd__V1__Opened *opened, bool stream,
+                        gradd_error *error) {
+    TRY(groups_init(&job->groups, opened->hypers, opened->n_hypers, error));
+    if (stream)
+        return GRADD_OK;
+    if (opened->ticket.len != TICKET_SIZE)
+        return FAIL(error, GRADD_ABORTED, "job \"%s\" ended as it was opened", job->name);
+    return client_fetch_files(job->session.client, opened->ticket.data, job->layout.fds,
+                              REGION_COUNT, error);
+}
+
 static gradd_code open_job(gradd_job *job, const gradd_job_options *options, gradd_error *error) {
     TRY(check_reserved(options->reserved, COUNT_OF(options->reserved), error));
     Gradd__V1__Open message = GRADD__V1__OPEN__INIT;
@@ -108,12 +119,7 @@ static gradd_code open_job(gradd_job *job, const gradd_job_options *options, gra
     const Gradd__V1__Opened *opened = job->response->opened;
     (void)snprintf(job->name, sizeof job->name, "%s", opened->name);
     take_progress(&job->progress, opened->progress);
-    if (options->stream)
-        return GRADD_OK;
-    if (opened->ticket.len != TICKET_SIZE)
-        return FAIL(error, GRADD_ABORTED, "job \"%s\" ended as it was opened", job->name);
-    const gradd_code code = client_fetch_files(job->session.client, opened->ticket.data,
-                                               job->layout.fds, REGION_COUNT, error);
+    const gradd_code code = equip(job, opened, options->stream, error);
     if (code != GRADD_OK && code != GRADD_INTERRUPTED)
         gradd_job_close(job, NULL); /* or a named job would stay, and keep its name taken */
     return code;

@@ -44,6 +44,10 @@ void respond_opened(struct call *call, const struct job *job) {
     Gradd__V1__Opened message = GRADD__V1__OPENED__INIT;
     message.name = (char *)job->name;
     message.progress = &progress;
+    char *hypers[RULE_MAX_HYPERS];
+    message.hypers = hypers;
+    for (const struct hyper_spec *spec = job->catalog.rule->hypers; spec->name; spec++)
+        hypers[message.n_hypers++] = (char *)spec->name;
     if (job->ticket_valid)
         message.ticket = (ProtobufCBinaryData){TICKET_SIZE, (uint8_t *)job->ticket};
     RESPOND(call, OPENED, opened, &message);

@@ -146,6 +146,8 @@ TEST(a_refused_call_leaves_the_job_usable) {
     memset(long_name, 'n', sizeof long_name - 1);
     assert_fails(gradd_job_declare(job, &(gradd_tensor){.name = long_name}, 1, &error),
                  GRADD_RESOURCE_EXHAUSTED, "send less");
+    assert_fails(gradd_job_set(job, 0, "learning_rate", 1, &error), GRADD_INVALID_ARGUMENT,
+                 "it has lr, ");
     assert_ok(gradd_job_set(job, 0, "lr", -1, &error));
     assert_fails(gradd_job_step(job, NULL, &error), GRADD_INVALID_ARGUMENT, "lr must be");
 
