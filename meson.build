@@ -30,6 +30,9 @@ if not get_option('kernels_only')
   subdir('daemon')
   subdir('client')
   subdir('examples')
+  if get_option('tests')
+    subdir('bench')
+  endif
 endif
 if get_option('tests')
   subdir('tests/c')
