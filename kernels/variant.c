@@ -14,29 +14,57 @@ typedef vf rule_body(const struct coefficients *, vf weight, vf gradient, vf *sl
 
 #define FOR_EACH_SLOT _Pragma("GCC unroll 4") for (unsigned s = 0; s < RULE_MAX_SLOTS; s++)
 
+/* A vector variant works on one cache line of floats at a time. */
+enum { RUN = VEC_WIDTH == 1 ? 1 : 16, RUN_VECTORS = RUN / VEC_WIDTH };
+#define FOR_EACH_VECTOR _Pragma("GCC unroll 4") for (size_t v = 0; v < RUN_VECTORS; v++)
+
+/* The square root and the division keep a core from looking far enough ahead by itself. */
+enum { UPDATE_AHEAD = 256 /* elements */, NORM_AHEAD_BYTES = 2048 };
+
+VEC_INLINE void prefetch(const void *array, size_t i, size_t element_size) {
+    if (VEC_WIDTH > 1 && array && element_size)
+        __builtin_prefetch((const char *)array + i * element_size);
+}
+
 /* The whole step in one pass: unscale, clip, rule, cast. `u` is a copy, which no store can alias,
  * so it stays in registers. */
 VEC_INLINE void update_loop(enum dtype gradient_dtype, enum dtype dtype, rule_body *apply,
                             const struct update u, size_t begin, size_t end) {
     const unsigned used = u.coefficients.slots;
     const vf factor = v_set(u.coefficients.maximize ? -u.factor : u.factor);
-    for (size_t i = begin; i < end; i += VEC_WIDTH) {
-        const vf gradient = load_gradient(gradient_dtype, &u.gradient, i) * factor;
-        vf weight = load_master(dtype, u.weights, u.master, i);
-        vf slots[RULE_MAX_SLOTS];
-        FOR_EACH_SLOT slots[s] = used >> s & 1 ? v_load(u.slots[s] + i) : v_set(0);
+    for (size_t run = begin; run < end; run += RUN) {
+        prefetch(u.gradient.values, run + UPDATE_AHEAD, dtype_size(gradient_dtype));
+        prefetch(u.weights, run + UPDATE_AHEAD, dtype_size(dtype));
+        prefetch(u.master, run + UPDATE_AHEAD, master_size(dtype));
+        FOR_EACH_SLOT prefetch(u.slots[s], run + UPDATE_AHEAD, used >> s & 1 ? sizeof(float) : 0);
 
-        weight = apply(&u.coefficients, weight, gradient, slots);
+        vf weights[RUN_VECTORS];
+        vf slots[RUN_VECTORS][RULE_MAX_SLOTS];
+        bool any_nan = false;
+        FOR_EACH_VECTOR {
+            const size_t i = run + v * VEC_WIDTH;
+            const vf gradient = load_gradient(gradient_dtype, &u.gradient, i) * factor;
+            const vf weight = load_master(dtype, u.weights, u.master, i);
+            FOR_EACH_SLOT slots[v][s] = used >> s & 1 ? v_load(u.slots[s] + i) : v_set(0);
 
-        _Static_assert(RULE_MAX_SLOTS == 3, "this test covers the weight and three slots");
-        if (__builtin_expect(v_any_nan(weight, slots[0], slots[1], slots[2]), 0)) {
-            weight = canonical(weight);
-            FOR_EACH_SLOT slots[s] = canonical(slots[s]);
+            weights[v] = apply(&u.coefficients, weight, gradient, slots[v]);
+
+            _Static_assert(RULE_MAX_SLOTS == 3, "this test covers the weight and three slots");
+            any_nan |= v_any_nan(weights[v], slots[v][0], slots[v][1], slots[v][2]);
         }
-        store_master(dtype, u.weights, u.master, i, weight);
-        FOR_EACH_SLOT {
-            if (used >> s & 1)
-                v_store(u.slots[s] + i, slots[s]);
+        if (__builtin_expect(any_nan, 0)) {
+            FOR_EACH_VECTOR {
+                weights[v] = canonical(weights[v]);
+                FOR_EACH_SLOT slots[v][s] = canonical(slots[v][s]);
+            }
+        }
+        FOR_EACH_VECTOR {
+            const size_t i = run + v * VEC_WIDTH;
+            store_master(dtype, u.weights, u.master, i, weights[v]);
+            FOR_EACH_SLOT {
+                if (used >> s & 1)
+                    v_store(u.slots[s] + i, slots[v][s]);
+            }
         }
     }
 }
@@ -76,6 +104,9 @@ VEC_INLINE void sum_squares_loop(enum dtype dtype, struct gradient gradient, flo
     for (size_t v = 0; v < VECTORS; v++)
         sums[v] = v_load(lanes + v * VEC_WIDTH);
     for (size_t i = begin; i < end; i += SUM_LANES) {
+        for (size_t line = 0; line < SUM_LANES; line += 64 / dtype_size(dtype))
+            prefetch(gradient.values, i + line + NORM_AHEAD_BYTES / dtype_size(dtype),
+                     dtype_size(dtype));
 #pragma GCC unroll 16
         for (size_t v = 0; v < VECTORS; v++) {
             if (VEC_WIDTH == 1 && i + v >= end)
@@ -95,4 +126,4 @@ static void sum_squares(const struct gradient *gradient, float *lanes, size_t be
 #define ROW(name, body) update_##name,
 static void (*const updates[])(const struct update *, size_t, size_t) = {FOR_EACH_RULE(ROW)};
 
-const struct variant VARIANT = {VEC_WIDTH, updates, accumulate, sum_squares};
+const struct variant VARIANT = {RUN, updates, accumulate, sum_squares};
