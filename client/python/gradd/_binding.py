@@ -68,9 +68,7 @@ class Binding:
         self.written_last_time = False
         self.copied = False
         if parameter.requires_grad and parameter.is_leaf:
-            hook = parameter.register_post_accumulate_grad_hook(  # type: ignore[no-untyped-call]
-                _on_gradient(weakref.ref(self))
-            )
+            hook = parameter.register_post_accumulate_grad_hook(_on_gradient(weakref.ref(self)))
             weakref.finalize(self, hook.remove).atexit = False
 
     def find(self, name: str) -> Buffer | None:

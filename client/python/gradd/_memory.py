@@ -134,7 +134,7 @@ class Loan:
         if storage is None or storage.data_ptr() != self.buffer.address or not self.buffer.size:
             return
         if _swap is not None:
-            _swap(storage, storage.clone())  # type: ignore[no-untyped-call]
+            _swap(storage, storage.clone())
         else:
             storage.share_memory_()  # the only other move in place
         # A NumPy view keeps the storage alive, but still points here.

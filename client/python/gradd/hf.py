@@ -93,7 +93,7 @@ class Trainer(transformers.Trainer):
 
     def _clip_grad_norm(self, model: torch.nn.Module) -> Any:
         if not self._clips or self._prepared is None:
-            return super()._clip_grad_norm(model)  # type: ignore[no-untyped-call]
+            return super()._clip_grad_norm(model)
         self._prepared.max_grad_norm = self.args.max_grad_norm
         return self._norm  # Trainer logs it after the step, which fills it in
 
