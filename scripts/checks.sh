@@ -4,7 +4,7 @@
 : "${root:?}" "${builds:?}"
 
 c_sources() {
-    find bench client common daemon examples kernels tests -name '*.[ch]' | sort
+    find bench client common daemon examples gpu kernels tests -name '*.[ch]' | sort
 }
 
 run_formatters() {

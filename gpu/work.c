@@ -1,0 +1,118 @@
+/* Streams, events, copies and kernels. */
+#include <stdio.h>
+#include <string.h>
+
+#include "gpu/context.h"
+
+gpu_stream gpu_stream_create(struct gpu *gpu) {
+    CUstream stream;
+    return CALL(gpu, cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING) ? stream : NULL;
+}
+
+void gpu_stream_destroy(struct gpu *gpu, gpu_stream stream) {
+    (void)gpu;
+    if (stream)
+        driver.cuStreamDestroy(stream);
+}
+
+/* Even after a failure, because what was queued before it may still be running. */
+void gpu_stream_finish(struct gpu *gpu, gpu_stream stream) {
+    gpu_note(gpu, driver.cuStreamSynchronize(stream), "cuStreamSynchronize");
+}
+
+void gpu_stream_wait(struct gpu *gpu, gpu_stream stream, gpu_event event) {
+    (void)CALL(gpu, cuStreamWaitEvent, stream, event, CU_EVENT_WAIT_DEFAULT);
+}
+
+gpu_event gpu_event_create(struct gpu *gpu, bool timed) {
+    CUevent event;
+    const unsigned flags = timed ? CU_EVENT_DEFAULT : CU_EVENT_DISABLE_TIMING;
+    return CALL(gpu, cuEventCreate, &event, flags) ? event : NULL;
+}
+
+void gpu_event_destroy(struct gpu *gpu, gpu_event event) {
+    (void)gpu;
+    if (event)
+        driver.cuEventDestroy(event);
+}
+
+void gpu_event_record(struct gpu *gpu, gpu_event event, gpu_stream stream) {
+    (void)CALL(gpu, cuEventRecord, event, stream);
+}
+
+bool gpu_event_done(struct gpu *gpu, gpu_event event) {
+    if (gpu->failure.code != GRADD_OK)
+        return false;
+    const CUresult result = driver.cuEventQuery(event);
+    return result != CUDA_ERROR_NOT_READY && gpu_note(gpu, result, "cuEventQuery");
+}
+
+double gpu_seconds_between(struct gpu *gpu, gpu_event start, gpu_event end) {
+    float milliseconds;
+    return CALL(gpu, cuEventElapsedTime, &milliseconds, start, end) ? milliseconds * 1e-3 : 0;
+}
+
+void gpu_upload(struct gpu *gpu, gpu_stream stream, void *device, const void *host, uint64_t size) {
+    (void)(size && CALL(gpu, cuMemcpyHtoDAsync, device_address(device), host, size, stream));
+}
+
+void gpu_download(struct gpu *gpu, gpu_stream stream, void *host, const void *device,
+                  uint64_t size) {
+    (void)(size && CALL(gpu, cuMemcpyDtoHAsync, host, device_address(device), size, stream));
+}
+
+void gpu_copy(struct gpu *gpu, gpu_stream stream, void *to, const void *from, uint64_t size) {
+    (void)(size &&
+           CALL(gpu, cuMemcpyDtoDAsync, device_address(to), device_address(from), size, stream));
+}
+
+void gpu_fill(struct gpu *gpu, gpu_stream stream, void *device, float value, uint64_t size) {
+    unsigned bits;
+    memcpy(&bits, &value, sizeof bits);
+    (void)(size && CALL(gpu, cuMemsetD32Async, device_address(device), bits, size / 4, stream));
+}
+
+static CUfunction find_kernel(struct gpu *gpu, const char *name) {
+    size_t i = 0; /* the last entry is overwritten when all are taken */
+    while (i + 1 < MAX_KERNELS && gpu->kernels[i].function &&
+           strcmp(gpu->kernels[i].name, name) != 0)
+        i++;
+    if (strcmp(gpu->kernels[i].name, name) != 0 &&
+        CALL(gpu, cuModuleGetFunction, &gpu->kernels[i].function, gpu->module, name))
+        (void)snprintf(gpu->kernels[i].name, sizeof gpu->kernels[i].name, "%s", name);
+    return gpu->kernels[i].function;
+}
+
+/* No GPU holds enough elements for a grid of 2^31 blocks, which is the driver's limit. */
+static void launch(struct gpu *gpu, gpu_stream stream, const char *name, uint64_t blocks,
+                   void *argument) {
+    if (!blocks)
+        return;
+    CUfunction function = find_kernel(gpu, name);
+    (void)CALL(gpu, cuLaunchKernel, function, (unsigned)blocks, 1, 1, CUDA_BLOCK_THREADS, 1, 1, 0,
+               stream, &argument, NULL);
+}
+
+void gpu_update(struct gpu *gpu, gpu_stream stream, const struct rule *rule,
+                struct cuda_pass pass) {
+    char name[sizeof gpu->kernels->name];
+    (void)snprintf(name, sizeof name, "gradd_update_%s", rule->name);
+    launch(gpu, stream, name, cuda_update_blocks(pass.chunk_count), &pass);
+}
+
+void gpu_accumulate(struct gpu *gpu, gpu_stream stream, struct cuda_pass pass) {
+    launch(gpu, stream, "gradd_accumulate", cuda_accumulate_blocks(pass.chunk_count), &pass);
+}
+
+void gpu_sum_squares(struct gpu *gpu, gpu_stream stream, struct cuda_pass pass) {
+    launch(gpu, stream, "gradd_sum_squares", cuda_sum_squares_blocks(pass.chunk_count), &pass);
+}
+
+void gpu_fingerprint(struct gpu *gpu, gpu_stream stream, struct cuda_ranges ranges,
+                     uint64_t blocks) {
+    launch(gpu, stream, "gradd_fingerprint", blocks, &ranges);
+}
+
+void gpu_stage(struct gpu *gpu, gpu_stream stream, struct cuda_staging staging) {
+    launch(gpu, stream, "gradd_stage", cuda_range_blocks(staging.from.size), &staging);
+}

@@ -1,0 +1,59 @@
+/* What the host and the CUDA kernels agree on: each kernel's name, its one argument and its grid.
+ * Every pointer here is a device address. This header is both C and CUDA C++. */
+#pragma once
+
+#include "kernels/kernels.h"
+
+enum { CUDA_BLOCK_THREADS = 256 };
+
+/* A run of one tensor's elements that starts on a chunk. Its buffers are 16-byte aligned. */
+struct cuda_piece {
+    struct update update; /* its `factor` is not read */
+    float *sum;           /* where accumulation stores the gradient; null to leave the piece out */
+    uint64_t first_chunk; /* the chunks of all pieces before it */
+    uint64_t count;       /* elements, at least 1 */
+};
+
+/* The argument of gradd_update_RULE, gradd_accumulate and gradd_sum_squares, which give the bits of
+ * kernel_update(), kernel_accumulate() and kernel_sum_squares(). */
+struct cuda_pass {
+    const struct cuda_piece *pieces;
+    uint64_t piece_count, chunk_count;
+    double *chunk_sums; /* gradd_sum_squares stores one per chunk */
+    float factor;       /* of the update */
+};
+
+static inline uint64_t cuda_update_blocks(uint64_t chunks) { return chunks; }
+static inline uint64_t cuda_accumulate_blocks(uint64_t chunks) { return chunks; }
+static inline uint64_t cuda_sum_squares_blocks(uint64_t chunks) { return chunks; }
+
+/* A fingerprint is a 64-bit hash of a run of bytes and their positions in it, which shows whether
+ * the run has changed. The run is whole 16-bit words, and its address does not matter. */
+struct cuda_range {
+    const void *data;
+    uint64_t size;        /* in bytes, at least 2 */
+    uint64_t first_block; /* cuda_range_blocks() of all ranges before it */
+    uint64_t *print;      /* zero it first */
+};
+
+/* The argument of gradd_fingerprint. */
+struct cuda_ranges {
+    const struct cuda_range *ranges;
+    uint64_t count;
+};
+
+/* The argument of gradd_stage, which copies `from.data` to `to` and fingerprints what it stores.
+ * With `add`, it stores the sum of both instead, rounded as PyTorch's `+=` rounds it: to the
+ * nearest value of `dtype`, with ties to even. */
+struct cuda_staging {
+    struct cuda_range from; /* aligned to its elements; `first_block` is 0 */
+    void *to;               /* 16-byte aligned */
+    enum dtype dtype;
+    bool add;
+};
+
+enum { CUDA_RANGE_BLOCK_BYTES = 1 << 16 };
+
+static inline uint64_t cuda_range_blocks(uint64_t size) {
+    return (size + CUDA_RANGE_BLOCK_BYTES - 1) / CUDA_RANGE_BLOCK_BYTES;
+}
