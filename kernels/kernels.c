@@ -1,10 +1,9 @@
 /* Chooses a variant, and lets the scalar one finish each tail: it yields the same bits. */
 #include "kernels/kernels.h"
 
-#include <math.h>
 #include <string.h>
 
-#include "kernels/elements.h"
+#include "kernels/lanes.h"
 #include "kernels/variant.h"
 
 static const char *const names[ISA_COUNT] = {"scalar", "neon", "avx2", "avx512"};
@@ -63,25 +62,11 @@ void kernel_accumulate(enum isa isa, const struct gradient *gradient, float *sum
     variant_scalar.accumulate(gradient, sum, body, count);
 }
 
-/* Squares overflow fp32 long before their elements do, but never overflow a double. */
-static double sum_squares_wide(const struct gradient *gradient, size_t count) {
-    double sum = 0;
-    for (size_t i = 0; i < count; i++) {
-        const double value = load_gradient(gradient->dtype, gradient, i);
-        sum += value * value;
-    }
-    return isnan(sum) ? NAN : sum;
-}
-
 double kernel_sum_squares(enum isa isa, const struct gradient *gradient, size_t count) {
     float lanes[SUM_LANES] = {0};
     const size_t body = count - count % SUM_LANES;
     variants[isa]->sum_squares(gradient, lanes, 0, body);
     if (body < count)
         variant_scalar.sum_squares(gradient, lanes, body, count);
-#pragma GCC unroll 6
-    for (size_t half = SUM_LANES / 2; half > 0; half /= 2)
-        for (size_t i = 0; i < half; i++)
-            lanes[i] += lanes[i + half];
-    return isfinite(lanes[0]) ? lanes[0] : sum_squares_wide(gradient, count);
+    return total_of_lanes(lanes, gradient, count);
 }

@@ -10,6 +10,8 @@
 
 /* The unit of summation: a norm is the sum, in order, of its chunks' sums. */
 enum { CHUNK_ELEMENTS = 4096 };
+/* Element i of a chunk is summed into lane i % SUM_LANES, whatever the vector width. */
+enum { SUM_LANES = 64 };
 
 enum isa { ISA_SCALAR, ISA_NEON, ISA_AVX2, ISA_AVX512, ISA_COUNT };
 

@@ -3,9 +3,6 @@
 
 #include "kernels/kernels.h"
 
-/* Element i of a chunk is summed into lane i % SUM_LANES, whatever the vector width. */
-enum { SUM_LANES = 64 };
-
 /* Each function covers elements [begin, end), a multiple of `width` (of SUM_LANES for the vector
  * variants' `sum_squares`). The scalar variant finishes what is left. */
 struct variant {

@@ -15,6 +15,7 @@ VEC_INLINE vf adagrad_apply(const struct coefficients *coefficients, vf weight, 
     return v_fma(v_set(c[ADAGRAD_C_STEP]), gradient / scale, weight);
 }
 
+#ifndef __cplusplus
 static inline void adagrad_prepare(const double *hyper, uint64_t step, struct coefficients *out) {
     out->maximize = hyper[ADAGRAD_MAXIMIZE] != 0;
     out->value[ADAGRAD_C_L2] = (float)hyper[ADAGRAD_DECAY];
@@ -41,3 +42,4 @@ RULE_DEFINITION adagrad_rule = {
     .prepare = adagrad_prepare,
     .initial_state = adagrad_start,
 };
+#endif

@@ -42,6 +42,7 @@ VEC_INLINE vf adam_apply(const struct coefficients *coefficients, vf weight, vf 
     return v_fma(v_set(c[ADAM_C_STEP]), slots[0] / scale, weight * v_set(c[ADAM_C_SHRINK]));
 }
 
+#ifndef __cplusplus
 /* By squaring, because pow() may round differently from one C library to the next. */
 static inline double adam_power(double base, uint64_t exponent) {
     double result = 1;
@@ -100,3 +101,4 @@ RULE_DEFINITION adamw_rule = {
     .slots_needed = adam_slots,
     .prepare = adamw_prepare,
 };
+#endif

@@ -18,6 +18,7 @@ VEC_INLINE vf lion_apply(const struct coefficients *coefficients, vf weight, vf 
     return v_fma(v_set(c[LION_C_STEP]), sign, weight * v_set(c[LION_C_SHRINK]));
 }
 
+#ifndef __cplusplus
 static inline void lion_prepare(const double *hyper, uint64_t step, struct coefficients *out) {
     (void)step;
     out->maximize = hyper[LION_MAXIMIZE] != 0;
@@ -43,3 +44,4 @@ RULE_DEFINITION lion_rule = {
     .slots_needed = first_slot_only,
     .prepare = lion_prepare,
 };
+#endif

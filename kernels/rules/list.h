@@ -4,7 +4,8 @@
  *
  *     vf body_apply(const struct coefficients *, vf weight, vf gradient, vf *slots)
  *
- * which returns the new master weight and changes `slots` in place. */
+ * which returns the new master weight and changes `slots` in place. CUDA compiles the body as C++,
+ * from which the rest of the header is hidden. */
 #pragma once
 
 #include "kernels/rules/adagrad.h"

@@ -22,6 +22,7 @@ VEC_INLINE vf sgd_apply(const struct coefficients *coefficients, vf weight, vf g
     return v_fma(v_set(c[SGD_C_STEP]), gradient, weight);
 }
 
+#ifndef __cplusplus
 static inline void sgd_prepare(const double *hyper, uint64_t step, struct coefficients *out) {
     out->maximize = hyper[SGD_MAXIMIZE] != 0;
     out->value[SGD_C_L2] = (float)hyper[SGD_DECAY];
@@ -55,3 +56,4 @@ RULE_DEFINITION sgd_rule = {
     .prepare = sgd_prepare,
     .conflict = sgd_conflict,
 };
+#endif

@@ -9,45 +9,51 @@
 #include <stdint.h>
 #include <string.h>
 
+/* cuda.h borrows these words. */
+#ifndef VEC_WORD
+#define VEC_WORD static inline
+#endif
+
 enum { VEC_WIDTH = 1 };
 typedef float vf;
 typedef uint32_t vi;
 typedef bool vm;
 
-static inline vf v_set(float x) { return x; }
-static inline vf v_load(const float *p) { return *p; }
-static inline void v_store(float *p, vf x) { *p = x; }
-static inline vf v_fma(vf a, vf b, vf c) { return fmaf(a, b, c); }
-static inline vf v_sqrt(vf x) { return sqrtf(x); }
-static inline vm v_greater(vf a, vf b) { return a > b; }
-static inline vm v_equal(vf a, vf b) { return a == b; }
-static inline vf v_select(vm mask, vf yes, vf no) { return mask ? yes : no; }
+VEC_WORD vf v_set(float x) { return x; }
+VEC_WORD vf v_load(const float *p) { return *p; }
+VEC_WORD void v_store(float *p, vf x) { *p = x; }
+VEC_WORD vf v_fma(vf a, vf b, vf c) { return fmaf(a, b, c); }
+VEC_WORD vf v_sqrt(vf x) { return sqrtf(x); }
+VEC_WORD vm v_greater(vf a, vf b) { return a > b; }
+VEC_WORD vm v_equal(vf a, vf b) { return a == b; }
+VEC_WORD vf v_select(vm mask, vf yes, vf no) { return mask ? yes : no; }
 
-static inline bool v_any_nan(vf a, vf b, vf c, vf d) {
-    return isunordered(a, b) || isunordered(c, d);
+VEC_WORD bool v_any_nan(vf a, vf b, vf c, vf d) {
+    return isnan(a) || isnan(b) || isnan(c) || isnan(d);
 }
 
-static inline vi v_bits(vf x) {
+VEC_WORD vi v_bits(vf x) {
     vi bits;
     memcpy(&bits, &x, sizeof bits);
     return bits;
 }
 
-static inline vf v_from_bits(vi bits) {
+VEC_WORD vf v_from_bits(vi bits) {
     vf x;
     memcpy(&x, &bits, sizeof x);
     return x;
 }
 
-static inline vi vi_set(uint32_t x) { return x; }
-static inline vi vi_add(vi a, vi b) { return a + b; }
+VEC_WORD vi vi_set(uint32_t x) { return x; }
+VEC_WORD vi vi_add(vi a, vi b) { return a + b; }
 /* 16-bit values, to and from the high or the (sign-extended) low half of each lane. */
-static inline vi vi_load_high(const uint16_t *p) { return (vi)*p << 16; }
-static inline vi vi_load_low(const uint16_t *p) { return (vi)(int32_t)(int16_t)*p; }
-static inline void vi_store_high(uint16_t *p, vi x) { *p = (uint16_t)(x >> 16); }
-static inline void vi_store_low(uint16_t *p, vi x) { *p = (uint16_t)x; }
+VEC_WORD vi vi_load_high(const uint16_t *p) { return (vi)*p << 16; }
+VEC_WORD vi vi_load_low(const uint16_t *p) { return (vi)(int32_t)(int16_t)*p; }
+VEC_WORD void vi_store_high(uint16_t *p, vi x) { *p = (uint16_t)(x >> 16); }
+VEC_WORD void vi_store_low(uint16_t *p, vi x) { *p = (uint16_t)x; }
 
-static inline vf v_load_f16(const uint16_t *p) {
+#ifndef VEC_HARDWARE_F16
+VEC_WORD vf v_load_f16(const uint16_t *p) {
     const vi sign = (vi)(*p & 0x8000U) << 16;
     const vi rest = *p & 0x7fffU;
     if (rest >= 0x7c00U)
@@ -58,7 +64,7 @@ static inline vf v_load_f16(const uint16_t *p) {
 }
 
 /* Rounds to nearest, ties to even. */
-static inline void v_store_f16(uint16_t *p, vf x) {
+VEC_WORD void v_store_f16(uint16_t *p, vf x) {
     const vi rest = v_bits(x) & 0x7fffffffU;
     vi half;
     if (rest > 0x7f800000U)
@@ -71,9 +77,10 @@ static inline void v_store_f16(uint16_t *p, vf x) {
         half = (rest - (112U << 23) + 0xfffU + (rest >> 13 & 1)) >> 13;
     *p = (uint16_t)(half | (v_bits(x) >> 16 & 0x8000U));
 }
+#endif
 
 /* The nearest fp16 value. */
-static inline vf v_round_f16(vf x) {
+VEC_WORD vf v_round_f16(vf x) {
     uint16_t half;
     v_store_f16(&half, x);
     return v_load_f16(&half);
