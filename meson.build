@@ -27,6 +27,7 @@ if not get_option('kernels_only')
 
   subdir('proto')
   subdir('common')
+  subdir('kernels/cuda')
   subdir('gpu')
   subdir('daemon')
   subdir('client')

@@ -7,9 +7,29 @@ c_sources() {
     find bench client common daemon examples gpu kernels tests -name '*.[ch]' | sort
 }
 
+formatted_sources() {
+    c_sources
+    find kernels tests -name '*.cu' -o -name '*.cuh' -o -name '*.cc' -o -name '*.hh' | sort
+}
+
+# The flag by which the build finds the CUDA toolkit's headers; nothing if it has none.
+cuda_flag() {
+    sed -n '/gpu\/driver\.c"/s/.* \(-isystem[^ ]*\) .*/\1/p' "$builds/release/compile_commands.json"
+}
+
+# Without the toolkit, whatever includes its headers cannot be compiled.
+compilable_sources() {
+    if [[ -n $(cuda_flag) ]]; then
+        c_sources
+    else
+        c_sources | grep -Ev '^(gpu|tests/gpu|tests/sim)/'
+        printf '%s\n' gpu/absent.c gpu/gpu.h
+    fi
+}
+
 run_formatters() {
     cd "$root" || return
-    c_sources | xargs clang-format -i
+    formatted_sources | xargs clang-format -i
     ruff check --quiet --fix-only .
     ruff format --quiet .
 }
@@ -17,21 +37,23 @@ run_formatters() {
 run_linters() {
     cd "$root" || return
     echo "dev: clang-format, shellcheck, ruff, mypy, clang-tidy" >&2
-    c_sources | xargs clang-format --dry-run --Werror
+    formatted_sources | xargs clang-format --dry-run --Werror
     shellcheck --external-sources dev .ci/run scripts/*.sh
     ruff check --quiet .
     ruff format --quiet --check .
     mypy --no-error-summary
-    c_sources | grep '\.c$' |
+    compilable_sources | grep '\.c$' |
         quietly xargs -P "$(nproc)" -n 4 clang-tidy --quiet -p "$builds/release"
     check_headers
 }
 
 # Each header must compile alone. Those of one instruction set are covered by their variant.
 check_headers() {
-    c_sources | grep '\.h$' | grep -v '^kernels/vec/' |
+    local cuda
+    cuda=$(cuda_flag)
+    compilable_sources | grep '\.h$' | grep -v '^kernels/vec/' |
         xargs -P "$(nproc)" -n 8 cc -fsyntax-only -w -Werror=implicit-function-declaration \
-            -D_GNU_SOURCE -I. -Iclient/include -I"$builds/release"
+            -D_GNU_SOURCE -I. -Iclient/include -I"$builds/release" ${cuda:+"$cuda"}
 }
 
 build_for_tests() {

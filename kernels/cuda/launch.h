@@ -23,9 +23,14 @@ struct cuda_pass {
     float factor;       /* of the update */
 };
 
+/* A chunk's lanes keep only a few threads busy, so a block of gradd_sum_squares takes many. */
+enum { CUDA_NORM_BLOCK_CHUNKS = 32 };
+
 static inline uint64_t cuda_update_blocks(uint64_t chunks) { return chunks; }
 static inline uint64_t cuda_accumulate_blocks(uint64_t chunks) { return chunks; }
-static inline uint64_t cuda_sum_squares_blocks(uint64_t chunks) { return chunks; }
+static inline uint64_t cuda_sum_squares_blocks(uint64_t chunks) {
+    return (chunks + CUDA_NORM_BLOCK_CHUNKS - 1) / CUDA_NORM_BLOCK_CHUNKS;
+}
 
 /* A fingerprint is a 64-bit hash of a run of bytes and their positions in it, which shows whether
  * the run has changed. The run is whole 16-bit words, and its address does not matter. */
@@ -52,7 +57,7 @@ struct cuda_staging {
     bool add;
 };
 
-enum { CUDA_RANGE_BLOCK_BYTES = 1 << 16 };
+enum { CUDA_RANGE_BLOCK_BYTES = 1 << 15 };
 
 static inline uint64_t cuda_range_blocks(uint64_t size) {
     return (size + CUDA_RANGE_BLOCK_BYTES - 1) / CUDA_RANGE_BLOCK_BYTES;

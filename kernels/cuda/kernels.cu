@@ -1,0 +1,25 @@
+/* The kernels that launch.h describes.
+ *
+ * They give the CPU's bits only without contraction, flushing to zero, or approximate division and
+ * square roots: see meson.build. */
+#define VEC_TARGET "kernels/vec/cuda.h"
+
+#include "kernels/cuda/accumulate.cuh"
+#include "kernels/cuda/fingerprint.cuh"
+#include "kernels/cuda/norm.cuh"
+#include "kernels/cuda/stage.cuh"
+#include "kernels/cuda/update.cuh"
+#include "kernels/rules/list.h"
+
+/* Memory stays busy only while each multiprocessor has some 32 KiB of loads in flight, so the
+ * compiler must leave registers for `blocks` blocks on each. */
+#define KERNEL(blocks) extern "C" __global__ void __launch_bounds__(CUDA_BLOCK_THREADS, blocks)
+
+#define DEFINE_UPDATE(name, body)                                                                  \
+    KERNEL(3) gradd_update_##name(const cuda_pass pass) { update_chunk<body##_apply>(pass); }
+FOR_EACH_RULE(DEFINE_UPDATE)
+
+KERNEL(6) gradd_accumulate(const cuda_pass pass) { accumulate_chunk(pass); }
+KERNEL(4) gradd_sum_squares(const cuda_pass pass) { sum_squares_of_chunks(pass); }
+KERNEL(4) gradd_fingerprint(const cuda_ranges ranges) { fingerprint_block(ranges); }
+KERNEL(3) gradd_stage(const cuda_staging staging) { stage_block(staging); }
