@@ -38,4 +38,8 @@ if not get_option('kernels_only')
 endif
 if get_option('tests')
   subdir('tests/c')
+  if not get_option('kernels_only') and have_cuda
+    subdir('tests/sim')
+    subdir('tests/gpu')
+  endif
 endif

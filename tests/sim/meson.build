@@ -1,0 +1,70 @@
+add_languages('cpp', native: false)
+
+# Plain Python loads the library too, so it has no sanitizer's runtime, whatever the build's is.
+sim_options = ['b_sanitize=none', 'optimization=2', 'cpp_std=c++17']
+
+# These make the compiler call access.c at each load and store.
+sim_checks = ['-fsanitize=kernel-address,alignment', '-fsanitize-recover=kernel-address,alignment']
+foreach setting : ['asan-instrumentation-with-call-threshold=0', 'asan-stack=0', 'asan-globals=0']
+  if meson.get_compiler('cpp').get_id() == 'clang'
+    sim_checks += ['-mllvm', '-' + setting]
+  else
+    sim_checks += '--param=' + setting
+  endif
+endforeach
+
+sim = shared_library(
+  'cuda',
+  'access.c',
+  'addresses.c',
+  'allocations.c',
+  'call.c',
+  'contexts.c',
+  'controls.c',
+  'copies.c',
+  'devices.c',
+  'errors.c',
+  'fiber.c',
+  'grid.c',
+  'modules.c',
+  'pins.c',
+  'queue.c',
+  'shim.cc',
+  'streams.c',
+  soversion: '1',
+  # fiber.c's switch cannot keep a shadow stack, so the library must not claim to.
+  c_args: cc.get_supported_arguments('-fcf-protection=none'),
+  cpp_args: kernel_args + sim_checks + [
+    '-fno-exceptions',
+    '-fno-strict-aliasing',
+    '-fno-stack-protector',
+    '-U_FORTIFY_SOURCE',
+  ],
+  # Lazy binding would run the loader on a kernel's small stack.
+  link_args: ['-Wl,-z,now', '-Wl,--no-undefined'],
+  include_directories: root,
+  dependencies: [cuda_headers, libm, dependency('threads')],
+  gnu_symbol_visibility: 'hidden',
+  override_options: sim_options,
+)
+
+# For test(on_sim, args: [sim_directory, PROGRAM], depends: sim).
+on_sim = find_program('run.sh')
+sim_directory = meson.current_build_dir()
+
+test(
+  'strict',
+  on_sim,
+  args: [
+    sim_directory,
+    executable(
+      'test_strict',
+      'test_strict.c',
+      link_with: sim,
+      include_directories: root,
+      dependencies: [cuda_headers, cmocka, dependency('threads')],
+    ),
+  ],
+  suite: 'gpu',
+  timeout: 120,
+)
