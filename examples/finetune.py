@@ -94,6 +94,8 @@ def read_text(path: Path | None) -> str:
 
 def load(name: str) -> tuple[Any, Any]:
     transformers.logging.set_verbosity_error()
+    if name.startswith((".", "/")) and not Path(name).is_dir():
+        fail(f"there is no folder {name!r}; give --model a model's folder, or its name")
     try:
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         return model, transformers.AutoTokenizer.from_pretrained(name)
@@ -123,7 +125,8 @@ def train(ours: Run, theirs: Run, windows: torch.Tensor, steps: int, batch_size:
     print(f"{'step':31}{'gradd':>8} {'torch':>8}  {'gradd':>9}  {'torch':>9}")
     for step in range(steps):
         batch = windows[torch.arange(step * batch_size, (step + 1) * batch_size) % len(windows)]
-        losses = ours.train(batch, step), theirs.train(batch, step)
+        order = 1 if step % 2 else -1  # whichever goes first finds the allocator colder
+        losses = [run.train(batch, step) for run in (ours, theirs)[::order]][::order]
         bar = "#" * (20 * (step + 1) // steps)
         print(
             f"{f'{step + 1}/{steps}':>7} [{bar:.<20}] {losses[0]:8.4f} {losses[1]:8.4f}"
