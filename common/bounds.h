@@ -13,7 +13,10 @@ enum {
     MAX_TENSORS = 1 << 17,
     MAX_GROUPS = 1 << 13,
     MAX_EXTENTS = 1 << 12, /* declarations that add tensors; each costs three mappings */
+    MAX_SEGMENTS = 1 << 16,
     MAX_THREADS = 1024,
+    MAX_STREAMS = 16,
+    MAX_GPUS = 64,
     MAX_CALLS_PER_CONNECTION = 128,
 };
 

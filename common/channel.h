@@ -6,7 +6,13 @@
 
 /* How gradd starts a runner: its own executable under this name, with these fds. */
 #define RUNNER_NAME "gradd-runner"
-enum { RUNNER_CHANNEL_FD = 3, RUNNER_CONTROL_FD, RUNNER_REGION_FD };
+enum {
+    RUNNER_CHANNEL_FD = 3,
+    RUNNER_CONTROL_FD,
+    RUNNER_REGION_FD,
+    RUNNER_DOOR_FD = RUNNER_REGION_FD + REGION_COUNT, /* a socket to the trainer: see gradd.proto */
+    RUNNER_FDS,
+};
 
 enum command_kind {
     COMMAND_START, /* always the first */
@@ -14,6 +20,8 @@ enum command_kind {
     COMMAND_WRITE, /* followed by `size` bytes */
     COMMAND_READ,
     COMMAND_STEP,    /* the request is in the control file */
+    COMMAND_TO_GPU,  /* makes the first segments resident; replies with a uint32_t: how many are */
+    COMMAND_TO_HOST, /* puts all later segments on the host */
     COMMAND_NOTHING, /* only replies */
 };
 
@@ -29,12 +37,20 @@ struct copy_command {
     uint64_t offset, size;
 };
 
+struct move_command {
+    uint32_t segments;
+    uint32_t needed;    /* to the GPU: those that go even if less than `keep_free` is left */
+    uint64_t keep_free; /* bytes of the GPU */
+    uint32_t for_steps; /* to the host: touch the pages for weights and gradients too */
+};
+
 struct command {
     uint32_t kind;
     union {
         struct start_command start;
         uint32_t extent;
         struct copy_command copy;
+        struct move_command move;
     };
 };
 
@@ -45,7 +61,8 @@ struct started {
     char user[64];
 };
 
-/* Followed by `size` bytes: a failure's message, the data read, or a struct started. */
+/* Followed by `size` bytes: a failure's message, or the command's result. After GRADD_ABORTED the
+ * job's state is not to be trusted, and gradd fails the job. */
 struct reply {
     uint32_t code; /* gradd_code */
     uint32_t size;

@@ -10,16 +10,19 @@
 #define FIELD(config, name, low, high)                                                             \
     .offset = offsetof(struct config, name), .least = (low), .most = (high)
 
+#define CHOICE(config, name, list) .offset = offsetof(struct config, name), .words = (list)
+
 /* Known, so that it is refused as unsupported rather than as a misspelling. */
 #define FIXED(name, accepted)                                                                      \
     { .key = (name), .type = &setting_fixed, .fallback = (accepted) }
 
 static const struct setting level_rows[] = {
-    {"name", &setting_text, "\"ram\"", "the level's name in reports",
+    {"name", &setting_text, NULL, "the level's name in reports",
      FIELD(level_config, name, 1, LEVEL_NAME_SIZE - 1)},
-    {"kind", &setting_fixed, "[\"host\"]", .help = "the kind of memory"},
+    {"kind", &setting_choice, "\"host\"", "the kind of memory",
+     CHOICE(level_config, kind, "[\"host\", \"device\"]")},
     {"capacity_mb", &setting_integer, "0",
-     "what all jobs together may hold; 0 for 90% of the machine's or the cgroup's memory",
+     "what all jobs together may hold; 0 for 90% of the RAM, or for all of each GPU",
      FIELD(level_config, capacity_mb, 0, 0x1p40)},
     FIXED("path", NULL),
     FIXED("latency_us", NULL),
@@ -29,7 +32,7 @@ static const struct setting level_rows[] = {
 };
 
 static const struct settings level_settings = {level_rows, COUNT_OF(level_rows),
-                                               sizeof(struct level_config)};
+                                               sizeof(struct level_config), NULL};
 
 static const struct setting node_rows[] = {
     {"socket", &setting_text, NULL, "the Unix socket to listen on",
@@ -47,9 +50,11 @@ static const struct setting node_rows[] = {
      FIELD(node_config, runner_timeout, 1, TEN_YEARS)},
     {"idle_exit", &setting_duration, "0", "exit after holding no job for this long; 0 for never",
      FIELD(node_config, idle_exit, 0, TEN_YEARS)},
-    {"memory.hierarchical_memory.levels", &setting_list_of_one, "[{}]", "the pools of memory",
-     FIELD(node_config, host, 0, 0), .items = &level_settings},
-    FIXED("memory.cpu_offloading", NULL),
+    {"memory.hierarchical_memory.levels", &setting_levels, "[{}]", "the pools of memory",
+     FIELD(node_config, levels, 0, 0), .items = &level_settings},
+    {"memory.cpu_offloading.offload_threshold", &setting_share, "0.9",
+     "the share of a GPU in use above which state moves to the host",
+     FIELD(node_config, offload_threshold, 0, 1)},
     FIXED("memory.smart_gc", NULL),
     FIXED("memory.cross_node_pooling", NULL),
     FIXED("quotas", "[{}]"),
@@ -66,6 +71,21 @@ static const struct setting job_rows[] = {
     {"memory.gradient_accumulation.accumulation_steps", &setting_integer, "1",
      "steps whose gradients are averaged into one update",
      FIELD(job_config, accumulation_steps, 1, 1 << 20)},
+    {"gpu.acceleration", &setting_choice, "\"auto\"", "where a GPU model's update runs",
+     CHOICE(job_config, gpu.acceleration, "[\"auto\", \"gpu\", \"cpu\"]")},
+    {"gpu.gpu_cpu_load_balance", &setting_share, "\"auto\"", "the GPU's share of the update",
+     CHOICE(job_config, gpu.share, "[\"auto\"]")},
+    {"gpu.release_gradients", &setting_choice, "false",
+     "free each gradient on the GPU as soon as backward has made it",
+     CHOICE(job_config, gpu.release_gradients, "[false, true]")},
+    {"gpu.stream_count", &setting_integer, "4", "streams that copy between the GPU and the host",
+     FIELD(job_config, gpu.stream_count, 1, MAX_STREAMS)},
+    {"gpu.memory_limit_mb", &setting_integer, "0",
+     "what the job may hold in the GPU's pool; 0 for no limit of its own",
+     FIELD(job_config, gpu.memory_limit_mb, 0, 0x1p40)},
+    {"gpu.segment_elements", &setting_integer, "4194304",
+     "the elements that are placed and copied together",
+     FIELD(job_config, gpu.segment_elements, 4096, 1 << 28)},
     {"strategy", &setting_fixed, "[\"single\"]", .help = "how ranks share the work"},
     {"precision.state", &setting_fixed, "[\"fp32\"]", .help = "how the rule's state is stored"},
     FIXED("memory.parameter_sharding", "[false]"),
@@ -91,13 +111,8 @@ static const struct setting job_rows[] = {
     FIXED("communication.load_balancing", NULL),
     FIXED("communication.interface", NULL),
     FIXED("communication.port_range", NULL),
-    FIXED("gpu.acceleration", "[\"auto\", \"cpu\"]"),
-    FIXED("gpu.gpu_cpu_load_balance", "[\"auto\"]"),
     FIXED("gpu.use_tensor_cores", "[true]"),
     FIXED("gpu.tile_size", "[16]"),
-    FIXED("gpu.stream_count", "[4]"),
-    FIXED("gpu.release_gradients", "[false]"),
-    FIXED("gpu.memory_limit_mb", NULL),
     FIXED("fault_tolerance.checkpoint_interval", "[\"off\"]"),
     FIXED("fault_tolerance.checkpoint_dir", NULL),
     FIXED("fault_tolerance.max_retries", NULL),
@@ -106,5 +121,38 @@ static const struct setting job_rows[] = {
     FIXED("fault_tolerance.min_ranks", "[\"all\"]"),
 };
 
-const struct settings node_settings = {node_rows, COUNT_OF(node_rows), sizeof(struct node_config)};
-const struct settings job_settings = {job_rows, COUNT_OF(job_rows), sizeof(struct job_config)};
+const char *gpu_forbidden_by(const struct gpu_config *config) {
+    return config->offload == GRADD_OFFLOAD_ALWAYS    ? "offload=True"
+           : config->acceleration == ACCELERATION_CPU ? "gpu.acceleration = \"cpu\""
+           : config->share == 0                       ? "gpu.gpu_cpu_load_balance = 0"
+           : config->release_gradients                ? "gpu.release_gradients"
+                                                      : NULL;
+}
+
+const char *gpu_required_by(const struct gpu_config *config) {
+    return config->acceleration == ACCELERATION_GPU ? "gpu.acceleration = \"gpu\""
+           : config->share > 0                      ? "gpu.gpu_cpu_load_balance above 0"
+                                                    : NULL;
+}
+
+gradd_code gpu_config_check(const struct gpu_config *config, gradd_error *error) {
+    const bool never = config->offload == GRADD_OFFLOAD_NEVER;
+    const char *on_gpu = never ? "offload=False" : gpu_required_by(config);
+    const char *on_cpu = never && config->share > 0 && config->share < 1
+                             ? "gpu.gpu_cpu_load_balance below 1"
+                             : gpu_forbidden_by(config);
+    if (on_gpu && on_cpu)
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "%s updates on the GPU, but %s updates on the CPU; leave one out", on_gpu,
+                    on_cpu);
+    return GRADD_OK;
+}
+
+static gradd_code check_job(const void *config, gradd_error *error) {
+    return gpu_config_check(&((const struct job_config *)config)->gpu, error);
+}
+
+const struct settings node_settings = {node_rows, COUNT_OF(node_rows), sizeof(struct node_config),
+                                       NULL};
+const struct settings job_settings = {job_rows, COUNT_OF(job_rows), sizeof(struct job_config),
+                                      check_job};

@@ -7,9 +7,12 @@
 
 enum { LEVEL_NAME_SIZE = 64 };
 
+enum level_kind { LEVEL_HOST, LEVEL_DEVICE, LEVEL_KINDS };
+
 struct level_config {
     char name[LEVEL_NAME_SIZE];
-    uint64_t capacity_mb;
+    uint64_t kind;
+    uint64_t capacity_mb; /* of a device level: on each GPU */
 };
 
 struct node_config {
@@ -19,15 +22,37 @@ struct node_config {
     uint64_t max_jobs;
     double retention; /* durations are in seconds */
     double runner_timeout;
-    double idle_exit; /* 0 for never */
-    struct level_config host;
+    double idle_exit;                        /* 0 for never */
+    struct level_config levels[LEVEL_KINDS]; /* by kind */
+    double offload_threshold;
 };
 
 enum { LOSS_SCALE_NONE = 0, LOSS_SCALE_DYNAMIC = -1 };
 
+enum acceleration { ACCELERATION_AUTO, ACCELERATION_GPU, ACCELERATION_CPU };
+enum { SHARE_AUTO = -1 };
+
+struct gpu_config {
+    uint64_t acceleration;
+    uint64_t offload; /* a gradd_offload, from Open rather than from JSON */
+    double share;     /* of the update, or SHARE_AUTO */
+    uint64_t release_gradients;
+    uint64_t stream_count;
+    uint64_t memory_limit_mb; /* 0 for none */
+    uint64_t segment_elements;
+};
+
+/* The setting that rules out any update on the GPU, or null. */
+const char *gpu_forbidden_by(const struct gpu_config *config);
+/* The setting that cannot be honoured without a GPU, or null. */
+const char *gpu_required_by(const struct gpu_config *config);
+/* Refuses settings that contradict each other. */
+gradd_code gpu_config_check(const struct gpu_config *config, gradd_error *error);
+
 struct job_config {
     double loss_scale; /* one of the two above, or a fixed scale */
     uint64_t accumulation_steps;
+    struct gpu_config gpu;
 };
 
 /* For the functions of settings.h, with a struct node_config and a struct job_config. */

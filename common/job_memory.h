@@ -18,6 +18,7 @@
 #include "common/bounds.h"
 #include "common/config.h"
 #include "common/regions.h"
+#include "gpu/gpu.h"
 #include "kernels/dtype.h"
 #include "kernels/rule.h"
 
@@ -36,6 +37,13 @@ enum buffer {
     BUFFER_COUNT = BUFFER_SLOT + RULE_MAX_SLOTS,
 };
 
+/* Where the trainer has a tensor's weights and gradient. All of a job's GPU tensors are alike. */
+enum home {
+    HOME_HOST,    /* in the regions */
+    HOME_TRAINER, /* in its own GPU memory; the regions hold copies, and all of the state */
+    HOME_POOL,    /* in the GPU's pool; the regions hold the segments that are not resident */
+};
+
 struct tensor_record {
     uint64_t elements;
     uint64_t offset[BUFFER_COUNT]; /* from the start of the extent's span in the buffer's region */
@@ -45,6 +53,7 @@ struct tensor_record {
      * it is in use, so that turning on amsgrad or momentum maps nothing new. */
     uint16_t placed, in_use;
     uint8_t dtype, gradient_dtype; /* enum dtype */
+    uint8_t home;
 };
 
 struct tensor_label {
@@ -57,6 +66,7 @@ struct tensor_label {
 struct extent {
     struct span span[REGION_COUNT];
     uint32_t first_tensor, tensor_count;
+    uint32_t home;
 };
 
 struct job_description {
@@ -64,6 +74,8 @@ struct job_description {
     uint32_t version;
     uint32_t tensor_count;
     char rule[32];
+    char gpu[GPU_UUID_SIZE];
+    uint32_t named;
     struct job_config config;
 };
 
@@ -74,10 +86,19 @@ struct progress {
     uint32_t accumulated_overflow;
 };
 
-/* With `groups` and `ready` of struct job_control, which stay frozen until the step is done. */
+/* With `groups` and `marks` of struct job_control, which stay frozen until the step is done. */
 struct step_request {
     double max_grad_norm, gradient_scale;
     uint32_t overflow;
+};
+
+/* The bits of a tensor's `marks`. */
+enum { MARK_READY = 1, MARK_RELOADED = 2 };
+
+/* What the runner measured during its last command. */
+struct gpu_report {
+    uint64_t free_bytes;
+    double gpu_seconds, cpu_seconds; /* that each spent on its part of a step */
 };
 
 enum step_action { STEP_ACCUMULATE, STEP_UPDATE, STEP_SKIP };
@@ -96,13 +117,14 @@ struct job_control {
     struct step_request request;
     struct decision decision;
     struct progress progress;
+    struct gpu_report gpu;
     /* The next piece of work that a worker will claim. */
     _Alignas(64) _Atomic uint64_t cursor;
     /* Rises while the runner works, so that gradd can tell slow from stuck. */
     _Atomic uint64_t heartbeat;
 
     /* The file is sparse: only the entries in use take memory. */
-    _Alignas(64) uint8_t ready[MAX_TENSORS];
+    _Alignas(64) uint8_t marks[MAX_TENSORS];
     struct hypers groups[MAX_GROUPS];
     struct extent extents[MAX_EXTENTS];
     struct tensor_record tensors[MAX_TENSORS];
@@ -136,3 +158,26 @@ static inline uint64_t buffer_size(const struct tensor_record *tensor, enum buff
 }
 
 static inline bool buffer_in(unsigned mask, enum buffer buffer) { return mask >> buffer & 1; }
+
+/* A resident segment's state is one block of device memory, with an array for each buffer from
+ * BUFFER_MASTER on. This is each array's bytes per element: the most that any tensor needs. */
+struct block_layout {
+    uint8_t element_size[BUFFER_COUNT];
+};
+
+static inline void block_layout_add(struct block_layout *layout,
+                                    const struct tensor_record *tensor) {
+    for (enum buffer buffer = BUFFER_MASTER; buffer < BUFFER_COUNT; buffer++)
+        if (buffer_in(tensor->in_use, buffer))
+            layout->element_size[buffer] =
+                (uint8_t)max_u64(layout->element_size[buffer], buffer_element_size(tensor, buffer));
+}
+
+/* Where a buffer's array starts; for BUFFER_COUNT, the block's size. */
+static inline uint64_t block_offset(const struct block_layout *layout, enum buffer buffer,
+                                    uint64_t elements) {
+    uint64_t offset = 0;
+    for (enum buffer earlier = BUFFER_MASTER; earlier < buffer; earlier++)
+        offset += layout->element_size[earlier] * elements;
+    return offset;
+}

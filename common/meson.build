@@ -7,6 +7,7 @@ common = declare_dependency(
     'config.c',
     'error.c',
     'regions.c',
+    'segments.c',
     'setting_types.c',
     'settings.c',
     'sockets.c',

@@ -19,20 +19,25 @@ struct setting {
     const char *help;
     size_t offset;
     double least, most;           /* of a number, or of a text's length */
-    const struct settings *items; /* for `setting_list_of_one` */
+    const struct settings *items; /* for `setting_levels` */
+    const char *words;            /* a JSON list: the values that it takes by name */
 };
 
 struct settings {
     const struct setting *rows;
     size_t count;
     size_t size; /* of the struct that the rows fill */
+    /* Optional: refuses values that contradict each other. */
+    gradd_code (*check)(const void *config, gradd_error *error);
 };
 
-extern const struct setting_type setting_integer;     /* uint64_t */
-extern const struct setting_type setting_duration;    /* double, in seconds */
-extern const struct setting_type setting_text;        /* char[most + 1] */
-extern const struct setting_type setting_loss_scale;  /* double */
-extern const struct setting_type setting_list_of_one; /* the struct of `items` */
+extern const struct setting_type setting_integer;    /* uint64_t */
+extern const struct setting_type setting_duration;   /* double, in seconds */
+extern const struct setting_type setting_text;       /* char[most + 1] */
+extern const struct setting_type setting_loss_scale; /* double */
+extern const struct setting_type setting_choice;     /* uint64_t: its place in `words` */
+extern const struct setting_type setting_share;  /* double; -1 for the one word, if it has one */
+extern const struct setting_type setting_levels; /* struct level_config[LEVEL_KINDS] */
 /* A setting that cannot be changed in this version. It has no field, and accepts only the values
  * that describe what gradd does anyway. */
 extern const struct setting_type setting_fixed;

@@ -152,23 +152,47 @@ static json_t *write_loss_scale(const struct setting *row, const void *field) {
     return json_string(scale == LOSS_SCALE_NONE ? "none" : "dynamic");
 }
 
-static gradd_code read_list(const struct setting *row, const json_t *value, const char *path,
-                            void *field, gradd_error *error) {
-    if (json_array_size(value) == 0)
-        return setting_refuse(path, value, "a list with one object", error);
-    if (json_array_size(value) > 1)
-        return FAIL(error, GRADD_UNIMPLEMENTED,
-                    "%s has %zu entries, but more than one is not supported by gradd " GRADD_VERSION
-                    "; keep one",
-                    path, json_array_size(value));
+static gradd_code read_level(const struct setting *row, const json_t *list, size_t index,
+                             const char *path, struct level_config *out, gradd_error *error) {
     char item_path[256];
-    (void)snprintf(item_path, sizeof item_path, "%s[0]", path);
-    settings_defaults(row->items, field);
-    return settings_read(row->items, json_array_get(value, 0), item_path, field, error);
+    (void)snprintf(item_path, sizeof item_path, "%s[%zu]", path, index);
+    settings_defaults(row->items, out);
+    return settings_read(row->items, json_array_get(list, index), item_path, out, error);
 }
 
-static json_t *write_list(const struct setting *row, const void *field) {
-    return json_pack("[o]", settings_to_json(row->items, field));
+/* A kind that the list leaves out has its defaults. */
+static gradd_code read_levels(const struct setting *row, const json_t *value, const char *path,
+                              void *field, gradd_error *error) {
+    if (json_array_size(value) == 0)
+        return setting_refuse(path, value, "a list of objects", error);
+    struct level_config *levels = field;
+    levels[LEVEL_HOST] = (struct level_config){"ram", LEVEL_HOST, 0};
+    levels[LEVEL_DEVICE] = (struct level_config){"gpu", LEVEL_DEVICE, 0};
+    bool seen[LEVEL_KINDS] = {false};
+    for (size_t i = 0; i < json_array_size(value); i++) {
+        struct level_config level;
+        TRY(read_level(row, value, i, path, &level, error));
+        if (seen[level.kind])
+            return FAIL(error, GRADD_UNIMPLEMENTED,
+                        "%s has two levels of one kind, which is not supported by "
+                        "gradd " GRADD_VERSION "; keep one",
+                        path);
+        seen[level.kind] = true;
+        if (!*level.name)
+            memcpy(level.name, levels[level.kind].name, sizeof level.name);
+        levels[level.kind] = level;
+    }
+    if (strcmp(levels[LEVEL_HOST].name, levels[LEVEL_DEVICE].name) == 0)
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "%s: the host and the device level are both named \"%s\"; rename one", path,
+                    levels->name);
+    return GRADD_OK;
+}
+
+static json_t *write_levels(const struct setting *row, const void *field) {
+    const struct level_config *levels = field;
+    return json_pack("[oo]", settings_to_json(row->items, &levels[LEVEL_HOST]),
+                     settings_to_json(row->items, &levels[LEVEL_DEVICE]));
 }
 
 static bool means_the_same(const json_t *value, const json_t *accepted) {
@@ -182,29 +206,78 @@ static bool means_the_same(const json_t *value, const json_t *accepted) {
     return json_equal(value, accepted);
 }
 
+/* Whether the value is in a JSON list, which may be null, and where. */
+static bool find_word(const char *list, const json_t *value, uint64_t *place) {
+    json_auto_t *words = list ? json_loads(list, 0, NULL) : NULL;
+    for (*place = 0; *place < json_array_size(words); ++*place)
+        if (means_the_same(value, json_array_get(words, *place)))
+            return true;
+    return false;
+}
+
+static json_t *word_at(const char *list, uint64_t place) {
+    json_auto_t *words = json_loads(list, 0, NULL);
+    return json_incref(json_array_get(words, place));
+}
+
+static gradd_code read_choice(const struct setting *row, const json_t *value, const char *path,
+                              void *field, gradd_error *error) {
+    uint64_t place;
+    if (!find_word(row->words, value, &place)) {
+        char expected[160];
+        (void)snprintf(expected, sizeof expected, "one of %s", row->words);
+        return setting_refuse(path, value, expected, error);
+    }
+    *(uint64_t *)field = place;
+    return GRADD_OK;
+}
+
+static json_t *write_choice(const struct setting *row, const void *field) {
+    return word_at(row->words, *(const uint64_t *)field);
+}
+
+static gradd_code read_share(const struct setting *row, const json_t *value, const char *path,
+                             void *field, gradd_error *error) {
+    uint64_t place;
+    double share = -1;
+    if (!find_word(row->words, value, &place) &&
+        !(as_number(value, &share) && share >= 0 && share <= 1))
+        return setting_refuse(
+            path, value, row->words ? "\"auto\" or a number from 0 to 1" : "a number from 0 to 1",
+            error);
+    *(double *)field = share;
+    return GRADD_OK;
+}
+
+static json_t *write_share(const struct setting *row, const void *field) {
+    const double share = *(const double *)field;
+    return share < 0 ? word_at(row->words, 0) : number_to_json(share);
+}
+
 static gradd_code read_fixed(const struct setting *row, const json_t *value, const char *path,
                              void *field, gradd_error *error) {
     (void)field;
-    json_auto_t *accepted = row->fallback ? json_loads(row->fallback, 0, NULL) : NULL;
-    for (size_t i = 0; i < json_array_size(accepted); i++)
-        if (means_the_same(value, json_array_get(accepted, i)))
-            return GRADD_OK;
+    const char *accepted = row->fallback;
+    uint64_t place;
+    if (find_word(accepted, value, &place))
+        return GRADD_OK;
     AUTO_FREE char *shown = json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(15));
     return FAIL(error, GRADD_UNIMPLEMENTED,
                 "%s = %.80s is not supported by gradd " GRADD_VERSION "; leave it out%s%s", path,
                 shown ? shown : "that", accepted ? ", or use one of " : "",
-                accepted ? row->fallback : "");
+                accepted ? accepted : "");
 }
 
 static json_t *write_fixed(const struct setting *row, const void *field) {
     (void)field;
-    json_auto_t *accepted = row->help ? json_loads(row->fallback, 0, NULL) : NULL;
-    return json_incref(json_array_get(accepted, 0));
+    return row->help ? word_at(row->fallback, 0) : NULL;
 }
 
 const struct setting_type setting_integer = {read_integer, write_integer};
 const struct setting_type setting_duration = {read_duration, write_duration};
 const struct setting_type setting_text = {read_text, write_text};
 const struct setting_type setting_loss_scale = {read_loss_scale, write_loss_scale};
-const struct setting_type setting_list_of_one = {read_list, write_list};
+const struct setting_type setting_choice = {read_choice, write_choice};
+const struct setting_type setting_share = {read_share, write_share};
+const struct setting_type setting_levels = {read_levels, write_levels};
 const struct setting_type setting_fixed = {read_fixed, write_fixed};

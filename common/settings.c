@@ -155,7 +155,8 @@ gradd_code settings_read(const struct settings *table, const json_t *object, con
     if (table->count > MAX_ROWS)
         return FAIL(error, GRADD_INTERNAL, "a settings table has more than %d rows", MAX_ROWS);
     struct reader reader = {.table = table, .base = path, .config = config, .error = error};
-    return read_section(&reader, "", object);
+    TRY(read_section(&reader, "", object));
+    return table->check ? table->check(config, error) : GRADD_OK;
 }
 
 void settings_defaults(const struct settings *table, void *config) {

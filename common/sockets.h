@@ -28,6 +28,7 @@ struct handover_request {
     uint8_t ticket[TICKET_SIZE];
 };
 
+/* A job's files are its regions and then its door, a socket to its runner. */
 enum { MAX_PASSED_FDS = 4 };
 
 /* One zero byte with `count` fds. Both return false on failure; received fds are close-on-exec. */

@@ -108,6 +108,15 @@ static gradd_code take_state_dir(struct daemon *daemon, gradd_error *error) {
     return lock_take(daemon->pid_path, &daemon->pid_fd, error);
 }
 
+static void log_gpus(const struct gpus *gpus) {
+    for (const struct gpu_pool *gpu = gpus->all; gpu < gpus->all + gpus->count; gpu++)
+        log_event("%s (%s) has a pool of %s", gpu->info.uuid, gpu->info.name,
+                  text_bytes(gpu->pool.capacity).text);
+    if (*gpus->problem.message)
+        log_event("%s: %s", gpus->count ? "a GPU is left out" : "running on the CPU alone",
+                  gpus->problem.message);
+}
+
 static gradd_code start(struct daemon *daemon, uv_loop_t *loop, gradd_error *error) {
     const struct node_config *config = &daemon->options.config;
     daemon->jobs = (struct jobs){
@@ -117,7 +126,8 @@ static gradd_code start(struct daemon *daemon, uv_loop_t *loop, gradd_error *err
         .started = monotonic_seconds(),
         .on_change = on_jobs_change,
     };
-    pool_init(&daemon->jobs.pool, &config->host);
+    pool_init(&daemon->jobs.pool, &config->levels[LEVEL_HOST]);
+    gpus_find(&daemon->jobs.gpus, &config->levels[LEVEL_DEVICE]);
     for (size_t i = 0; i < COUNT_OF(stop_signals); i++) {
         uv_signal_init(loop, &daemon->signals[i]);
         daemon->signals[i].data = daemon;
@@ -142,6 +152,7 @@ static gradd_code start(struct daemon *daemon, uv_loop_t *loop, gradd_error *err
     log_event("version " GRADD_VERSION " is listening on %s, with %s kernels and a pool of %s",
               config->socket, isa_name(daemon->jobs.isa),
               text_bytes(daemon->jobs.pool.capacity).text);
+    log_gpus(&daemon->jobs.gpus);
     return GRADD_OK;
 }
 

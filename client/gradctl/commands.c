@@ -55,9 +55,13 @@ static void show_status(const json_t *status) {
     size_t i;
     const json_t *level;
     json_array_foreach(json_object_get(status, "levels"), i, level) {
-        FACT(table, "pool", "%s: %s of %s used", text_of(level, "name"),
-             bytes_of(level, "used_bytes").text, bytes_of(level, "capacity_bytes").text);
+        const char *gpu = text_of(level, "gpu");
+        FACT(table, "pool", "%s: %s of %s used%s%s%s%s", text_of(level, "name"),
+             bytes_of(level, "used_bytes").text, bytes_of(level, "capacity_bytes").text,
+             *gpu ? " on " : "", text_of(level, "model"), *gpu ? ", " : "", gpu);
     }
+    if (*text_of(status, "gpu_problem"))
+        FACT(table, "no GPU", "%s", text_of(status, "gpu_problem"));
     table_print(table, "ll");
 }
 
@@ -132,6 +136,12 @@ static void show_job(const json_t *job) {
         FACT(table, "loss scale", "%g", number_of(job, "loss_scale"));
     FACT(table, "memory", "%s, of which %s is state", total_memory(job).text,
          bytes_of(job, "state_bytes").text);
+    if (*text_of(job, "offload_reason"))
+        FACT(table, "GPU", "%s, offloaded: %s", text_of(job, "gpu"),
+             text_of(job, "offload_reason"));
+    else if (*text_of(job, "gpu"))
+        FACT(table, "GPU", "%s, with %.0f%% of the state", text_of(job, "gpu"),
+             100 * number_of(job, "gpu_share"));
     FACT(table, "last step", "%s", last_step(job).text);
     if (count_of(job, "trainer_pid"))
         FACT(table, "trainer", "pid %lld", count_of(job, "trainer_pid"));

@@ -16,6 +16,7 @@
  *
  * fork().  A child may free the handles that it inherits, which does not disturb the parent. It
  * cannot use them, and if the parent had ever connected it cannot connect until it calls exec().
+ * What it writes to a job's host memory stays its own.
  *
  * Structs.  Zero what you do not set, `reserved` included: later versions put new fields there. */
 #ifndef GRADD_H
@@ -39,8 +40,8 @@ typedef enum gradd_code {
     GRADD_PERMISSION_DENIED = 7,   /* another user's job or socket */
     GRADD_RESOURCE_EXHAUSTED = 8,  /* a full pool, or a limit */
     GRADD_FAILED_PRECONDITION = 9, /* a call out of order */
-    GRADD_ABORTED = 10,            /* the job was removed, or its runner died */
-    GRADD_UNIMPLEMENTED = 12,      /* a setting that this version does not have */
+    GRADD_ABORTED = 10,            /* the job was removed, its runner died or its GPU failed */
+    GRADD_UNIMPLEMENTED = 12,      /* a setting that this version lacks, or no GPU to use */
     GRADD_INTERNAL = 13,
     GRADD_UNAVAILABLE = 14, /* no daemon, or it died or stopped answering */
 } gradd_code;
@@ -97,11 +98,19 @@ gradd_code gradd_remove_job(gradd_client *client, const char *name, gradd_error 
 
 /* ---- Jobs ---- */
 
+/* Whether the state of tensors on a GPU may be in host memory. */
+typedef enum gradd_offload {
+    GRADD_OFFLOAD_AUTO = 0,
+    GRADD_OFFLOAD_ALWAYS = 1,
+    GRADD_OFFLOAD_NEVER = 2,
+} gradd_offload;
+
 typedef struct gradd_job_options {
     const char *rule;   /* "adamw", "adam", "sgd", "adagrad" or "lion" */
     const char *name;   /* null for a job that ends with its trainer */
     const char *config; /* JSON, or null */
     bool stream;        /* map no memory: use gradd_job_write() and gradd_job_read() */
+    gradd_offload offload;
     uint64_t reserved[8];
 } gradd_job_options;
 
@@ -149,7 +158,8 @@ typedef struct gradd_buffer {
     gradd_dtype dtype;
     int fd;                 /* the file that `data` maps, owned by the job; -1 if streaming */
     uint64_t offset;        /* of `data` in that file */
-    gradd_mapping *mapping; /* what keeps `data` mapped */
+    gradd_mapping *mapping; /* what keeps `data` or `device_data` mapped */
+    void *device_data;      /* instead of `data`, for weights and gradients in a GPU's pool */
     uint64_t reserved[4];
 } gradd_buffer;
 
@@ -174,8 +184,13 @@ typedef struct gradd_step {
     double max_grad_norm;  /* clip to this global norm, and skip a non-finite update; 0 for not */
     double gradient_scale; /* your own loss scale, to divide the gradients by; 0 for none */
     bool overflow;         /* count the step, but skip its update */
+    bool hold_state;       /* a GPU job's state stays where gradd_job_fetch_state() put it */
+    void *stream;          /* a GPU job's: the CUstream whose work so far makes the gradients */
     uint64_t reserved[8];
 } gradd_step;
+
+/* The tensor's 16-bit weights have been replaced: the next step drops the old ones' low bits. */
+gradd_code gradd_job_reloaded(gradd_job *job, uint32_t tensor, gradd_error *error);
 
 /* Takes one step, and returns when the weights are ready. A null `step` is all zeros. */
 gradd_code gradd_job_step(gradd_job *job, const gradd_step *step, gradd_error *error);
@@ -203,6 +218,56 @@ const gradd_progress *gradd_job_progress(const gradd_job *job);
 
 /* Replaces the counters and the dynamic loss scale, to load a checkpoint. */
 gradd_code gradd_job_restore(gradd_job *job, const gradd_progress *progress, gradd_error *error);
+
+/* ---- Tensors on a GPU ----
+ *
+ * The library opens NVIDIA's driver when it first needs it, and works in the device's primary
+ * context, as the CUDA runtime does. A step returns once the new weights are on the GPU, for any
+ * stream to read. A failed CUDA call is GRADD_ABORTED. */
+
+/* gradd_job_declare() for tensors on the CUDA device `device`; a job has one GPU. If this process
+ * cannot use that GPU, returns GRADD_UNIMPLEMENTED with the reason.
+ *
+ * The daemon chooses between two arrangements, once for the job (gradd_gpu.pooled):
+ * - Pooled. Each tensor's "weights" and "gradient" have `device_data`, which you use as your own.
+ * - Offloaded. They have none: keep both in your own GPU memory, and call gradd_job_bind(). */
+gradd_code gradd_job_declare_on_gpu(gradd_job *job, int device, const gradd_tensor *tensors,
+                                    size_t count, gradd_error *error);
+
+typedef struct gradd_gpu {
+    bool pooled;
+    bool release_gradients; /* the job's setting */
+    uint64_t pinned_bytes;  /* host memory locked for copies, at present */
+    uint64_t ring_bytes;    /* GPU memory through which offered gradients leave */
+    /* Bytes copied to the host since the job began. */
+    uint64_t gradients_sent_early; /* when they were offered */
+    uint64_t gradients_sent_late;  /* by the step: not offered, or changed since */
+    uint64_t weights_sent;         /* at first, and when they had changed */
+    uint64_t reserved[8];
+} gradd_gpu;
+
+/* Kept up to date in place, and valid until the handle is freed. All zero without GPU tensors. */
+const gradd_gpu *gradd_job_gpu(const gradd_job *job);
+
+/* Says where an offloaded tensor is on the GPU, with each address aligned to its elements. The
+ * weights hold until the next call, and the gradient for one step. With release_gradients, a null
+ * gradient means the one that was last offered. */
+gradd_code gradd_job_bind(gradd_job *job, uint32_t tensor, void *weights, const void *gradient,
+                          gradd_error *error);
+
+/* Starts copying a gradient to the host, if that is where it will be used, so that the step need
+ * not wait for it. Like a kernel, it reads `gradient` in the order of `stream`, a CUstream that the
+ * step's own must follow. The step sends whatever has changed since, so this is only ever a hint.
+ *
+ * With release_gradients it is no hint: the copy is the gradient, and your memory is free for the
+ * stream's later work. `add` then adds to the copy instead of replacing it. */
+gradd_code gradd_job_offer(gradd_job *job, uint32_t tensor, const void *gradient, bool add,
+                           void *stream, gradd_error *error);
+
+/* Brings a pooled job's state to host memory, which must come before any use of its buffers other
+ * than "step" and "accumulated". They are valid until the next declaration, or the next step
+ * without `hold_state`. For any other job this does nothing. */
+gradd_code gradd_job_fetch_state(gradd_job *job, gradd_error *error);
 
 #ifdef __cplusplus
 }

@@ -8,7 +8,7 @@
 #include "common/util.h"
 
 /* Silence is counted in ticks, so that a trainer that was itself suspended blames no daemon. */
-enum { TICKS_PER_SECOND = 10, TICK_MS = 1000 / TICKS_PER_SECOND };
+enum { TICKS_PER_SECOND = 10, TICK_MS = 1000 / TICKS_PER_SECOND, ERRAND_NAP_NS = 50000 };
 
 grpc_call *client_new_call(gradd_client *client, const char *method) {
     return grpc_channel_create_call(client->channel, NULL, GRPC_PROPAGATE_DEFAULTS, client->queue,
@@ -68,10 +68,36 @@ static gradd_code interrupted(const gradd_client *client, gradd_error *error) {
                 client->path);
 }
 
-gradd_code client_wait(gradd_client *client, void *tag, bool interruptible, gradd_error *error) {
+/* gRPC sleeps in whole milliseconds, so a wait with an errand polls. `idle_ticks` counts those in
+ * which only the daemon was waited for. */
+static bool completes_this_tick(gradd_client *client, void *tag, struct errand *errand,
+                                uint64_t *idle_ticks) {
+    ++*idle_ticks;
+    const double end = errand && errand->run ? monotonic_seconds() + TICK_MS * 1e-3 : 0;
+    while (errand && errand->run) {
+        const enum errand_state state = errand->run(errand->context);
+        if (state == ERRAND_DONE) {
+            errand->run = NULL;
+            break;
+        }
+        if (state != ERRAND_WAITS_FOR_DAEMON)
+            *idle_ticks = 0;
+        if (completes_within(client, tag, 0))
+            return true;
+        if (monotonic_seconds() >= end)
+            return false;
+        if (state != ERRAND_BUSY)
+            nanosleep(&(struct timespec){.tv_nsec = ERRAND_NAP_NS}, NULL);
+    }
+    return completes_within(client, tag, TICK_MS);
+}
+
+gradd_code client_wait(gradd_client *client, void *tag, bool interruptible, struct errand *errand,
+                       gradd_error *error) {
     uint64_t silent_ticks = 0;
-    for (uint64_t ticks = 1; !completes_within(client, tag, TICK_MS); ticks++) {
-        if (interruptible && is_interrupted(client, ticks))
+    uint64_t idle_ticks = 0;
+    for (uint64_t ticks = 1; !completes_this_tick(client, tag, errand, &idle_ticks); ticks++) {
+        if (interruptible && is_interrupted(client, idle_ticks))
             return interrupted(client, error);
         const bool alive = ticks % 3 == 0 && probe(client);
         silent_ticks = alive ? 0 : silent_ticks + 1;
@@ -122,12 +148,12 @@ gradd_code client_call(gradd_client *client, const char *method, const ProtobufC
     TRY(forks_check(error));
     struct unary unary;
     unary_start(client, &unary, method, request);
-    gradd_code code = client_wait(client, &unary, true, error);
+    gradd_code code = client_wait(client, &unary, true, NULL, error);
     if (code == GRADD_OK) {
         code = unary_result(client, &unary, error);
     } else {
         grpc_call_cancel(unary.call, NULL);
-        client_wait(client, &unary, false, NULL);
+        client_wait(client, &unary, false, NULL, NULL);
     }
     if (code == GRADD_OK && !(*response = wire_unpack(arena, type, unary.response, NULL)))
         code = FAIL(error, GRADD_INTERNAL, "what answers at %s is not gradd", client->path);

@@ -29,9 +29,19 @@ struct gradd_client {
 
 grpc_call *client_new_call(gradd_client *client, const char *method);
 
+/* What the calling thread must keep doing while it waits. */
+enum errand_state { ERRAND_BUSY, ERRAND_WAITS_FOR_GPU, ERRAND_WAITS_FOR_DAEMON, ERRAND_DONE };
+
+struct errand {
+    enum errand_state (*run)(void *context); /* null for none, and once it is done */
+    void *context;
+};
+
 /* Waits for the batch with this tag. If the daemon falls silent the connection is cut, which
- * completes the batch. The only failure is GRADD_INTERRUPTED, which leaves it in flight. */
-gradd_code client_wait(gradd_client *client, void *tag, bool interruptible, gradd_error *error);
+ * completes the batch. The only failure is GRADD_INTERRUPTED, which leaves it in flight; that
+ * never happens while the errand, which may be null, is getting on. */
+gradd_code client_wait(gradd_client *client, void *tag, bool interruptible, struct errand *errand,
+                       gradd_error *error);
 
 /* Collects the probe, once the connection has been cut. */
 void client_end_probe(gradd_client *client);

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <pthread.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 
 #include "common/util.h"
@@ -9,6 +10,7 @@
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_once_t once = PTHREAD_ONCE_INIT;
 static struct guarded_socket *sockets;
+static struct guarded_memory *memories;
 static bool in_child;
 
 static void before_fork(void) { pthread_mutex_lock(&lock); }
@@ -23,6 +25,12 @@ static void after_fork_in_child(void) {
             info.st_ino == sockets->inode)
             dup3(null, sockets->grpc_fd, O_CLOEXEC);
         dup3(null, sockets->own_fd, O_CLOEXEC);
+    }
+    for (; memories; memories = memories->next) {
+        (void)mmap(memories->base, memories->span.size, PROT_READ | PROT_WRITE,
+                   MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, memories->fd,
+                   (off_t)memories->span.offset);
+        memories->link = NULL;
     }
     pthread_mutex_unlock(&lock);
 }
@@ -47,6 +55,27 @@ void forks_forget(struct guarded_socket *socket) {
     while (*link != socket)
         link = &(*link)->next;
     *link = socket->next;
+    pthread_mutex_unlock(&lock);
+}
+
+void forks_guard_memory(struct guarded_memory *memory) {
+    pthread_mutex_lock(&lock);
+    memory->next = memories;
+    memory->link = &memories;
+    if (memories)
+        memories->link = &memory->next;
+    memories = memory;
+    pthread_mutex_unlock(&lock);
+}
+
+void forks_forget_memory(struct guarded_memory *memory) {
+    pthread_mutex_lock(&lock);
+    if (memory->link) {
+        *memory->link = memory->next;
+        if (memory->next)
+            memory->next->link = memory->link;
+    }
+    memory->link = NULL;
     pthread_mutex_unlock(&lock);
 }
 

@@ -1,4 +1,4 @@
-/* Keeps a forked child away from its parent's connections. Any thread.
+/* Keeps a forked child away from its parent's connections and memory. Any thread.
  *
  * A child has none of gRPC's threads but shares its epoll set, so any gRPC call there would hang
  * and break the parent. Every entry point and destructor therefore asks forks_in_child(). */
@@ -6,7 +6,7 @@
 
 #include <sys/types.h>
 
-#include "common/error.h"
+#include "common/regions.h"
 
 /* A connection's two fds: gRPC's, which it may close at any time, and the library's own copy. */
 struct guarded_socket {
@@ -19,6 +19,19 @@ struct guarded_socket {
  * connection close when the parent closes it. */
 void forks_guard(struct guarded_socket *socket);
 void forks_forget(struct guarded_socket *socket);
+
+/* A shared mapping of a job's file. Until it is forgotten, a child gets a copy-on-write one in its
+ * place, so that nothing the child writes reaches the parent's weights, gradients or state. */
+struct guarded_memory {
+    void *base;
+    struct span span;
+    int fd;
+    struct guarded_memory *next, **link;
+};
+
+void forks_guard_memory(struct guarded_memory *memory);
+/* Accepts one that is zeroed, or already forgotten. */
+void forks_forget_memory(struct guarded_memory *memory);
 
 /* Whether this process was forked from one that had used gRPC. */
 bool forks_in_child(void);

@@ -1,26 +1,11 @@
 /* A job: the public calls, each as requests on its session. */
+#include "client/lib/job.h"
+
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
-#include "client/lib/groups.h"
-#include "client/lib/layout.h"
-#include "client/lib/session.h"
-#include "common/bounds.h"
-
 #define PIECE_BYTES MIB
-
-struct gradd_job {
-    struct session session;
-    Gradd__V1__Response__KindCase expected;
-    const Gradd__V1__Response *response;
-    gradd_error fate; /* GRADD_OK while the job can be used; then why it cannot */
-    char name[MAX_JOB_NAME + 1];
-    struct groups groups;
-    struct layout layout;
-    uint32_t *numbers; /* 0, 1, 2, ...: the list of every tensor */
-    gradd_progress progress;
-};
 
 static void take_progress(gradd_progress *out, const Gradd__V1__Progress *progress) {
     if (!progress)
@@ -45,6 +30,7 @@ static gradd_code absorb(gradd_job *job, gradd_error *error) {
         take_progress(&job->progress, response->restored);
     if (response->kind_case == GRADD__V1__RESPONSE__KIND_STEPPED) {
         take_progress(&job->progress, response->stepped->progress);
+        job->reloaded_count = 0;
         job->progress.updated = response->stepped->updated;
         job->progress.skipped = response->stepped->skipped;
         job->progress.inspected = response->stepped->inspected;
@@ -53,37 +39,53 @@ static gradd_code absorb(gradd_job *job, gradd_error *error) {
     return GRADD_OK;
 }
 
+gradd_code job_fail(gradd_job *job, const gradd_error *cause, gradd_error *error) {
+    const gradd_code code = cause->code;
+    if (code == GRADD_ABORTED || code == GRADD_UNAVAILABLE)
+        error_set(&job->fate, code, "%s", cause->message);
+    return FAIL(error, code, "%s", cause->message);
+}
+
+/* The end of a request, which `cause` describes unless `code` is GRADD_OK. */
+static gradd_code conclude(gradd_job *job, gradd_code code, gradd_error *cause,
+                           gradd_error *error) {
+    job->session.errand.run = NULL;
+    job->unplaced =
+        code == GRADD_OK && job->response->kind_case == GRADD__V1__RESPONSE__KIND_UNPLACED;
+    if (job->unplaced)
+        code = FAIL(cause, GRADD_FAILED_PRECONDITION,
+                    "the interrupted step was not applied; take it again");
+    else if (code == GRADD_OK && absorb(job, cause) != GRADD_OK)
+        code = cause->code = GRADD_ABORTED; /* the daemon went ahead, and the handle could not */
+    if (job->link)
+        TRY(job_absorb_on_gpu(job, code == GRADD_OK ? job->response : NULL, error));
+    return code == GRADD_OK ? code : job_fail(job, cause, error);
+}
+
 gradd_code gradd_job_wait(gradd_job *job, gradd_error *error) {
     TRY(forks_check(error));
     if (!job->session.request)
         return GRADD_OK;
     gradd_error cause;
-    gradd_code code = session_receive(&job->session, &job->response, &cause);
-    if (code == GRADD_OK && absorb(job, &cause) != GRADD_OK)
-        code = GRADD_ABORTED; /* the daemon has gone ahead, and the handle could not follow */
-    if (code == GRADD_ABORTED || code == GRADD_UNAVAILABLE)
-        error_set(&job->fate, code, "%s", cause.message);
-    return code == GRADD_OK ? code : FAIL(error, code, "%s", cause.message);
+    const gradd_code code = session_receive(&job->session, &job->response, &cause);
+    return code == GRADD_INTERRUPTED ? job_fail(job, &cause, error)
+                                     : conclude(job, code, &cause, error);
 }
 
-static gradd_code check_usable(gradd_job *job, gradd_error *error) {
+gradd_code job_check_usable(gradd_job *job, gradd_error *error) {
     TRY(gradd_job_wait(job, error));
     const gradd_code code = job->fate.code;
     return code == GRADD_OK ? code : FAIL(error, code, "%s", job->fate.message);
 }
 
-static gradd_code exchange(gradd_job *job, const Gradd__V1__Request *request,
-                           Gradd__V1__Response__KindCase expected, gradd_error *error) {
-    TRY(session_send(&job->session, request, error));
+gradd_code job_exchange(gradd_job *job, const Gradd__V1__Request *request,
+                        Gradd__V1__Response__KindCase expected, gradd_error *error) {
     job->expected = expected;
+    gradd_error cause;
+    if (session_send(&job->session, request, &cause) != GRADD_OK)
+        return conclude(job, cause.code, &cause, error);
     return gradd_job_wait(job, error);
 }
-
-#define EXCHANGE(job, KIND, kind, message, ANSWER, error)                                          \
-    exchange((job),                                                                                \
-             &(Gradd__V1__Request){PROTOBUF_C_MESSAGE_INIT(&gradd__v1__request__descriptor),       \
-                                   GRADD__V1__REQUEST__KIND_##KIND, .kind = (message)},            \
-             GRADD__V1__RESPONSE__KIND_##ANSWER, (error))
 
 static char *or_empty(const char *text) { return (char *)(text ? text : ""); }
 
@@ -104,8 +106,11 @@ static gradd_code equip(gradd_job *job, const Gradd__V1__Opened *opened, bool st
         return GRADD_OK;
     if (opened->ticket.len != TICKET_SIZE)
         return FAIL(error, GRADD_ABORTED, "job \"%s\" ended as it was opened", job->name);
-    return client_fetch_files(job->session.client, opened->ticket.data, job->layout.fds,
-                              REGION_COUNT, error);
+    int fds[REGION_COUNT + 1];
+    TRY(client_fetch_files(job->session.client, opened->ticket.data, fds, COUNT_OF(fds), error));
+    memcpy(job->layout.fds, fds, sizeof job->layout.fds);
+    job->door = fds[REGION_COUNT];
+    return GRADD_OK;
 }
 
 static gradd_code open_job(gradd_job *job, const gradd_job_options *options, gradd_error *error) {
@@ -115,6 +120,7 @@ static gradd_code open_job(gradd_job *job, const gradd_job_options *options, gra
     message.rule = or_empty(options->rule);
     message.config = or_empty(options->config);
     message.share_memory = !options->stream;
+    message.offload = (Gradd__V1__Offload)(job->offload = options->offload);
     TRY(EXCHANGE(job, OPEN, open, &message, OPENED, error));
     const Gradd__V1__Opened *opened = job->response->opened;
     (void)snprintf(job->name, sizeof job->name, "%s", opened->name);
@@ -132,6 +138,7 @@ gradd_code gradd_job_open(gradd_client *client, const gradd_job_options *options
     if (!job)
         return FAIL_NO_MEMORY(error);
     job->session.client = client;
+    job->door = -1;
     layout_init(&job->layout);
     const gradd_code code = open_job(job, options, error);
     if (code == GRADD_OK)
@@ -148,7 +155,7 @@ gradd_code gradd_job_close(gradd_job *job, gradd_error *error) {
     if (job->fate.code == GRADD_FAILED_PRECONDITION)
         return GRADD_OK;
     if (job->fate.code == GRADD_UNAVAILABLE)
-        return check_usable(job, error);
+        return job_check_usable(job, error);
     error_set(&job->fate, GRADD_FAILED_PRECONDITION, "job \"%s\" is closed; open a new one",
               job->name);
     Gradd__V1__Close message = GRADD__V1__CLOSE__INIT;
@@ -159,9 +166,12 @@ void gradd_job_free(gradd_job *job) {
     if (!job)
         return;
     session_free(&job->session);
+    link_free(job->link);
+    cleanup_close(&job->door);
     layout_free(&job->layout);
     groups_free(&job->groups);
     free(job->numbers);
+    free(job->reloaded);
     free(job);
 }
 
@@ -182,13 +192,17 @@ static gradd_code extend_numbers(gradd_job *job, size_t added, gradd_error *erro
     for (uint32_t i = job->layout.tensor_count; i < count; i++)
         numbers[i] = i;
     job->numbers = numbers;
+    uint32_t *reloaded = reallocarray(job->reloaded, count + 1, sizeof *reloaded);
+    if (!reloaded)
+        return FAIL_NO_MEMORY(error);
+    job->reloaded = reloaded;
     return GRADD_OK;
 }
 
 /* `messages` and `list` have room for `count`. */
 static gradd_code declare(gradd_job *job, const gradd_tensor *tensors, size_t count,
-                          Gradd__V1__Tensor *messages, Gradd__V1__Tensor **list,
-                          gradd_error *error) {
+                          Gradd__V1__Declare message, Gradd__V1__Tensor *messages,
+                          Gradd__V1__Tensor **list, gradd_error *error) {
     TRY(extend_numbers(job, count, error));
     for (size_t i = 0; i < count; i++) {
         TRY(check_reserved(tensors[i].reserved, COUNT_OF(tensors[i].reserved), error));
@@ -201,7 +215,6 @@ static gradd_code declare(gradd_job *job, const gradd_tensor *tensors, size_t co
         messages[i].gradient_dtype = (Gradd__V1__Dtype)tensors[i].gradient_dtype;
         messages[i].group = tensors[i].group;
     }
-    Gradd__V1__Declare message = GRADD__V1__DECLARE__INIT;
     message.n_groups = job->groups.count;
     message.groups = job->groups.list;
     message.n_tensors = count;
@@ -209,26 +222,33 @@ static gradd_code declare(gradd_job *job, const gradd_tensor *tensors, size_t co
     return EXCHANGE(job, DECLARE, declare, &message, DECLARED, error);
 }
 
-gradd_code gradd_job_declare(gradd_job *job, const gradd_tensor *tensors, size_t count,
-                             gradd_error *error) {
-    TRY(check_usable(job, error));
+gradd_code job_declare(gradd_job *job, const gradd_tensor *tensors, size_t count,
+                       Gradd__V1__Declare message, gradd_error *error) {
     Gradd__V1__Tensor *messages = calloc(count + 1, sizeof *messages);
     Gradd__V1__Tensor **list = calloc(count + 1, sizeof(Gradd__V1__Tensor *));
-    const gradd_code code = messages && list ? declare(job, tensors, count, messages, list, error)
-                                             : FAIL_NO_MEMORY(error);
+    const gradd_code code = messages && list
+                                ? declare(job, tensors, count, message, messages, list, error)
+                                : FAIL_NO_MEMORY(error);
     free(list);
     free(messages);
     return code;
 }
 
+gradd_code gradd_job_declare(gradd_job *job, const gradd_tensor *tensors, size_t count,
+                             gradd_error *error) {
+    TRY(job_check_usable(job, error));
+    return job_declare(job, tensors, count, (Gradd__V1__Declare)GRADD__V1__DECLARE__INIT, error);
+}
+
 gradd_code gradd_job_buffer(const gradd_job *job, uint32_t tensor, const char *name,
                             gradd_buffer *out, gradd_error *error) {
-    return layout_find(&job->layout, tensor, name, out, error);
+    TRY(layout_find(&job->layout, tensor, name, out, error));
+    return link_show_buffer(job->link, tensor, name, out, error);
 }
 
 static gradd_code check_copy(gradd_job *job, uint32_t tensor, const char *name, uint64_t size,
                              gradd_error *error) {
-    TRY(check_usable(job, error));
+    TRY(job_check_usable(job, error));
     gradd_buffer buffer;
     TRY(layout_find(&job->layout, tensor, name, &buffer, error));
     if (size != buffer.size)
@@ -271,9 +291,20 @@ gradd_code gradd_job_read(gradd_job *job, uint32_t tensor, const char *name, voi
     return GRADD_OK;
 }
 
+gradd_code gradd_job_reloaded(gradd_job *job, uint32_t tensor, gradd_error *error) {
+    TRY(job_check_usable(job, error));
+    gradd_buffer weights;
+    TRY(layout_find(&job->layout, tensor, "weights", &weights, error));
+    for (uint32_t i = job->reloaded_count; i > 0; i--)
+        if (job->reloaded[i - 1] == tensor)
+            return GRADD_OK;
+    job->reloaded[job->reloaded_count++] = tensor;
+    return GRADD_OK;
+}
+
 gradd_code gradd_job_step(gradd_job *job, const gradd_step *step, gradd_error *error) {
     static const gradd_step plain;
-    TRY(check_usable(job, error));
+    TRY(job_check_usable(job, error));
     step = step ? step : &plain;
     TRY(check_reserved(step->reserved, COUNT_OF(step->reserved), error));
     Gradd__V1__Step message = GRADD__V1__STEP__INIT;
@@ -285,11 +316,15 @@ gradd_code gradd_job_step(gradd_job *job, const gradd_step *step, gradd_error *e
     message.max_grad_norm = step->max_grad_norm;
     message.gradient_scale = step->gradient_scale;
     message.overflow = step->overflow;
+    message.n_reloaded = job->reloaded_count;
+    message.reloaded = job->reloaded;
+    if (job_is_on_gpu(job))
+        return job_step_on_gpu(job, &message, step, error);
     return EXCHANGE(job, STEP, step, &message, STEPPED, error);
 }
 
 gradd_code gradd_job_restore(gradd_job *job, const gradd_progress *progress, gradd_error *error) {
-    TRY(check_usable(job, error));
+    TRY(job_check_usable(job, error));
     Gradd__V1__Progress message = GRADD__V1__PROGRESS__INIT;
     message.completed_steps = progress->completed_steps;
     message.completed_updates = progress->completed_updates;

@@ -1,14 +1,6 @@
 #include "client/lib/layout.h"
 
-#include <stdatomic.h>
 #include <string.h>
-#include <sys/mman.h>
-
-struct gradd_mapping {
-    atomic_size_t references;
-    char *base;
-    struct span span;
-};
 
 struct declaration {
     uint32_t first_tensor;
@@ -17,35 +9,12 @@ struct declaration {
     gradd_mapping *mappings[REGION_COUNT];
 };
 
-void gradd_mapping_retain(gradd_mapping *mapping) {
-    if (mapping)
-        atomic_fetch_add(&mapping->references, 1);
-}
-
-void gradd_mapping_release(gradd_mapping *mapping) {
-    if (mapping && atomic_fetch_sub(&mapping->references, 1) == 1) {
-        munmap(mapping->base, mapping->span.size);
-        free(mapping);
-    }
-}
-
-static gradd_code map_extent(int fd, const Gradd__V1__Extent *extent, gradd_mapping **out,
-                             gradd_error *error) {
-    const struct span span = {extent->offset, extent->size};
-    void *base;
-    TRY(region_map(fd, span, &base, error));
-    *out = malloc(sizeof **out);
-    if (!*out) {
-        munmap(base, span.size);
-        return FAIL_NO_MEMORY(error);
-    }
-    **out = (gradd_mapping){1, base, span};
-    return GRADD_OK;
-}
-
 static void free_declaration(struct declaration *declaration) {
-    for (enum region region = 0; region < REGION_COUNT; region++)
+    for (enum region region = 0; region < REGION_COUNT; region++) {
+        if (declaration->mappings[region])
+            forks_forget_memory(&declaration->mappings[region]->guard);
         gradd_mapping_release(declaration->mappings[region]);
+    }
     wire_arena_free(&declaration->arena);
 }
 
@@ -74,8 +43,10 @@ gradd_code layout_add(struct layout *layout, const Gradd__V1__Declared *declared
     struct declaration *added = &all[layout->declaration_count];
     *added = (struct declaration){.first_tensor = layout->tensor_count, .message = declared};
     for (enum region region = 0; region < REGION_COUNT && layout->fds[region] >= 0; region++) {
-        const gradd_code code = map_extent(layout->fds[region], declared->extents[region],
-                                           &added->mappings[region], error);
+        const struct span span = {declared->extents[region]->offset,
+                                  declared->extents[region]->size};
+        const gradd_code code =
+            mapping_of_file(layout->fds[region], span, &added->mappings[region], error);
         if (code != GRADD_OK) {
             free_declaration(added);
             return code;
@@ -105,7 +76,7 @@ gradd_code layout_find(const struct layout *layout, uint32_t tensor, const char 
             continue;
         gradd_mapping *mapping = declaration->mappings[buffer->region];
         *out = (gradd_buffer){
-            .data = mapping ? mapping->base + (buffer->offset - mapping->span.offset) : NULL,
+            .data = mapping ? mapping_at(mapping, buffer->offset) : NULL,
             .size = buffer->size,
             .dtype = (gradd_dtype)buffer->dtype,
             .fd = layout->fds[buffer->region],

@@ -1,7 +1,7 @@
 /* Where a job's buffers lie in this process. Private to libgradd. */
 #pragma once
 
-#include "common/regions.h"
+#include "client/lib/mapping.h"
 #include "common/wire.h"
 
 struct layout {

@@ -49,7 +49,7 @@ static void drop_buffers(struct session *session) {
 
 gradd_code session_receive(struct session *session, const Gradd__V1__Response **response,
                            gradd_error *error) {
-    TRY(client_wait(session->client, session, true, error));
+    TRY(client_wait(session->client, session, true, &session->errand, error));
     *response = session->response ? wire_unpack(&session->arena, &gradd__v1__response__descriptor,
                                                 session->response, NULL)
                                   : NULL;
@@ -67,7 +67,7 @@ void session_free(struct session *session) {
     if (session->call && !forks_in_child()) {
         grpc_call_cancel(session->call, NULL);
         if (session->request)
-            client_wait(session->client, session, false, NULL);
+            client_wait(session->client, session, false, NULL, NULL);
         drop_buffers(session);
         grpc_metadata_array_destroy(&session->metadata);
         grpc_call_unref(session->call);

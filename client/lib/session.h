@@ -10,6 +10,7 @@ struct session {
     grpc_metadata_array metadata;
     grpc_byte_buffer *request, *response; /* `request` is set while one is in flight */
     struct wire_arena arena;
+    struct errand errand; /* of the request in flight */
 };
 
 gradd_code session_send(struct session *session, const Gradd__V1__Request *request,

@@ -7,6 +7,7 @@
 
 enum {
     CACHE_LINE = 64,
+    GPU_ALIGNMENT = 512, /* that of PyTorch's own allocator, which cuBLAS is fastest with */
     /* Buffers that one loop walks together are shifted against each other by a few pages. A
      * power of two apart, they evict each other from the caches, and the step is up to three times
      * slower. The shift is whole pages so that no load looks like a recent store to another one. */
@@ -21,6 +22,7 @@ void catalog_free(struct catalog *catalog) {
     free(catalog->tensors);
     catalog->tensors = NULL;
     catalog->count = 0;
+    cuts_free(&catalog->cuts);
 }
 
 const char *catalog_buffer_name(const struct catalog *catalog, const struct tensor_record *tensor,
@@ -46,13 +48,23 @@ const char *catalog_buffer_name(const struct catalog *catalog, const struct tens
 }
 
 static uint64_t padded_size(const struct tensor_record *tensor, enum buffer buffer) {
-    return round_up(buffer_size(tensor, buffer), buffer_is_count(buffer) ? 1 : CACHE_LINE);
+    const uint64_t alignment = tensor->home == HOME_POOL ? GPU_ALIGNMENT : CACHE_LINE;
+    return round_up(buffer_size(tensor, buffer), buffer_is_count(buffer) ? 1 : alignment);
+}
+
+uint64_t catalog_bytes_per_element(const struct tensor_record *tensor) {
+    uint64_t bytes = 0;
+    for (enum buffer buffer = 0; buffer < BUFFER_COUNT; buffer++)
+        if (buffer_in(tensor->in_use, buffer) && !buffer_is_count(buffer))
+            bytes += buffer_element_size(tensor, buffer);
+    return bytes;
 }
 
 static uint64_t cost(const struct tensor_record *tensor, unsigned buffers) {
     uint64_t bytes = 0;
     for (enum buffer buffer = 0; buffers >> buffer; buffer++)
-        bytes += buffer_in(buffers, buffer) ? padded_size(tensor, buffer) : 0;
+        if (buffer_in(buffers, buffer) && (tensor->home != HOME_POOL || buffer_is_count(buffer)))
+            bytes += padded_size(tensor, buffer);
     return bytes;
 }
 
@@ -68,6 +80,7 @@ static struct tensor_record describe(const struct catalog *catalog, struct group
         .group = spec->group,
         .dtype = spec->dtype,
         .gradient_dtype = spec->gradient_dtype,
+        .home = catalog->staged.home,
     };
     for (enum buffer buffer = 0; buffer < BUFFER_COUNT; buffer++)
         record.placed |= catalog_buffer_name(catalog, &record, buffer) ? 1U << buffer : 0;
@@ -93,11 +106,25 @@ static void lay_out(struct catalog *catalog) {
     }
 }
 
-gradd_code catalog_stage(struct catalog *catalog, struct groups groups,
+static gradd_code stage_tensor(struct catalog *catalog, struct groups groups,
+                               const struct tensor_spec *spec, gradd_error *error) {
+    struct extent *extent = &catalog->staged;
+    TRY(cuts_add(&catalog->cuts, spec->elements,
+                 extent->home == HOME_HOST ? 0 : catalog->segment_elements,
+                 extent->tensor_count == 0, error));
+    char *name = strdup(spec->label.name);
+    if (!name)
+        return FAIL_NO_MEMORY(error);
+    catalog->tensors[catalog->count + extent->tensor_count++] =
+        (struct tensor){.record = describe(catalog, groups, spec), .name = name};
+    return GRADD_OK;
+}
+
+gradd_code catalog_stage(struct catalog *catalog, struct groups groups, enum home home,
                          const struct tensor_spec *specs, uint32_t count, uint64_t *bytes,
                          gradd_error *error) {
     *bytes = 0;
-    catalog->staged = (struct extent){.first_tensor = catalog->count};
+    catalog->staged = (struct extent){.first_tensor = catalog->count, .home = home};
     if (count == 0)
         return GRADD_OK;
     if (catalog->count + count > MAX_TENSORS)
@@ -113,17 +140,16 @@ gradd_code catalog_stage(struct catalog *catalog, struct groups groups,
         return FAIL_NO_MEMORY(error);
     catalog->tensors = tensors;
     for (uint32_t i = 0; i < count; i++) {
-        struct tensor *tensor = &tensors[catalog->count + i];
-        *tensor = (struct tensor){.record = describe(catalog, groups, &specs[i]),
-                                  .name = strdup(specs[i].label.name)};
-        if (!tensor->name) {
+        const gradd_code code = stage_tensor(catalog, groups, &specs[i], error);
+        if (code != GRADD_OK) {
             catalog_discard(catalog);
-            return FAIL_NO_MEMORY(error);
+            return code;
         }
-        catalog->staged.tensor_count++;
-        *bytes += cost(&tensor->record, tensor->record.in_use) + BOOKKEEPING;
+        const struct tensor_record *record = &tensors[catalog->count + i].record;
+        *bytes += cost(record, record->in_use) + BOOKKEEPING;
     }
     lay_out(catalog);
+    catalog->version += home == HOME_POOL;
     return GRADD_OK;
 }
 
@@ -137,9 +163,12 @@ void catalog_commit(struct catalog *catalog) {
     for (enum region region = 0; region < REGION_COUNT; region++)
         catalog->region_end[region] = extent->span[region].offset + extent->span[region].size;
     catalog->extent_count++;
+    catalog->committed_cuts = catalog->cuts.count;
 }
 
 void catalog_discard(struct catalog *catalog) {
+    catalog->cuts.count = catalog->committed_cuts;
+    catalog->version += catalog->staged.home == HOME_POOL;
     while (catalog->staged.tensor_count)
         free(catalog->tensors[catalog->count + --catalog->staged.tensor_count].name);
 }
@@ -166,15 +195,20 @@ void catalog_add_state(struct catalog *catalog, struct groups groups,
         catalog->tensors[i].newest_state = added;
         if (added)
             shared[i].in_use = record->in_use |= added;
+        catalog->version += added && record->home == HOME_POOL;
     }
 }
 
 void catalog_undo_state(struct catalog *catalog, struct tensor_record *shared) {
-    for (uint32_t i = 0; i < catalog->count; i++)
-        shared[i].in_use = catalog->tensors[i].record.in_use &= ~catalog->tensors[i].newest_state;
+    for (uint32_t i = 0; i < catalog->count; i++) {
+        struct tensor *tensor = &catalog->tensors[i];
+        shared[i].in_use = tensor->record.in_use &= ~tensor->newest_state;
+        catalog->version += tensor->newest_state && tensor->record.home == HOME_POOL;
+    }
 }
 
-static gradd_code check_number(const struct catalog *catalog, uint32_t tensor, gradd_error *error) {
+gradd_code catalog_check_number(const struct catalog *catalog, uint32_t tensor,
+                                gradd_error *error) {
     if (tensor >= catalog->count)
         return FAIL(error, GRADD_INVALID_ARGUMENT,
                     "there is no tensor %u: the job has %u, numbered from 0; declare it first",
@@ -201,7 +235,7 @@ static gradd_code find_buffer(const struct catalog *catalog, const struct tensor
 
 gradd_code catalog_locate(const struct catalog *catalog, struct place place, bool writing,
                           enum buffer *out, gradd_error *error) {
-    TRY(check_number(catalog, place.tensor, error));
+    TRY(catalog_check_number(catalog, place.tensor, error));
     const struct tensor *tensor = &catalog->tensors[place.tensor];
     TRY(find_buffer(catalog, tensor, place.buffer, out, error));
     const uint64_t size = buffer_size(&tensor->record, *out);
@@ -249,7 +283,7 @@ gradd_code catalog_check_ready(struct catalog *catalog, const uint32_t *ready, s
                                gradd_error *error) {
     catalog->listings++;
     for (size_t i = 0; i < count; i++) {
-        TRY(check_number(catalog, ready[i], error));
+        TRY(catalog_check_number(catalog, ready[i], error));
         struct tensor *tensor = &catalog->tensors[ready[i]];
         if (tensor->listed_in == catalog->listings)
             return FAIL(error, GRADD_INVALID_ARGUMENT, "the step lists \"%s\" twice; list it once",

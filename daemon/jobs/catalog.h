@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/job_memory.h"
+#include "common/segments.h"
 
 /* Checked values, as rpc/ makes them. */
 struct tensor_spec {
@@ -25,24 +26,28 @@ struct tensor {
     uint16_t newest_state;                      /* what catalog_add_state() last added */
 };
 
-/* Zero it, and set the first three members. */
+/* Zero it, and set the first four members. */
 struct catalog {
     const struct rule *rule;
     bool accumulates;
     bool streamed; /* the trainer cannot have filled a buffer unseen */
+    uint64_t segment_elements;
 
     struct tensor *tensors; /* `count`, then those of `staged` */
     uint32_t count, group_count, extent_count;
     struct extent staged; /* the declaration in progress, or the last one */
     uint64_t region_end[REGION_COUNT];
     uint64_t listings;
+    struct cuts cuts; /* with the staged tensors */
+    struct cut_counts committed_cuts;
+    uint64_t version; /* rises whenever what a pooled segment holds may have changed */
 };
 
 void catalog_free(struct catalog *catalog);
 
 /* Lays new tensors out behind the others; commit or discard them before anything else.
- * `bytes` gets what they cost the pool. */
-gradd_code catalog_stage(struct catalog *catalog, struct groups groups,
+ * `bytes` gets what they cost the host's pool. Segments in a GPU's pool are charged apart. */
+gradd_code catalog_stage(struct catalog *catalog, struct groups groups, enum home home,
                          const struct tensor_spec *specs, uint32_t count, uint64_t *bytes,
                          gradd_error *error);
 void catalog_commit(struct catalog *catalog);
@@ -55,6 +60,9 @@ gradd_code catalog_missing_state(const struct catalog *catalog, struct groups gr
 void catalog_add_state(struct catalog *catalog, struct groups groups, struct tensor_record *shared);
 /* Takes back what the last catalog_add_state() added. */
 void catalog_undo_state(struct catalog *catalog, struct tensor_record *shared);
+
+/* Of all arrays that are in use. */
+uint64_t catalog_bytes_per_element(const struct tensor_record *tensor);
 
 /* Null for a buffer that the tensor can never have. */
 const char *catalog_buffer_name(const struct catalog *catalog, const struct tensor_record *tensor,
@@ -70,6 +78,8 @@ struct place {
 gradd_code catalog_locate(const struct catalog *catalog, struct place place, bool writing,
                           enum buffer *out, gradd_error *error);
 void catalog_note_write(struct catalog *catalog, uint32_t tensor, enum buffer buffer, uint64_t end);
+
+gradd_code catalog_check_number(const struct catalog *catalog, uint32_t tensor, gradd_error *error);
 
 /* Checks that each listed tensor exists, is listed once, and has arrived whole. */
 gradd_code catalog_check_ready(struct catalog *catalog, const uint32_t *ready, size_t count,

@@ -29,27 +29,46 @@ static void finish_declare(struct job *job, bool succeeded, const void *data, si
     (void)data;
     (void)size;
     if (succeeded) {
+        residence_commit(job);
         catalog_commit(&job->catalog);
         job->control->description.tensor_count = job->catalog.count;
     } else {
+        residence_discard(job);
         catalog_discard(&job->catalog);
         undo_groups(job);
     }
 }
 
-gradd_code job_declare(struct job *job, struct groups groups, const struct tensor_spec *specs,
-                       uint32_t count, struct waiter *waiter, gradd_error *error) {
-    struct catalog *catalog = &job->catalog;
+/* Lays the tensors out and charges for them. */
+static gradd_code stage(struct job *job, const struct declaration *declaration, enum home home,
+                        gradd_error *error) {
     uint64_t bytes;
-    TRY(catalog_stage(catalog, groups, specs, count, &bytes, error));
-    const gradd_code code = apply_groups(job, groups, bytes, error);
-    if (code != GRADD_OK) {
-        catalog_discard(catalog);
-        return code;
-    }
+    TRY(catalog_stage(&job->catalog, declaration->groups, home, declaration->specs,
+                      declaration->count, &bytes, error));
+    gradd_code code = apply_groups(job, declaration->groups, bytes, error);
+    if (code == GRADD_OK && (code = residence_admit(job, error)) != GRADD_OK)
+        undo_groups(job);
+    if (code != GRADD_OK)
+        catalog_discard(&job->catalog);
+    return code;
+}
+
+gradd_code job_declare(struct job *job, const struct declaration *declaration,
+                       struct waiter *waiter, gradd_error *error) {
+    struct catalog *catalog = &job->catalog;
+    const uint32_t count = declaration->count;
+    enum home home = HOME_HOST;
+    if (count)
+        TRY(residence_choose(job, declaration->gpu, &home, error));
+    gradd_code code = stage(job, declaration, home, error);
+    if (code == GRADD_RESOURCE_EXHAUSTED && home == HOME_POOL &&
+        residence_fall_back(job, error->message))
+        code = stage(job, declaration, HOME_TRAINER, error);
+    TRY(code);
+    memcpy(job->control->description.gpu, job->residence.gpu, GPU_UUID_SIZE);
     for (uint32_t i = 0; i < count; i++) {
         job->control->tensors[catalog->count + i] = catalog->tensors[catalog->count + i].record;
-        job->control->labels[catalog->count + i] = specs[i].label;
+        job->control->labels[catalog->count + i] = declaration->specs[i].label;
     }
     struct command command = {.kind = COMMAND_NOTHING};
     if (count) {
@@ -64,6 +83,7 @@ static gradd_code copy_command(const struct job *job, enum command_kind kind, st
                                struct command *out, gradd_error *error) {
     enum buffer buffer;
     TRY(catalog_locate(&job->catalog, place, kind == COMMAND_WRITE, &buffer, error));
+    TRY(residence_check_on_host(job, place.tensor, buffer, error));
     *out = (struct command){kind, .copy = {place.tensor, buffer, place.offset, place.size}};
     return GRADD_OK;
 }
@@ -106,20 +126,41 @@ static void finish_step(struct job *job, bool succeeded, const void *data, size_
     job->last_step_seconds = monotonic_seconds() - job->step_started;
     job->total_step_seconds += job->last_step_seconds;
     catalog_forget_gradients(&job->catalog);
+    residence_observe(job, job->last_decision.action == STEP_UPDATE);
+}
+
+static gradd_code check_marks(struct job *job, const struct step_spec *step, gradd_error *error) {
+    for (size_t i = 0; i < step->reloaded_count; i++)
+        TRY(catalog_check_number(&job->catalog, step->reloaded[i], error));
+    return catalog_check_ready(&job->catalog, step->ready, step->ready_count, error);
+}
+
+static void write_marks(struct job *job, const struct step_spec *step) {
+    memset(job->control->marks, 0, job->catalog.count);
+    for (size_t i = 0; i < step->ready_count; i++)
+        job->control->marks[step->ready[i]] = MARK_READY;
+    for (size_t i = 0; i < step->reloaded_count; i++)
+        job->control->marks[step->reloaded[i]] |= MARK_RELOADED;
 }
 
 gradd_code job_step(struct job *job, const struct step_spec *step, struct waiter *waiter,
-                    gradd_error *error) {
+                    bool *unplaced, gradd_error *error) {
     if (step->number != job->progress.completed_steps + 1)
         return FAIL(error, GRADD_FAILED_PRECONDITION,
                     "the next step of job \"%s\" is number %" PRIu64 ", not %" PRIu64, job->name,
                     job->progress.completed_steps + 1, step->number);
-    TRY(catalog_check_ready(&job->catalog, step->ready, step->ready_count, error));
+    const char *setting = gpu_required_by(&job->config.gpu);
+    if (setting && job->residence.home == HOME_HOST)
+        return FAIL(error, GRADD_FAILED_PRECONDITION,
+                    "the job has %s, but no tensor on a GPU; move the model there, or leave the "
+                    "setting out",
+                    setting);
+    TRY(check_marks(job, step, error));
     TRY(apply_groups(job, step->groups, 0, error));
+    if ((*unplaced = residence_is_due(job)))
+        return GRADD_OK;
     job->control->request = step->request;
-    memset(job->control->ready, 0, job->catalog.count);
-    for (size_t i = 0; i < step->ready_count; i++)
-        job->control->ready[step->ready[i]] = 1;
+    write_marks(job, step);
     job->step_started = monotonic_seconds();
     job_send(job, &(struct command){.kind = COMMAND_STEP}, NULL, finish_step, waiter);
     return GRADD_OK;

@@ -7,9 +7,16 @@
 
 #include "daemon/jobs/job.h"
 
+struct declaration {
+    struct groups groups;
+    const struct tensor_spec *specs;
+    uint32_t count;
+    struct gpu_request gpu;
+};
+
 /* On success, `job->catalog.staged` describes the new tensors. */
-gradd_code job_declare(struct job *job, struct groups groups, const struct tensor_spec *specs,
-                       uint32_t count, struct waiter *waiter, gradd_error *error);
+gradd_code job_declare(struct job *job, const struct declaration *declaration,
+                       struct waiter *waiter, gradd_error *error);
 
 gradd_code job_write(struct job *job, struct place place, const void *data, struct waiter *waiter,
                      gradd_error *error);
@@ -18,16 +25,17 @@ gradd_code job_read(struct job *job, struct place place, struct waiter *waiter, 
 struct step_spec {
     uint64_t number;
     struct groups groups;
-    const uint32_t *ready;
-    size_t ready_count;
+    const uint32_t *ready, *reloaded;
+    size_t ready_count, reloaded_count;
     struct step_request request;
 };
 
 /* Whether `job->last_decision` is already the answer to this step. */
 bool job_has_answer(const struct job *job, uint64_t number);
 
-/* On success, `job->last_decision` is the answer. */
+/* On success, `job->last_decision` is the answer, unless `unplaced` is set: then the job's state
+ * must move first, and the waiter is not used. */
 gradd_code job_step(struct job *job, const struct step_spec *step, struct waiter *waiter,
-                    gradd_error *error);
+                    bool *unplaced, gradd_error *error);
 
 gradd_code job_restore(struct job *job, struct progress progress, gradd_error *error);

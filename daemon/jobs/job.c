@@ -30,6 +30,8 @@ static void close_files(uv_work_t *release) {
     if (job->control)
         munmap(job->control, sizeof *job->control);
     cleanup_close(&job->control_fd);
+    cleanup_close(&job->runner_door);
+    cleanup_close(&job->trainer_door);
     for (enum region region = 0; region < REGION_COUNT; region++)
         cleanup_close(&job->region_fds[region]);
 }
@@ -39,6 +41,7 @@ static void on_released(uv_work_t *release, int status) {
     struct job *job = CONTAINER_OF(release, struct job, release);
     pool_refund(&job->jobs->pool, job->charged);
     job->charged = 0;
+    residence_release(&job->residence);
     while (job->awaiting_release) {
         struct waiter *waiter = job->awaiting_release;
         job->awaiting_release = waiter->next;
@@ -50,10 +53,23 @@ static void on_released(uv_work_t *release, int status) {
     free_if_unused(job);
 }
 
+static void fail_job(struct job *job, const char *cause) {
+    error_set(&job->fate, GRADD_ABORTED,
+              "job \"%s\" failed: %.600s, so its state is lost and a step may be half applied; "
+              "restart the trainer from a checkpoint",
+              job->name, cause);
+    log_event("%s (user %u)", job->fate.message, job->owner.uid);
+}
+
 static void on_reply(void *context, const gradd_error *error, const void *data, size_t size) {
     struct job *job = context;
     struct waiter *waiter = job->waiter;
     job->waiter = NULL;
+    if (error && error->code == GRADD_ABORTED && job->fate.code == GRADD_OK) {
+        fail_job(job, error->message);
+        process_stop(job->runner);
+        error = &job->fate;
+    }
     if (job->finish)
         job->finish(job, !error, data, size);
     waiter->done(waiter, error, data, size);
@@ -64,11 +80,9 @@ static void on_runner_exit(void *context, const char *cause) {
     job->runner = NULL;
     job->ticket_valid = false;
     if (job->fate.code == GRADD_OK) {
-        error_set(&job->fate, GRADD_ABORTED,
-                  "job \"%s\" failed: its runner %s, so its state is lost and a step may be half "
-                  "applied; restart the trainer from a checkpoint",
-                  job->name, cause);
-        log_event("%s (user %u)", job->fate.message, job->owner.uid);
+        char phrase[256];
+        (void)snprintf(phrase, sizeof phrase, "its runner %s", cause);
+        fail_job(job, phrase);
     }
     if (job->waiter)
         on_reply(job, &job->fate, NULL, 0);
@@ -121,7 +135,21 @@ static void on_retention_over(uv_timer_t *timer) {
     job_end(timer->data, "outlived its retention", NULL);
 }
 
+void job_hand_over(struct job *job, int socket) {
+    int fds[REGION_COUNT + 1] = {[REGION_COUNT] = job->trainer_door};
+    memcpy(fds, job->region_fds, sizeof job->region_fds);
+    socket_send_fds(socket, fds, COUNT_OF(fds));
+    close(take_fd(&job->trainer_door)); /* so that the runner sees the trainer close its own */
+    job->ticket_valid = false;
+}
+
+void job_abandon(struct job *job) {
+    if (job->runner)
+        shutdown(job->runner_door, SHUT_RDWR);
+}
+
 void job_detach(struct job *job) {
+    job_abandon(job);
     job->attached = false;
     job->ticket_valid = false;
     if (job->ended) {
@@ -170,8 +198,8 @@ static gradd_code create_memory(struct job *job, gradd_error *error) {
     job->control = control;
 
     struct job_description *description = &job->control->description;
-    *description =
-        (struct job_description){JOB_MEMORY_MAGIC, JOB_MEMORY_VERSION, .config = job->config};
+    *description = (struct job_description){JOB_MEMORY_MAGIC, JOB_MEMORY_VERSION,
+                                            .named = job->named, .config = job->config};
     (void)snprintf(description->rule, sizeof description->rule, "%s", job->catalog.rule->name);
     const double scale = job->config.loss_scale;
     job->progress.loss_scale = scale == LOSS_SCALE_DYNAMIC ? FIRST_DYNAMIC_LOSS_SCALE
@@ -185,10 +213,17 @@ static gradd_code equip(struct job *job, gradd_error *error) {
     if (getrandom(job->ticket, sizeof job->ticket, 0) != sizeof job->ticket)
         return FAIL(error, GRADD_INTERNAL, "cannot get random bytes: %m");
     TRY(create_memory(job, error));
+    int door[2];
+    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, door) != 0)
+        return FAIL(error, GRADD_RESOURCE_EXHAUSTED,
+                    "cannot make a socket: %m; see the daemon's `ulimit -n`");
+    job->runner_door = door[0];
+    job->trainer_door = door[1];
     const struct process_options options = {
         .loop = job->jobs->loop,
         .control_fd = job->control_fd,
         .region_fds = job->region_fds,
+        .door_fd = job->runner_door,
         .heartbeat = &job->control->heartbeat,
         .timeout = job->jobs->config->runner_timeout,
         .on_reply = on_reply,
@@ -211,6 +246,10 @@ static void finish_start(struct job *job, bool succeeded, const void *data, size
 gradd_code job_open(struct jobs *jobs, const struct caller *caller, const struct job_spec *spec,
                     struct waiter *waiter, struct job **out, gradd_error *error) {
     TRY(admit(jobs, caller->uid, spec->name, error));
+    const char *setting = gpu_required_by(&spec->config.gpu);
+    if (setting && jobs->gpus.count == 0)
+        return FAIL(error, GRADD_UNIMPLEMENTED, "the job has %s, but the daemon has no GPU: %.800s",
+                    setting, jobs->gpus.problem.message);
     struct job *job = malloc(sizeof *job);
     if (!job)
         return FAIL_NO_MEMORY(error);
@@ -222,9 +261,12 @@ gradd_code job_open(struct jobs *jobs, const struct caller *caller, const struct
         .attached = true,
         .catalog = {.rule = spec->rule,
                     .accumulates = spec->config.accumulation_steps > 1,
-                    .streamed = spec->streamed},
+                    .streamed = spec->streamed,
+                    .segment_elements = spec->config.gpu.segment_elements},
         .control_fd = -1,
         .region_fds = {-1, -1, -1},
+        .runner_door = -1,
+        .trainer_door = -1,
         .ticket_valid = !spec->streamed,
     };
     if (job->named)

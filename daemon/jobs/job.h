@@ -10,7 +10,7 @@
 #include "common/sockets.h"
 #include "daemon/jobs/catalog.h"
 #include "daemon/jobs/process.h"
-#include "daemon/memory/pool.h"
+#include "daemon/jobs/residence.h"
 #include "kernels/kernels.h"
 
 struct caller {
@@ -19,19 +19,13 @@ struct caller {
     pid_t pid; /* 0 if it is in a pid namespace that the daemon cannot see */
 };
 
-/* The caller owns it, and keeps it until `done` is called: once, and never from within the function
- * that it was passed to. `error` is null on success. `data` is valid during the call. */
-struct waiter {
-    void (*done)(struct waiter *waiter, const gradd_error *error, const void *data, size_t size);
-    struct waiter *next;
-};
-
 /* Zero it, and set the members above the gap. */
 struct jobs {
     uv_loop_t *loop;
     const struct node_config *config;
     enum isa isa;
     struct pool pool;
+    struct gpus gpus;
     double started;                       /* monotonic_seconds() */
     void (*on_change)(struct jobs *jobs); /* `holding` has changed */
 
@@ -53,8 +47,11 @@ struct job {
     gradd_error fate; /* GRADD_OK while the job works; then why it does not */
 
     struct catalog catalog;
-    uint64_t charged;
+    struct residence residence;
+    uint64_t charged; /* in the host's pool */
     int control_fd, region_fds[REGION_COUNT];
+    int runner_door,
+        trainer_door; /* a socket's two ends; the trainer's is kept until it is fetched */
     struct job_control *control;
     uint8_t ticket[TICKET_SIZE];
     bool ticket_valid;
@@ -86,6 +83,12 @@ struct job_spec {
  * told, until job_detach(). */
 gradd_code job_open(struct jobs *jobs, const struct caller *caller, const struct job_spec *spec,
                     struct waiter *waiter, struct job **out, gradd_error *error);
+
+/* Sends the job's files to its trainer, once. */
+void job_hand_over(struct job *job, int socket);
+
+/* The trainer has died. A step that waits for its GPU gives up. */
+void job_abandon(struct job *job);
 
 /* The trainer is gone, and has no command in flight. `job` must not be used afterwards. */
 void job_detach(struct job *job);

@@ -192,11 +192,12 @@ void process_stop(struct process *process) {
 int process_id(const struct process *process) { return process->child.pid; }
 
 static int spawn(struct process *process) {
-    uv_stdio_container_t fds[RUNNER_REGION_FD + REGION_COUNT] = {
+    uv_stdio_container_t fds[RUNNER_FDS] = {
         [STDERR_FILENO] = {UV_INHERIT_FD, .data.fd = STDERR_FILENO},
         [RUNNER_CHANNEL_FD] = {UV_CREATE_PIPE | UV_READABLE_PIPE | UV_WRITABLE_PIPE,
                                .data.stream = (uv_stream_t *)&process->channel},
         [RUNNER_CONTROL_FD] = {UV_INHERIT_FD, .data.fd = process->options.control_fd},
+        [RUNNER_DOOR_FD] = {UV_INHERIT_FD, .data.fd = process->options.door_fd},
     };
     for (enum region region = 0; region < REGION_COUNT; region++)
         fds[RUNNER_REGION_FD + region] =

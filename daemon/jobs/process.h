@@ -13,7 +13,7 @@ struct process;
 
 struct process_options {
     uv_loop_t *loop;
-    int control_fd;
+    int control_fd, door_fd;
     const int *region_fds;
     const _Atomic uint64_t *heartbeat;
     double timeout;

@@ -48,10 +48,8 @@ static void hand_over(const struct greeting *greeting) {
         return;
     for (struct job *job = greeting->listener->jobs->first; job; job = job->next) {
         if (job->ticket_valid && job->owner.uid == caller.uid &&
-            memcmp(job->ticket, greeting->request.ticket, TICKET_SIZE) == 0) {
-            job->ticket_valid = false;
-            socket_send_fds(greeting->fd, job->region_fds, REGION_COUNT);
-        }
+            memcmp(job->ticket, greeting->request.ticket, TICKET_SIZE) == 0)
+            job_hand_over(job, greeting->fd);
     }
 }
 

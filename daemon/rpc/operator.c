@@ -5,15 +5,28 @@
 #include "daemon/rpc/identity.h"
 #include "daemon/rpc/services.h"
 
+static Gradd__V1__LevelInfo describe_level(struct pool *pool, struct gpu_info *gpu) {
+    Gradd__V1__LevelInfo level = GRADD__V1__LEVEL_INFO__INIT;
+    level.name = pool->name;
+    level.kind = gpu ? "device" : "host";
+    level.capacity_bytes = pool->capacity;
+    level.used_bytes = pool->used;
+    if (gpu) {
+        level.gpu = gpu->uuid;
+        level.model = gpu->name;
+    }
+    return level;
+}
+
 static void on_status(struct call *call, const void *request) {
     (void)request;
     struct jobs *jobs = call->jobs;
-    Gradd__V1__LevelInfo level = GRADD__V1__LEVEL_INFO__INIT;
-    level.name = jobs->pool.name;
-    level.kind = "host";
-    level.capacity_bytes = jobs->pool.capacity;
-    level.used_bytes = jobs->pool.used;
-    Gradd__V1__LevelInfo *levels[] = {&level};
+    Gradd__V1__LevelInfo storage[1 + MAX_GPUS] = {describe_level(&jobs->pool, NULL)};
+    Gradd__V1__LevelInfo *levels[1 + MAX_GPUS] = {storage};
+    for (uint32_t i = 0; i < jobs->gpus.count; i++) {
+        storage[1 + i] = describe_level(&jobs->gpus.all[i].pool, &jobs->gpus.all[i].info);
+        levels[1 + i] = &storage[1 + i];
+    }
 
     Gradd__V1__DaemonInfo info = GRADD__V1__DAEMON_INFO__INIT;
     info.version = GRADD_VERSION;
@@ -22,7 +35,8 @@ static void on_status(struct call *call, const void *request) {
     info.isa = (char *)isa_name(jobs->isa);
     info.threads = (uint32_t)jobs->config->threads;
     info.jobs = jobs->count;
-    info.n_levels = COUNT_OF(levels);
+    info.gpu_problem = jobs->gpus.problem.message;
+    info.n_levels = 1 + jobs->gpus.count;
     info.levels = levels;
     call_respond(call, &info.base);
 }
@@ -40,14 +54,30 @@ static struct number uid_text(uid_t uid) {
 /* A JobInfo and what it points at, so it is filled in place. */
 struct description {
     Gradd__V1__JobInfo info;
-    Gradd__V1__JobInfo__BytesByLevelEntry level, *levels[1];
+    Gradd__V1__JobInfo__BytesByLevelEntry level[LEVEL_KINDS], *levels[LEVEL_KINDS];
     struct number uid;
 };
 
+static void add_level(struct description *out, struct pool *pool, uint64_t bytes) {
+    const size_t i = out->info.n_bytes_by_level++;
+    gradd__v1__job_info__bytes_by_level_entry__init(out->levels[i] = &out->level[i]);
+    out->level[i].key = pool->name;
+    out->level[i].value = bytes;
+    out->info.bytes_by_level = out->levels;
+}
+
+static void describe_gpu(struct job *job, struct description *out) {
+    struct residence *residence = &job->residence;
+    if (residence->home == HOME_HOST)
+        return;
+    out->info.gpu = residence->gpu;
+    out->info.gpu_share = residence_share(residence, &job->catalog);
+    out->info.offload_reason = residence->offload_reason;
+    if (residence->pool)
+        add_level(out, &residence->pool->pool, residence->shared_bytes + residence->device_bytes);
+}
+
 static void describe(struct job *job, struct description *out) {
-    gradd__v1__job_info__bytes_by_level_entry__init(out->levels[0] = &out->level);
-    out->level.key = job->jobs->pool.name;
-    out->level.value = job->charged;
     out->uid = uid_text(job->owner.uid);
 
     const bool failed = job->fate.code != GRADD_OK;
@@ -66,8 +96,8 @@ static void describe(struct job *job, struct description *out) {
     info->completed_updates = job->progress.completed_updates;
     info->loss_scale = job->progress.loss_scale;
     info->state_bytes = failed ? 0 : totals.state_bytes;
-    info->n_bytes_by_level = COUNT_OF(out->levels);
-    info->bytes_by_level = out->levels;
+    add_level(out, &job->jobs->pool, job->charged);
+    describe_gpu(job, out);
     info->trainer_pid = job->attached ? (uint32_t)job->owner.pid : 0;
     info->runner_pid = job->runner ? (uint32_t)process_id(job->runner) : 0;
     info->isa = (char *)isa_name(job->jobs->isa);

@@ -31,7 +31,21 @@ gradd_code check_open(const Gradd__V1__Open *message, struct job_spec *out, grad
                     message->rule, known);
     }
     const gradd_code code = settings_parse(&job_settings, message->config, &out->config, error);
-    return code == GRADD_OK ? code : FAIL(error, code, "the job's config: %s", error->message);
+    if (code != GRADD_OK)
+        return FAIL(error, code, "the job's config: %s", error->message);
+    out->config.gpu.offload = message->offload; /* both enums have the same numbers */
+    return gpu_config_check(&out->config.gpu, error);
+}
+
+gradd_code check_gpu(const Gradd__V1__Declare *message, struct gpu_request *out,
+                     gradd_error *error) {
+    const char *uuid = message->gpu;
+    if (*uuid && (strlen(uuid) != GPU_UUID_SIZE - 1 || strncmp(uuid, "GPU-", 4) != 0 ||
+                  uuid[4 + strspn(uuid + 4, "0123456789abcdef-")]))
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "\"%.64s\" is not a GPU's UUID; `gradctl status` lists them", uuid);
+    *out = (struct gpu_request){uuid, message->offload_reason};
+    return GRADD_OK;
 }
 
 /* Null if the value is in range; otherwise what it should be. */
@@ -175,6 +189,8 @@ gradd_code check_step(const struct rule *rule, const Gradd__V1__Step *message,
         .number = message->number,
         .ready = message->ready,
         .ready_count = message->n_ready,
+        .reloaded = message->reloaded,
+        .reloaded_count = message->n_reloaded,
         .request = {message->max_grad_norm, message->gradient_scale, message->overflow},
     };
     if (!(message->max_grad_norm >= 0))

@@ -21,5 +21,8 @@ gradd_code check_groups(const struct rule *rule, Gradd__V1__Group *const *messag
 gradd_code check_tensors(const Gradd__V1__Declare *message, uint32_t first,
                          struct tensor_spec **out, gradd_error *error);
 
+gradd_code check_gpu(const Gradd__V1__Declare *message, struct gpu_request *out,
+                     gradd_error *error);
+
 gradd_code check_step(const struct rule *rule, const Gradd__V1__Step *message,
                       struct group_store *store, struct step_spec *out, gradd_error *error);

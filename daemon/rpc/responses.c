@@ -58,6 +58,17 @@ void respond_restored(struct call *call, const struct job *job) {
     RESPOND(call, RESTORED, restored, &progress);
 }
 
+void respond_placed(struct call *call, const struct job *job) {
+    Gradd__V1__Placed message = GRADD__V1__PLACED__INIT;
+    message.resident = job->residence.resident;
+    RESPOND(call, PLACED, placed, &message);
+}
+
+void respond_unplaced(struct call *call) {
+    Gradd__V1__Done message = GRADD__V1__DONE__INIT;
+    RESPOND(call, UNPLACED, unplaced, &message);
+}
+
 void respond_stepped(struct call *call, const struct job *job) {
     const struct decision *decision = &job->last_decision;
     Gradd__V1__Progress progress = progress_message(&decision->after);
@@ -127,7 +138,13 @@ void respond_declared(struct call *call, const struct job *job) {
         spans[region].offset = extent->span[region].offset;
         spans[region].size = extent->span[region].size;
     }
+    Gradd__V1__GpuLayout gpu = GRADD__V1__GPU_LAYOUT__INIT;
+    gpu.pooled = extent->home == HOME_POOL;
+    gpu.segment_elements = job->config.gpu.segment_elements;
+    gpu.stream_count = (uint32_t)job->config.gpu.stream_count;
+    gpu.release_gradients = job->config.gpu.release_gradients != 0;
     Gradd__V1__Declared message = GRADD__V1__DECLARED__INIT;
+    message.gpu = extent->home == HOME_HOST ? NULL : &gpu;
     message.n_tensors = extent->tensor_count;
     message.tensors = list;
     message.n_extents = extent->tensor_count ? REGION_COUNT : 0;

@@ -8,6 +8,8 @@ void respond_done(struct call *call);
 void respond_data(struct call *call, const void *data, size_t size);
 void respond_opened(struct call *call, const struct job *job);
 void respond_restored(struct call *call, const struct job *job);
+void respond_placed(struct call *call, const struct job *job);
+void respond_unplaced(struct call *call);
 /* Describes `job->catalog.staged`. */
 void respond_declared(struct call *call, const struct job *job);
 /* Describes `job->last_decision`. */

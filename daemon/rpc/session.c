@@ -35,6 +35,8 @@ static void on_job_done(struct waiter *waiter, const gradd_error *error, const v
         respond_data(call, data, size);
     else if (session->pending == GRADD__V1__REQUEST__KIND_STEP)
         respond_stepped(call, session->job);
+    else if (session->pending == GRADD__V1__REQUEST__KIND_PLACE)
+        respond_placed(call, session->job);
     else
         respond_done(call);
     if (session->pending == GRADD__V1__REQUEST__KIND_CLOSE ||
@@ -57,13 +59,14 @@ static gradd_code open_job(struct session *session, const Gradd__V1__Open *messa
 static gradd_code declare(struct session *session, const Gradd__V1__Declare *message,
                           gradd_error *error) {
     const struct catalog *catalog = &session->job->catalog;
-    struct groups groups;
+    struct declaration checked = {.count = (uint32_t)message->n_tensors};
     AUTO_FREE struct tensor_spec *specs = NULL;
-    TRY(check_groups(catalog->rule, message->groups, message->n_groups, &session->groups, &groups,
-                     error));
+    TRY(check_groups(catalog->rule, message->groups, message->n_groups, &session->groups,
+                     &checked.groups, error));
     TRY(check_tensors(message, catalog->count, &specs, error));
-    return job_declare(session->job, groups, specs, (uint32_t)message->n_tensors,
-                       &session->call->waiter, error);
+    TRY(check_gpu(message, &checked.gpu, error));
+    checked.specs = specs;
+    return job_declare(session->job, &checked, &session->call->waiter, error);
 }
 
 static gradd_code step(struct session *session, const Gradd__V1__Step *message,
@@ -74,7 +77,11 @@ static gradd_code step(struct session *session, const Gradd__V1__Step *message,
     }
     struct step_spec spec;
     TRY(check_step(session->job->catalog.rule, message, &session->groups, &spec, error));
-    return job_step(session->job, &spec, &session->call->waiter, error);
+    bool unplaced;
+    TRY(job_step(session->job, &spec, &session->call->waiter, &unplaced, error));
+    if (unplaced)
+        respond_unplaced(session->call);
+    return GRADD_OK;
 }
 
 static gradd_code restore(struct session *session, const Gradd__V1__Progress *message,
@@ -126,6 +133,8 @@ static gradd_code dispatch(struct session *session, const Gradd__V1__Request *re
                         waiter, error);
     case GRADD__V1__REQUEST__KIND_STEP:
         return step(session, request->step, error);
+    case GRADD__V1__REQUEST__KIND_PLACE:
+        return residence_place(job, request->place->on_host, waiter, error);
     default:
         return restore(session, request->restore, error);
     }
@@ -135,7 +144,10 @@ static void on_trainer_exit(uv_poll_t *poll, int status, int events) {
     (void)status;
     (void)events;
     uv_poll_stop(poll);
-    call_cancel(CONTAINER_OF(poll, struct session, trainer)->call);
+    struct session *session = CONTAINER_OF(poll, struct session, trainer);
+    if (session->job)
+        job_abandon(session->job);
+    call_cancel(session->call);
 }
 
 static gradd_code begin_session(struct call *call, gradd_error *error) {

@@ -54,7 +54,7 @@ static gradd_code take_rights(uid_t uid, gid_t gid, gradd_error *error) {
 
 gradd_code confine(const struct start_command *start, unsigned *cpus, gradd_error *error) {
     const pid_t parent = getppid();
-    closefrom(RUNNER_REGION_FD + REGION_COUNT);
+    closefrom(RUNNER_FDS);
     *cpus = take_cpus(start->trainer);
     TRY(take_rights(start->uid, start->gid, error));
     prctl(PR_SET_NAME, RUNNER_NAME);

@@ -58,6 +58,17 @@ static void touch_huge_pages(void *context, uint64_t first, uint64_t last) {
     }
 }
 
+static void touch_range(struct touch *touch, struct workers *workers) {
+    workers_run(workers, divide_up(touch->end, HUGE_PAGE) - touch->begin / HUGE_PAGE, 1,
+                touch_huge_pages, touch);
+}
+
+static gradd_code no_pages(gradd_error *error) {
+    return FAIL(error, GRADD_RESOURCE_EXHAUSTED,
+                "the machine has less free memory than gradd's pool does; free some, or lower the "
+                "pool's capacity_mb");
+}
+
 /* Touches one kind of buffer, a run of neighbouring tensors at a time. */
 static bool touch_buffers(struct memory *memory, uint32_t index, enum buffer buffer,
                           struct workers *workers) {
@@ -71,8 +82,7 @@ static bool touch_buffers(struct memory *memory, uint32_t index, enum buffer buf
         while (i + 1 < extent->tensor_count && buffer_in(tensors[i + 1].in_use, buffer))
             i++;
         touch.end = tensors[i].offset[buffer] + buffer_size(&tensors[i], buffer);
-        workers_run(workers, divide_up(touch.end, HUGE_PAGE) - touch.begin / HUGE_PAGE, 1,
-                    touch_huge_pages, &touch);
+        touch_range(&touch, workers);
     }
     return !touch.failed;
 }
@@ -88,39 +98,97 @@ static void fill_values(void *context, uint64_t begin, uint64_t end) {
         fill.values[i] = fill.value;
 }
 
-static void fill_state(struct memory *memory, const struct tensor_record *tensor,
-                       struct workers *workers) {
-    const float value = memory->rule->initial_state(memory->control->groups[tensor->group].value);
+float memory_initial_state(const struct memory *memory, const struct tensor_record *tensor) {
+    const struct rule *rule = memory->rule;
+    return rule->initial_state ? rule->initial_state(memory->control->groups[tensor->group].value)
+                               : 0;
+}
+
+struct buffers memory_buffers(const struct memory *memory, const struct slice *slice) {
+    const struct tensor_record *tensor = &memory->control->tensors[slice->tensor];
+    struct buffers buffers = {0};
+    for (enum buffer buffer = 0; buffer < BUFFER_COUNT; buffer++)
+        if (!buffer_is_count(buffer))
+            buffers.at[buffer] = memory_at(memory, tensor, buffer, slice->first);
+    return buffers;
+}
+
+void memory_start_slice(struct memory *memory, const struct slice *slice, struct workers *workers) {
+    const struct tensor_record *tensor = &memory->control->tensors[slice->tensor];
+    const float value = memory_initial_state(memory, tensor);
     for (enum buffer buffer = BUFFER_SLOT; buffer < BUFFER_COUNT && value != 0; buffer++) {
-        struct fill fill = {memory_at(memory, tensor, buffer, 0), value};
+        struct fill fill = {memory_at(memory, tensor, buffer, slice->first), value};
         if (fill.values)
-            workers_run(workers, tensor->elements, MIB, fill_values, &fill);
+            workers_run(workers, slice->count, MIB, fill_values, &fill);
+    }
+}
+
+/* An empty range for a buffer that is not an array in use. */
+static struct touch slice_range(const struct memory *memory, const struct slice *slice,
+                                enum buffer buffer) {
+    const struct tensor_record *tensor = &memory->control->tensors[slice->tensor];
+    if (!buffer_in(tensor->in_use, buffer) || buffer_is_count(buffer))
+        return (struct touch){0};
+    const uint64_t size = buffer_element_size(tensor, buffer);
+    const uint64_t begin = tensor->offset[buffer] + slice->first * size;
+    return (struct touch){memory->extents[tensor->extent][buffer_region(buffer)], begin,
+                          begin + slice->count * size, false};
+}
+
+gradd_code memory_take_slice(struct memory *memory, const struct slice *slice, bool with_weights,
+                             struct workers *workers, gradd_error *error) {
+    for (enum buffer buffer = with_weights ? 0 : BUFFER_MASTER; buffer < BUFFER_COUNT; buffer++) {
+        struct touch touch = slice_range(memory, slice, buffer);
+        touch_range(&touch, workers);
+        if (touch.failed)
+            return no_pages(error);
+    }
+    return GRADD_OK;
+}
+
+/* A page that it shares with a neighbour stays. */
+void memory_drop_slice(struct memory *memory, const struct slice *slice) {
+    const uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
+    for (enum buffer buffer = 0; buffer < BUFFER_COUNT; buffer++) {
+        const struct touch range = slice_range(memory, slice, buffer);
+        const uint64_t begin = round_up(range.begin, page);
+        if (begin + page <= range.end)
+            madvise(range.base + begin, range.end / page * page - begin, MADV_REMOVE);
     }
 }
 
 gradd_code memory_add_extent(struct memory *memory, uint32_t index, struct workers *workers,
                              gradd_error *error) {
-    const struct extent *extent = &memory->control->extents[index];
-    gradd_code code = GRADD_OK;
-    enum region mapped = 0;
-    while (mapped < REGION_COUNT && code == GRADD_OK) {
-        code = grow_and_map(mapped, extent->span[mapped], &memory->extents[index][mapped], error);
-        mapped += code == GRADD_OK;
-    }
-    for (enum buffer buffer = 0; buffer < BUFFER_COUNT && code == GRADD_OK; buffer++)
-        if (!touch_buffers(memory, index, buffer, workers))
-            code = FAIL(error, GRADD_RESOURCE_EXHAUSTED,
-                        "the machine has less free memory than gradd's pool does; free some, or "
-                        "lower the pool's capacity_mb");
-    if (code != GRADD_OK) {
-        /* gradd will give the next declaration the same place, and expects zeros there. */
-        for (enum region region = 0; region < mapped; region++) {
-            madvise(memory->extents[index][region], extent->span[region].size, MADV_REMOVE);
-            munmap(memory->extents[index][region], extent->span[region].size);
-        }
-        return code;
-    }
-    for (uint32_t i = 0; i < extent->tensor_count && memory->rule->initial_state; i++)
-        fill_state(memory, &memory->control->tensors[extent->first_tensor + i], workers);
+    const struct job_control *control = memory->control;
+    const struct extent *extent = &control->extents[index];
+    const uint64_t segment_elements =
+        extent->home == HOME_HOST ? 0 : control->description.config.gpu.segment_elements;
+    const uint32_t first_slice = memory->cuts.count.slices;
+    for (uint32_t i = 0; i < extent->tensor_count; i++)
+        TRY(cuts_add(&memory->cuts, control->tensors[extent->first_tensor + i].elements,
+                     segment_elements, i == 0, error));
+    for (enum region region = 0; region < REGION_COUNT; region++)
+        TRY(grow_and_map(region, extent->span[region], &memory->extents[index][region], error));
+    const bool pooled = extent->home == HOME_POOL;
+    for (enum buffer buffer = 0; buffer < BUFFER_COUNT; buffer++)
+        if ((!pooled || buffer_is_count(buffer)) && !touch_buffers(memory, index, buffer, workers))
+            return no_pages(error);
+    if (!pooled)
+        FOR_EACH_SLICE_BETWEEN (slice, &memory->cuts, first_slice, memory->cuts.count.slices)
+            memory_start_slice(memory, slice, workers);
     return GRADD_OK;
+}
+
+/* gradd will give the next declaration the same place, and expects zeros there. */
+void memory_drop_extent(struct memory *memory, uint32_t index, struct cut_counts before) {
+    memory->cuts.count = before;
+    for (enum region region = 0; region < REGION_COUNT; region++) {
+        void **mapping = &memory->extents[index][region];
+        const uint64_t size = memory->control->extents[index].span[region].size;
+        if (*mapping) {
+            madvise(*mapping, size, MADV_REMOVE);
+            munmap(*mapping, size);
+        }
+        *mapping = NULL;
+    }
 }

@@ -1,21 +1,41 @@
 /* A runner's view of its job's memory. The main thread changes it; workers may look buffers up. */
 #pragma once
 
+#include "common/segments.h"
 #include "daemon/runner/workers.h"
 
 struct memory {
     struct job_control *control;
     const struct rule *rule;
     void *extents[MAX_EXTENTS][REGION_COUNT];
+    struct cuts cuts;
+};
+
+/* Where a slice starts in each of its arrays; null for those that are not in use. */
+struct buffers {
+    char *at[BUFFER_COUNT];
 };
 
 /* Maps the control file and checks its version. */
 gradd_code memory_open(struct memory *memory, gradd_error *error);
 
-/* Maps a newly declared extent, takes its pages now rather than in the middle of a step, and gives
- * its state the rule's initial value. */
+/* Maps and cuts a newly declared extent. Unless it is pooled, takes its pages now rather than in
+ * the middle of a step, and gives its state the rule's initial value. Even after a failure,
+ * dropping the extent is what makes the memory as it was. */
 gradd_code memory_add_extent(struct memory *memory, uint32_t index, struct workers *workers,
                              gradd_error *error);
+void memory_drop_extent(struct memory *memory, uint32_t index, struct cut_counts before);
+
+/* A pooled slice's life on the host: its pages are taken, its state gets its first value, and its
+ * pages go back to the system. */
+gradd_code memory_take_slice(struct memory *memory, const struct slice *slice, bool with_weights,
+                             struct workers *workers, gradd_error *error);
+void memory_start_slice(struct memory *memory, const struct slice *slice, struct workers *workers);
+void memory_drop_slice(struct memory *memory, const struct slice *slice);
+
+float memory_initial_state(const struct memory *memory, const struct tensor_record *tensor);
+
+struct buffers memory_buffers(const struct memory *memory, const struct slice *slice);
 
 /* The only way to a buffer's bytes: the address of one element, or null if it is not in use. */
 static inline void *memory_at(const struct memory *memory, const struct tensor_record *tensor,

@@ -13,7 +13,11 @@
 
 static struct memory memory;
 static struct workers workers;
-static struct stepper stepper = {.memory = &memory, .workers = &workers};
+static struct trainer trainer;
+static struct work work;
+static struct cpu_pass cpu;
+static struct device device;
+static const struct stepper stepper = {&work, &cpu, &device};
 
 static bool receive(void *data, size_t size) {
     for (size_t done = 0; done < size;) {
@@ -49,15 +53,34 @@ static gradd_code start(const struct start_command *command, gradd_error *error)
     unsigned cpus;
     TRY(confine(command, &cpus, error));
     TRY(memory_open(&memory, error));
-    stepper.isa = command->isa;
+    /* Not initialisers, which would put these large structs into the executable. */
+    trainer.control = memory.control;
+    work.memory = device.memory = &memory;
+    cpu.workers = device.workers = &workers;
+    cpu.trainer = device.trainer = &trainer;
+    cpu.work = &work;
+    cpu.isa = command->isa;
     const unsigned threads = command->threads ? command->threads : min_u64(cpus, MAX_THREADS);
     return workers_start(&workers, threads, memory.control, error);
 }
 
 static gradd_code map(uint32_t index, gradd_error *error) {
-    const struct extent *extent = &memory.control->extents[index];
-    TRY(stepper_reserve(&stepper, extent->first_tensor + extent->tensor_count, error));
-    return memory_add_extent(&memory, index, &workers, error);
+    const struct cut_counts before = memory.cuts.count;
+    gradd_code code = memory_add_extent(&memory, index, &workers, error);
+    if (code == GRADD_OK)
+        code = work_reserve(&work, error);
+    if (code == GRADD_OK && memory.control->extents[index].home != HOME_HOST)
+        code = device_add_extent(&device, index, error);
+    if (code != GRADD_OK)
+        memory_drop_extent(&memory, index, before);
+    return code;
+}
+
+static bool move_to_gpu(const struct move_command *move) {
+    gradd_error error;
+    uint32_t reached;
+    const gradd_code code = device_move_in(&device, move, &reached, &error);
+    return code == GRADD_OK ? reply(code, &reached, sizeof reached) : report(code, &error);
 }
 
 static char *locate(const struct copy_command *copy) {
@@ -77,6 +100,10 @@ static bool serve(const struct command *command) {
         return reply(GRADD_OK, locate(&command->copy), command->copy.size);
     case COMMAND_STEP:
         return report(stepper_step(&stepper, &error), &error);
+    case COMMAND_TO_GPU:
+        return move_to_gpu(&command->move);
+    case COMMAND_TO_HOST:
+        return report(device_move_out(&device, &command->move, &error), &error);
     case COMMAND_NOTHING:
         return reply(GRADD_OK, NULL, 0);
     default:

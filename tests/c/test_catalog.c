@@ -76,12 +76,12 @@ static void check_model(const struct rule *rule, uint64_t seed) {
         struct tensor_spec specs[MOST_TENSORS];
         uint64_t bytes;
         uint32_t count = random_tensors(&seed, specs);
-        assert_ok(catalog_stage(&catalog, groups, specs, count, &bytes, NULL));
+        assert_ok(catalog_stage(&catalog, groups, HOME_HOST, specs, count, &bytes, NULL));
         catalog_discard(&catalog);
 
         const uint32_t before = catalog.count;
         count = random_tensors(&seed, specs);
-        assert_ok(catalog_stage(&catalog, groups, specs, count, &bytes, NULL));
+        assert_ok(catalog_stage(&catalog, groups, HOME_HOST, specs, count, &bytes, NULL));
         const uint64_t used = check_staged(&catalog, &placements);
         assert_in_range(bytes, used, used + 2 * KIB * count);
         catalog_commit(&catalog);

@@ -6,7 +6,8 @@
 
 static struct step_inputs job_with(double loss_scale, uint64_t window) {
     const double first = loss_scale > 0 ? loss_scale : loss_scale == LOSS_SCALE_NONE ? 1 : 1024;
-    return (struct step_inputs){{loss_scale, window}, .before = {.loss_scale = first}};
+    return (struct step_inputs){{.loss_scale = loss_scale, .accumulation_steps = window},
+                                .before = {.loss_scale = first}};
 }
 
 static struct decision advance(struct step_inputs *inputs, double sum_squares) {

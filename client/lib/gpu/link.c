@@ -1,0 +1,273 @@
+/* A link's life, its tensors and its pinned memory. */
+#include "client/lib/gpu/link.h"
+
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+
+gradd_code link_open(int ordinal, int door, gradd_gpu *facts, struct link **out,
+                     gradd_error *error) {
+    struct link *link = calloc(1, sizeof *link);
+    if (!link)
+        return FAIL_NO_MEMORY(error);
+    *link = (struct link){.ordinal = ordinal, .door = door, .facts = facts};
+    const gradd_code code = gpu_open(ordinal, &link->gpu, error);
+    if (code == GRADD_OK)
+        *out = link;
+    else
+        free(link);
+    return code;
+}
+
+void link_drain(struct link *link) {
+    for (unsigned i = 0; i < link->stream_count; i++)
+        if (link->streams[i])
+            gpu_stream_finish(link->gpu, link->streams[i]);
+}
+
+void link_forget_copies(struct link *link) {
+    link_drain(link);
+    for (struct link_extent *extent = link->extents; extent < link->extents + link->extent_count;
+         extent++) {
+        for (int side = 0; side < SIDES; side++) {
+            if (extent->pinned[side])
+                gpu_unpin(link->gpu, extent->pinned[side]);
+            extent->pinned[side] = NULL;
+        }
+    }
+    link->facts->pinned_bytes = 0;
+    for (uint32_t i = 0; i < link->cuts.count.slices; i++)
+        link->slices[i] = (struct link_slice){0};
+    ring_free(link);
+}
+
+static void close_gpu(struct link *link) {
+    struct gpu *gpu = link->gpu;
+    gpu_enter(gpu);
+    link_forget_copies(link);
+    gpu_table_free(gpu, &link->table);
+    gpu_event_destroy(gpu, link->finished);
+    for (unsigned i = 0; i < SEND_WINDOW; i++)
+        gpu_event_destroy(gpu, link->sent[i]);
+    for (unsigned i = 0; i < link->stream_count; i++)
+        gpu_stream_destroy(gpu, link->streams[i]);
+    gpu_leave(gpu);
+    gpu_release(gpu);
+}
+
+void link_free(struct link *link) {
+    if (!link)
+        return;
+    if (!forks_in_child()) {
+        shutdown(link->door, SHUT_RDWR); /* forked children would keep it open */
+        close_gpu(link);
+    }
+    for (uint32_t i = 0; i < link->extent_count; i++)
+        for (int side = 0; side < SIDES; side++)
+            gradd_mapping_release(link->extents[i].blocks[side]);
+    if (link->signals)
+        munmap(link->signals, sizeof *link->signals);
+    cuts_free(&link->cuts);
+    free(link->tensors);
+    free(link->slices);
+    free(link->extents);
+    free(link);
+}
+
+gradd_code link_check(struct link *link, gradd_error *error) {
+    if (gpu_check(link->gpu, error) == GRADD_OK)
+        return GRADD_OK;
+    shutdown(link->door, SHUT_RDWR);
+    return GRADD_ABORTED;
+}
+
+gradd_code link_prove(struct link *link, gradd_error *error) {
+    struct gpu_block block;
+    AUTO_CLOSE int fd = -1;
+    TRY(gpu_block_create(link->gpu, 1, &block, &fd, error));
+    socket_send_fds(link->door, &fd, 1); /* if this fails, the runner says what it lacks */
+    gpu_block_free(link->gpu, &block);
+    return GRADD_OK;
+}
+
+/* Adds `added` zeroed items to an array of `count`. */
+static bool extend(void *array, size_t count, size_t added, size_t size) {
+    char *larger = reallocarray(*(void **)array, count + added + 1, size);
+    if (larger) {
+        memset(larger + count * size, 0, added * size);
+        *(void **)array = larger;
+    }
+    return larger != NULL;
+}
+
+static gradd_code start(struct link *link, const Gradd__V1__GpuLayout *layout, int signals_fd,
+                        gradd_error *error) {
+    if (layout->stream_count < 1 || layout->stream_count > MAX_STREAMS)
+        return FAIL(error, GRADD_INTERNAL, "the daemon asked for %u streams", layout->stream_count);
+    void *signals;
+    TRY(region_map(signals_fd, (struct span){0, sizeof *link->signals}, &signals, error));
+    link->signals = signals;
+    link->facts->pooled = layout->pooled;
+    link->facts->release_gradients = layout->release_gradients;
+    link->stream_count = layout->stream_count;
+    for (unsigned i = 0; i < link->stream_count; i++)
+        link->streams[i] = gpu_stream_create(link->gpu);
+    link->finished = gpu_event_create(link->gpu, false);
+    for (unsigned i = 0; i < SEND_WINDOW; i++)
+        link->sent[i] = gpu_event_create(link->gpu, false);
+    return gpu_check(link->gpu, error);
+}
+
+static gradd_code receive_files(struct link *link, const Gradd__V1__Declared *declared,
+                                struct link_extent *extent, gradd_error *error) {
+    int fds[1 + SIDES];
+    const size_t count = declared->gpu->pooled ? COUNT_OF(fds) : 1;
+    if (!socket_receive_fds(link->door, fds, count))
+        return FAIL(error, GRADD_RESOURCE_EXHAUSTED,
+                    "the runner's files for the GPU did not arrive; see your `ulimit -n`");
+    gradd_code code = link->signals ? GRADD_OK : start(link, declared->gpu, fds[0], error);
+    for (size_t side = 0; side + 1 < count && code == GRADD_OK; side++) {
+        const struct span span = {declared->extents[side]->offset, declared->extents[side]->size};
+        code = mapping_of_block(link->gpu, fds[1 + side], span, &extent->blocks[side], error);
+    }
+    for (size_t i = 0; i < count; i++)
+        close(fds[i]);
+    return code;
+}
+
+static gradd_code describe_tensor(const struct layout *layout, const struct link_extent *extent,
+                                  uint32_t number, struct link_tensor *out, uint64_t *elements,
+                                  gradd_error *error) {
+    gradd_buffer buffer;
+    for (int side = 0; side < SIDES; side++) {
+        TRY(layout_find(layout, number, side == WEIGHTS ? "weights" : "gradient", &buffer, error));
+        out->host[side] = buffer.data;
+        out->device[side] =
+            extent->blocks[side] ? mapping_at(extent->blocks[side], buffer.offset) : NULL;
+        out->element_size[side] = buffer.dtype == GRADD_FLOAT32 ? 4 : 2;
+    }
+    *elements = buffer.size / out->element_size[GRADIENT];
+    out->gradient_dtype = buffer.dtype == GRADD_FLOAT32    ? DTYPE_F32
+                          : buffer.dtype == GRADD_BFLOAT16 ? DTYPE_BF16
+                                                           : DTYPE_F16;
+    if (layout_find(layout, number, "accumulated", &buffer, NULL) == GRADD_OK)
+        out->accumulated = buffer.data;
+    out->on_gpu = true;
+    return GRADD_OK;
+}
+
+static gradd_code add_tensors(struct link *link, const struct layout *layout,
+                              const Gradd__V1__Declared *declared, const struct link_extent *extent,
+                              gradd_error *error) {
+    struct cuts *cuts = &link->cuts;
+    const uint32_t first = layout->tensor_count - (uint32_t)declared->n_tensors;
+    const uint32_t old_slices = cuts->count.slices;
+    if (!extend(&link->tensors, cuts->count.tensors, layout->tensor_count - cuts->count.tensors,
+                sizeof *link->tensors))
+        return FAIL_NO_MEMORY(error);
+    while (cuts->count.tensors < first) /* on the CPU, so they need no slice here */
+        TRY(cuts_add(cuts, 0, 0, false, error));
+    for (uint32_t i = first; i < layout->tensor_count; i++) {
+        uint64_t elements;
+        TRY(describe_tensor(layout, extent, i, &link->tensors[i], &elements, error));
+        TRY(cuts_add(cuts, elements, declared->gpu->segment_elements, i == first, error));
+    }
+    if (!extend(&link->slices, old_slices, cuts->count.slices - old_slices, sizeof *link->slices))
+        return FAIL_NO_MEMORY(error);
+    return GRADD_OK;
+}
+
+gradd_code link_add(struct link *link, const struct layout *layout,
+                    const Gradd__V1__Declared *declared, gradd_error *error) {
+    if (!extend(&link->extents, link->extent_count, 1, sizeof *link->extents))
+        return FAIL_NO_MEMORY(error);
+    struct link_extent *extent = &link->extents[link->extent_count++];
+    TRY(receive_files(link, declared, extent, error));
+    const struct cut_counts before = link->cuts.count;
+    const gradd_code code = add_tensors(link, layout, declared, extent, error);
+    if (code != GRADD_OK) {
+        link->cuts.count = before;
+        return code;
+    }
+    extent->first_segment = before.segments;
+    extent->end_segment = link->cuts.count.segments;
+    link->placed = !link->facts->pooled;
+
+    ring_free(link); /* its slots may be too small now, and the offers' prints are about to move */
+    for (uint32_t i = 0; i < link->cuts.count.slices; i++)
+        link->slices[i].offered = false;
+    const uint64_t ranges = (uint64_t)SIDES * link->cuts.count.slices * sizeof(struct cuda_range);
+    TRY(gpu_table_reserve(link->gpu, &link->table, link_prints_size(link, PRINT_KINDS) + ranges + 1,
+                          error));
+    if (link->facts->release_gradients)
+        TRY(ring_reserve(link, error));
+    return link->placed ? link_pin(link, error) : GRADD_OK;
+}
+
+/* One range for each side: a copy must not straddle two. */
+static gradd_code pin_extent(struct link *link, struct link_extent *extent, gradd_error *error) {
+    const struct cuts *cuts = &link->cuts;
+    const uint32_t first = max_u64(extent->first_segment, link->resident);
+    if (first >= extent->end_segment || cuts->segments[first].elements == 0)
+        return GRADD_OK;
+    const uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
+    for (int side = 0; side < SIDES; side++) {
+        if (extent->pinned[side])
+            continue;
+        const struct run head =
+            link_run(link, &cuts->slices[cuts->segments[first].first_slice], side);
+        const struct run tail = link_run(
+            link, &cuts->slices[cuts->segments[extent->end_segment - 1].end_slice - 1], side);
+        char *start = head.host - (uintptr_t)head.host % page;
+        const uint64_t size = round_up((uint64_t)(tail.host + tail.size - start), page);
+        TRY(gpu_pin(link->gpu, start, size, error));
+        extent->pinned[side] = start;
+        link->facts->pinned_bytes += size;
+    }
+    return GRADD_OK;
+}
+
+gradd_code link_pin(struct link *link, gradd_error *error) {
+    for (uint32_t i = 0; i < link->extent_count; i++)
+        TRY(pin_extent(link, &link->extents[i], error));
+    return GRADD_OK;
+}
+
+struct link_tensor *link_tensor(const struct link *link, uint32_t tensor, gradd_error *error) {
+    if (link && tensor < link->cuts.count.tensors && link->tensors[tensor].on_gpu)
+        return &link->tensors[tensor];
+    error_set(error, GRADD_INVALID_ARGUMENT,
+              "the job has no tensor %u on a GPU; declare it with gradd_job_declare_on_gpu()",
+              tensor);
+    return NULL;
+}
+
+static const struct link_extent *extent_of(const struct link *link, int side, uint64_t offset) {
+    const struct link_extent *extent = &link->extents[link->extent_count - 1];
+    while (extent > link->extents && extent->blocks[side]->span.offset > offset)
+        extent--;
+    return extent;
+}
+
+gradd_code link_show_buffer(const struct link *link, uint32_t tensor, const char *name,
+                            gradd_buffer *buffer, gradd_error *error) {
+    const struct link_tensor *found = link_tensor(link, tensor, NULL);
+    if (!found || buffer->dtype == GRADD_FLOAT64)
+        return GRADD_OK;
+    const bool weights = strcmp(name, "weights") == 0;
+    if (!weights && strcmp(name, "gradient") != 0) {
+        if (link->facts->pooled && !(link->placed && link->held))
+            return FAIL(error, GRADD_FAILED_PRECONDITION,
+                        "the %s of tensor %u may be on the GPU; call gradd_job_fetch_state() first",
+                        name, tensor);
+        return GRADD_OK;
+    }
+    const int side = weights ? WEIGHTS : GRADIENT;
+    const uint64_t offset = buffer->offset;
+    *buffer = (gradd_buffer){.size = buffer->size, .dtype = buffer->dtype, .fd = -1};
+    if (link->facts->pooled) {
+        buffer->device_data = found->device[side];
+        buffer->mapping = extent_of(link, side, offset)->blocks[side];
+    }
+    return GRADD_OK;
+}

@@ -1,0 +1,55 @@
+/* A job's handle. Private to libgradd. */
+#pragma once
+
+#include "client/lib/gpu/link.h"
+#include "client/lib/groups.h"
+#include "client/lib/session.h"
+
+struct gradd_job {
+    struct session session;
+    Gradd__V1__Response__KindCase expected;
+    const Gradd__V1__Response *response;
+    gradd_error fate; /* GRADD_OK while the job can be used; then why it cannot */
+    char name[MAX_JOB_NAME + 1];
+    struct groups groups;
+    struct layout layout;
+    uint32_t *numbers;                  /* 0, 1, 2, ...: the list of every tensor */
+    uint32_t *reloaded, reloaded_count; /* with room for every tensor */
+    gradd_progress progress;
+
+    int door;
+    gradd_offload offload;
+    struct link *link; /* null until a GPU is first asked for */
+    gradd_gpu gpu;
+    bool unplaced; /* how the last Step was answered */
+};
+
+/* Waits for an interrupted request, and fails if the job is closed or lost. */
+gradd_code job_check_usable(gradd_job *job, gradd_error *error);
+
+/* Remembers an error after which the job cannot be used, and returns its code. */
+gradd_code job_fail(gradd_job *job, const gradd_error *cause, gradd_error *error);
+
+gradd_code job_exchange(gradd_job *job, const Gradd__V1__Request *request,
+                        Gradd__V1__Response__KindCase expected, gradd_error *error);
+
+#define EXCHANGE(job, KIND, kind, message, ANSWER, error)                                          \
+    job_exchange((job),                                                                            \
+                 &(Gradd__V1__Request){PROTOBUF_C_MESSAGE_INIT(&gradd__v1__request__descriptor),   \
+                                       GRADD__V1__REQUEST__KIND_##KIND, .kind = (message)},        \
+                 GRADD__V1__RESPONSE__KIND_##ANSWER, (error))
+
+/* `message` has what is special about the declaration, if anything. */
+gradd_code job_declare(gradd_job *job, const gradd_tensor *tensors, size_t count,
+                       Gradd__V1__Declare message, gradd_error *error);
+
+/* ---- gpu/calls.c ---- */
+
+static inline bool job_is_on_gpu(const gradd_job *job) { return job->link && job->link->signals; }
+
+gradd_code job_step_on_gpu(gradd_job *job, Gradd__V1__Step *message, const gradd_step *step,
+                           gradd_error *error);
+
+/* Applies the end of a request to the link. `response` is null if the request failed. */
+gradd_code job_absorb_on_gpu(gradd_job *job, const Gradd__V1__Response *response,
+                             gradd_error *error);

@@ -1,0 +1,55 @@
+#include "client/lib/mapping.h"
+
+#include <stdatomic.h>
+#include <sys/mman.h>
+
+static void unmap(const gradd_mapping *mapping) {
+    if (!mapping->gpu) {
+        munmap(mapping->base, mapping->span.size);
+    } else if (!forks_in_child()) { /* CUDA does not survive a fork */
+        const uint64_t size = round_up(mapping->span.size, gpu_info(mapping->gpu)->granule);
+        gpu_enter(mapping->gpu);
+        gpu_block_free(mapping->gpu, &(struct gpu_block){mapping->base, size});
+        gpu_leave(mapping->gpu);
+        gpu_release(mapping->gpu);
+    }
+}
+
+static gradd_code keep(const gradd_mapping *mapping, gradd_mapping **out, gradd_error *error) {
+    *out = malloc(sizeof **out);
+    if (!*out) {
+        unmap(mapping);
+        return FAIL_NO_MEMORY(error);
+    }
+    **out = (gradd_mapping){1, mapping->base, mapping->span, mapping->gpu, {0}};
+    return GRADD_OK;
+}
+
+gradd_code mapping_of_file(int fd, struct span span, gradd_mapping **out, gradd_error *error) {
+    void *base;
+    TRY(region_map(fd, span, &base, error));
+    TRY(keep(&(gradd_mapping){.base = base, .span = span}, out, error));
+    (*out)->guard = (struct guarded_memory){.base = base, .span = span, .fd = fd};
+    forks_guard_memory(&(*out)->guard);
+    return GRADD_OK;
+}
+
+gradd_code mapping_of_block(struct gpu *gpu, int fd, struct span span, gradd_mapping **out,
+                            gradd_error *error) {
+    struct gpu_block block;
+    TRY(gpu_block_import(gpu, fd, span.size, &block, error));
+    gpu_retain(gpu);
+    return keep(&(gradd_mapping){.base = block.base, .span = span, .gpu = gpu}, out, error);
+}
+
+void gradd_mapping_retain(gradd_mapping *mapping) {
+    if (mapping)
+        atomic_fetch_add(&mapping->references, 1);
+}
+
+void gradd_mapping_release(gradd_mapping *mapping) {
+    if (mapping && atomic_fetch_sub(&mapping->references, 1) == 1) {
+        unmap(mapping);
+        free(mapping);
+    }
+}

@@ -1,0 +1,63 @@
+#include "daemon/memory/gpus.h"
+
+#include <poll.h>
+#include <signal.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+#include "common/util.h"
+
+/* Without persistence mode, a driver takes seconds to wake each GPU. */
+enum { PROBE_TIMEOUT_MS = 30000 };
+
+static void probe(struct gpus *gpus) {
+    int count;
+    if (gpu_count(&count, &gpus->problem) != GRADD_OK)
+        return;
+    for (int i = 0; i < count && gpus->count < MAX_GPUS; i++)
+        if (gpu_describe(i, &gpus->all[gpus->count].info, &gpus->problem) == GRADD_OK)
+            gpus->count++;
+}
+
+static gradd_code probe_in_child(struct gpus *gpus, gradd_error *error) {
+    int ends[2];
+    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) != 0)
+        return FAIL(error, GRADD_INTERNAL, "cannot look for GPUs: %m");
+    const pid_t child = fork();
+    if (child == 0) {
+        probe(gpus);
+        _exit(send(ends[1], gpus, sizeof *gpus, MSG_NOSIGNAL) < 0);
+    }
+    close(ends[1]);
+    AUTO_CLOSE const int fd = ends[0];
+    if (child < 0)
+        return FAIL(error, GRADD_INTERNAL, "cannot look for GPUs: %m");
+    if (poll(&(struct pollfd){fd, POLLIN, 0}, 1, PROBE_TIMEOUT_MS) != 1) {
+        kill(child, SIGKILL); /* not waited for: it may be stuck in the kernel */
+        return FAIL(error, GRADD_INTERNAL,
+                    "the NVIDIA driver did not answer within %d s; check `nvidia-smi`",
+                    PROBE_TIMEOUT_MS / 1000);
+    }
+    const bool answered = recv(fd, gpus, sizeof *gpus, 0) == sizeof *gpus;
+    waitpid(child, NULL, 0);
+    return answered ? GRADD_OK
+                    : FAIL(error, GRADD_INTERNAL, "the NVIDIA driver crashed; check `nvidia-smi`");
+}
+
+void gpus_find(struct gpus *gpus, const struct level_config *level) {
+    *gpus = (struct gpus){0};
+    probe_in_child(gpus, &gpus->problem);
+    for (struct gpu_pool *gpu = gpus->all; gpu < gpus->all + gpus->count; gpu++) {
+        const uint64_t wanted = level->capacity_mb ? level->capacity_mb * MIB : UINT64_MAX;
+        gpu->pool.capacity = min_u64(wanted, gpu->info.total_bytes);
+        memcpy(gpu->pool.name, level->name, sizeof gpu->pool.name);
+    }
+}
+
+struct gpu_pool *gpus_lookup(struct gpus *gpus, const char *uuid) {
+    for (uint32_t i = 0; i < gpus->count; i++)
+        if (strcmp(gpus->all[i].info.uuid, uuid) == 0)
+            return &gpus->all[i];
+    return NULL;
+}

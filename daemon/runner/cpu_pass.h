@@ -1,0 +1,24 @@
+/* A pass over the step's pieces on the CPU. Called by the runner's main thread. */
+#pragma once
+
+#include "daemon/runner/trainer.h"
+#include "daemon/runner/work.h"
+
+enum pass_kind { PASS_INSPECT, PASS_ACCUMULATE, PASS_UPDATE };
+
+/* Zero it, and set the members above the gap. */
+struct cpu_pass {
+    const struct work *work;
+    struct workers *workers;
+    const struct trainer *trainer;
+    enum isa isa;
+
+    enum pass_kind kind;
+    atomic_bool abandoned;
+    _Atomic uint32_t chunks_left[MAX_SEGMENTS];
+};
+
+/* Starts on each of a GPU's segments once the trainer has delivered it, and after an update tells
+ * the trainer at once, so the copies both ways overlap the pass. False if the trainer gave up,
+ * which leaves the pass half done. */
+bool cpu_pass_run(struct cpu_pass *pass, enum pass_kind kind);

@@ -1,0 +1,103 @@
+/* Opening the GPU, and the memory that is shared with the trainer. */
+#include "daemon/runner/device.h"
+
+#include <string.h>
+
+#include "daemon/runner/gpu_pass.h"
+
+static gradd_code find_gpu(const char *uuid, int *out, gradd_error *error) {
+    int count;
+    TRY(gpu_count(&count, error));
+    for (*out = 0; *out < count; ++*out) {
+        struct gpu_info info;
+        if (gpu_describe(*out, &info, NULL) == GRADD_OK && strcmp(info.uuid, uuid) == 0)
+            return GRADD_OK;
+    }
+    return FAIL(error, GRADD_UNIMPLEMENTED,
+                "the job's runner does not see %s; check who may open /dev/nvidia*", uuid);
+}
+
+static void close_gpu(struct device *device) {
+    struct gpu *gpu = device->gpu;
+    gpu_table_free(gpu, &device->table);
+    gpu_event_destroy(gpu, device->started);
+    gpu_event_destroy(gpu, device->ended);
+    gpu_stream_destroy(gpu, device->stream);
+    gpu_leave(gpu);
+    gpu_release(gpu);
+    device->gpu = NULL;
+}
+
+/* The proof keeps a shared daemon from being a way to a GPU that the scheduler gave to another. */
+static gradd_code open_gpu(struct device *device, int proof, gradd_error *error) {
+    const char *uuid = device->memory->control->description.gpu;
+    int ordinal;
+    TRY(find_gpu(uuid, &ordinal, error));
+    TRY(gpu_open(ordinal, &device->gpu, error));
+    gpu_enter(device->gpu);
+    device->stream = gpu_stream_create(device->gpu);
+    device->started = gpu_event_create(device->gpu, true);
+    device->ended = gpu_event_create(device->gpu, true);
+    if (proof < 0 || !gpu_owns(device->gpu, proof))
+        return FAIL(error, GRADD_PERMISSION_DENIED,
+                    "the trainer has not shown that it may use %s; send an allocation on that GPU "
+                    "through the job's door first",
+                    uuid);
+    return gpu_check(device->gpu, error);
+}
+
+static gradd_code share_blocks(struct device *device, uint32_t index, gradd_error *error) {
+    const struct extent *extent = &device->memory->control->extents[index];
+    struct gpu_block *blocks = device->shared[index];
+    int fds[REGION_STATE] = {-1, -1};
+    gradd_code code = gpu_pass_reserve(device, error);
+    for (enum region region = 0; region < REGION_STATE && code == GRADD_OK; region++) {
+        struct gpu_block *block = &blocks[region];
+        code = gpu_block_create(device->gpu, extent->span[region].size, block, &fds[region], error);
+        gpu_fill(device->gpu, device->stream, block->base, 0, block->size);
+    }
+    gpu_stream_finish(device->gpu, device->stream);
+    if (code == GRADD_OK)
+        code = gpu_check(device->gpu, error);
+    if (code == GRADD_OK)
+        code = trainer_send(device->trainer, fds, error);
+    for (enum region region = 0; region < REGION_STATE; region++) {
+        cleanup_close(&fds[region]);
+        if (code != GRADD_OK)
+            gpu_block_free(device->gpu, &blocks[region]);
+    }
+    return code;
+}
+
+gradd_code device_add_extent(struct device *device, uint32_t index, gradd_error *error) {
+    AUTO_CLOSE const int proof = trainer_take_proof();
+    TRY(trainer_prepare(device->trainer, error));
+    if (device->memory->control->extents[index].home != HOME_POOL)
+        return trainer_send(device->trainer, NULL, error);
+    const bool first = !device->gpu;
+    gradd_code code = first ? open_gpu(device, proof, error) : GRADD_OK;
+    if (code == GRADD_OK)
+        code = share_blocks(device, index, error);
+    if (code != GRADD_OK && first && device->gpu)
+        close_gpu(device); /* a context takes memory, which an offloaded job would want */
+    return code;
+}
+
+struct buffers device_buffers(const struct device *device, const struct slice *slice) {
+    const struct tensor_record *tensor = &device->memory->control->tensors[slice->tensor];
+    const struct resident_state *state = &device->segments[slice->segment];
+    const uint64_t elements = device->memory->cuts.segments[slice->segment].elements;
+    struct buffers buffers = {0};
+    for (enum buffer buffer = BUFFER_WEIGHTS; buffer <= BUFFER_GRADIENT; buffer++)
+        buffers.at[buffer] = device->shared[tensor->extent][buffer_region(buffer)].base +
+                             tensor->offset[buffer] +
+                             slice->first * buffer_element_size(tensor, buffer);
+    for (enum buffer buffer = BUFFER_MASTER; buffer < BUFFER_COUNT; buffer++) {
+        const uint64_t size = state->layout.element_size[buffer];
+        if (buffer_in(tensor->in_use, buffer) && size)
+            buffers.at[buffer] = state->block.base +
+                                 block_offset(&state->layout, buffer, elements) +
+                                 slice->place * size;
+    }
+    return buffers;
+}

@@ -1,0 +1,25 @@
+/* A GPU job's trainer, as its runner sees it: the door, and their signals. */
+#pragma once
+
+#include "common/job_memory.h"
+#include "common/signals.h"
+
+/* Zero it, and set `control`. */
+struct trainer {
+    struct job_control *control;
+    struct signals *signals;
+    int signals_fd;
+};
+
+/* Makes the signals, if they do not exist yet. The main thread only, like the next two. */
+gradd_code trainer_prepare(struct trainer *trainer, gradd_error *error);
+
+/* The last file that has come through the door, which the caller closes; -1 if none has. */
+int trainer_take_proof(void);
+
+/* Sends the signals' file and, unless it is null, those of a new extent's two blocks. */
+gradd_code trainer_send(const struct trainer *trainer, const int *blocks, gradd_error *error);
+
+/* Waits until the trainer's GPU is done and has delivered this many segments. False if the trainer
+ * has given up or died. Any thread. */
+bool trainer_await(const struct trainer *trainer, uint32_t segments);

@@ -1,0 +1,54 @@
+/* What one step has to do: its tensors, as pieces for the CPU and pieces for the GPU. The main
+ * thread fills it in, and any thread may then read it. */
+#pragma once
+
+#include "daemon/runner/memory.h"
+#include "kernels/kernels.h"
+
+/* A tensor's part in the step. */
+struct part {
+    const struct tensor_record *tensor;
+    uint64_t step, accumulated; /* the tensor's counts, read once */
+    bool ready;
+};
+
+struct piece {
+    const struct part *part;
+    const struct slice *slice;
+    uint64_t first_chunk; /* the chunks of the pieces before it in its list */
+    double *sums;         /* its place in `chunk_sums` */
+};
+
+struct pieces {
+    struct piece *all;
+    uint32_t count;
+    uint64_t chunk_count;
+};
+
+/* Scratch that nothing depends on between steps. Zero it, and set `memory`. */
+struct work {
+    const struct memory *memory;
+    struct part *parts;
+    uint32_t part_count;
+    struct pieces on_cpu, on_gpu;
+    double *chunk_sums; /* in the tensors' order, wherever each is worked out */
+    float unscale;
+};
+
+/* Makes room for every tensor in `memory->cuts`, so that no step allocates. */
+gradd_code work_reserve(struct work *work, gradd_error *error);
+
+/* Lists the tensors that have a gradient, from this step or from earlier in its window. The first
+ * `resident` segments go to the GPU. */
+gradd_code work_gather(struct work *work, uint32_t resident, gradd_error *error);
+
+/* Moves the tensors' counts on. */
+void work_finish(const struct work *work, enum step_action action);
+
+/* The kernels' arguments, from `element` of a piece whose buffers start at these addresses. */
+struct gradient work_gradient(const struct work *work, const struct piece *piece,
+                              const struct buffers *buffers, uint64_t element);
+struct update work_update(const struct work *work, const struct piece *piece,
+                          const struct buffers *buffers, uint64_t element);
+/* Where accumulation stores the gradient; null if the piece has nothing new. */
+float *work_sum(const struct piece *piece, const struct buffers *buffers, uint64_t element);
