@@ -37,7 +37,7 @@ def answers(path):
 class Daemon:
     """A gradd process. Stopping it checks that it exits cleanly, with no sanitizer's report."""
 
-    def __init__(self, *arguments, config=None, env=None, sanitized=True):
+    def __init__(self, *arguments, config=None, env=None, sanitized=True, gpus=False):
         # pytest's own directories are too deep for a socket, and closed to other users.
         self.directory = Path(tempfile.mkdtemp(prefix="gradd-test-"))
         self.directory.chmod(0o755)
@@ -49,7 +49,7 @@ class Daemon:
             self.process = subprocess.Popen(
                 [program("gradd", sanitized=sanitized), "--socket", self.socket, *arguments],
                 stderr=log,
-                env=os.environ | (env or {}),
+                env=os.environ | ({} if gpus else {"CUDA_VISIBLE_DEVICES": ""}) | (env or {}),
             )
         wait_until(lambda: answers(self.socket) or self.process.poll() is not None, "the daemon")
         assert self.process.poll() is None, self.log()

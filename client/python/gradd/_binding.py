@@ -1,13 +1,15 @@
 """One parameter, bound to its tensor in the job."""
 
+import abc
 import weakref
 from typing import Any
 
 import torch
 
+from . import _cuda
 from ._errors import InvalidArgumentError
 from ._job import Declaration, Job
-from ._memory import SCALAR, TRAINABLE, Buffer, Layout, Loan
+from ._memory import SCALAR, TRAINABLE, Buffer, Layout
 
 MASTERS = {torch.bfloat16: "master_remainder", torch.float16: "master"}
 COUNTS = ("step", "accumulated")
@@ -21,15 +23,16 @@ def describe(parameter: torch.Tensor, name: str, group: int) -> Declaration:
     """What to declare for a parameter, or the reason why gradd cannot train it."""
     if type(parameter.data) is not torch.Tensor or parameter.layout is not torch.strided:
         problem = f"is a {type(parameter.data).__name__} with layout {parameter.layout}"
-    elif not parameter.is_cpu:
+    elif parameter.is_meta:
         problem = f"is on {parameter.device}"
     else:
         gradient_dtype = _gradient_dtype(parameter)
         if parameter.dtype in TRAINABLE and gradient_dtype in TRAINABLE:
-            return Declaration(name, Layout.like(parameter), parameter.dtype, gradient_dtype, group)
+            layout, gpu = Layout.like(parameter), _cuda.index(parameter)
+            return Declaration(name, layout, parameter.dtype, gradient_dtype, group, gpu)
         problem = f"is {parameter.dtype} with {gradient_dtype} gradients"
     raise InvalidArgumentError(
-        f"parameter {name!r} {problem}, but gradd trains plain, dense CPU tensors of float32, "
+        f"parameter {name!r} {problem}, but gradd trains plain, dense tensors of float32, "
         "bfloat16 or float16; convert it, or give it to a torch.optim optimizer"
     )
 
@@ -43,8 +46,8 @@ def _on_gradient(reference: "weakref.ref[Binding]") -> Any:
     return hook
 
 
-class Binding:
-    """Keeps a parameter's weights and gradient in the job's memory."""
+class Binding(abc.ABC):
+    """Gets a parameter's weights and gradient to the job, and its new weights back."""
 
     def __init__(
         self, job: Job, number: int, parameter: torch.Tensor, declared: Declaration
@@ -54,18 +57,16 @@ class Binding:
         self.parameter = parameter
         self.declared = declared
         self._buffers: dict[str, Buffer | None] = {}
-        self.weights = Loan(self.buffer("weights"))
-        self.gradient = Loan(self.buffer("gradient"))
         # What each step compares, at hand.
         self.group = declared.group
         self.stride = declared.layout.stride
-        self.weights_address = self.weights.buffer.address
-        self.gradient_address = self.gradient.buffer.address
+        self.weights_address = self.gradient_address = -1
 
         self.master = MASTERS.get(declared.dtype)
         self.version = parameter._version
         self._moved = False
-        self.written_last_time = False
+        self._rewritten = False
+        self.master_is_loaded = False
         self.copied = False
         if parameter.requires_grad and parameter.is_leaf:
             hook = parameter.register_post_accumulate_grad_hook(_on_gradient(weakref.ref(self)))
@@ -78,6 +79,8 @@ class Binding:
         return self._buffers[name]
 
     def buffer(self, name: str) -> Buffer:
+        if name not in COUNTS and name not in ("weights", "gradient"):
+            self.job.fetch_state()
         buffer = self.find(name)
         if buffer is None:
             raise KeyError(name)
@@ -103,51 +106,28 @@ class Binding:
             and parameter.stride() == self.stride
         )
 
-    def bring_weights(self) -> None:
-        """Move the weights in, or else copy them: then `return_weights` must follow the step."""
-        if self.weights.holds(self.parameter):
-            self.copied = False
-            return
-        self._moved = not self.copied
-        self.copied = not self.weights.take(self.parameter, foreign=True)
-        if self.copied:
-            self.weights.fill(self.parameter)
-
-    def return_weights(self) -> None:
-        self.parameter.data.copy_(self.weights.buffer.view())
-
     def drop_stale_master(self) -> None:
-        """Forget the low bits of 16-bit weights that have been replaced.
+        """Forget the low bits of 16-bit weights that have been replaced, the first time.
 
-        Weights written before two steps in a row are being clamped or masked, not loaded, and keep
-        them. Either way the written values are what the step starts from.
+        Weights that are written again are likely being clamped, masked or swapped with an average,
+        and dropping their low bits each time would stall them. Low bits that are kept wrongly are
+        below the weights' own rounding.
         """
         written = self._moved or self.parameter._version != self.version
-        if written and not self.written_last_time and self.master:
-            self.buffer(self.master).view().zero_()
-        self.written_last_time = written
-        self._moved = False
+        if written and not (self._rewritten or self.master_is_loaded):
+            self.job.reloaded(self.number)
+            self._rewritten = self.job.progress.completed_updates > 0
+        self._moved = self.master_is_loaded = False
         self.version = self.parameter._version
 
     def _matches(self, gradient: torch.Tensor) -> bool:
         return (
             gradient.layout is torch.strided
-            and gradient.is_cpu
             and gradient.dtype is self.declared.gradient_dtype
             and gradient.shape == self.declared.layout.shape
         )
 
-    def offer_gradient(self, gradient: torch.Tensor) -> None:
-        """Move a fresh gradient in during backward, so that all of them never exist twice."""
-        if (
-            self._matches(gradient)
-            and not (gradient.requires_grad or self.job.interrupted)
-            and not self.gradient.holds(gradient)
-        ):
-            self.gradient.take(gradient)
-
-    def bring_gradient(self, gradient: torch.Tensor) -> None:
-        """Make sure that the job has the values that ``gradient`` holds now."""
+    def _check_gradient(self, gradient: torch.Tensor) -> None:
         if not self._matches(gradient):
             advice = "for an embedding, pass sparse=False" if gradient.is_sparse else "convert it"
             raise InvalidArgumentError(
@@ -155,11 +135,26 @@ class Binding:
                 f"{tuple(gradient.shape)}, but gradd needs a dense one of "
                 f"{self.declared.gradient_dtype}, {self.declared.layout.shape}; {advice}"
             )
-        if self.gradient.holds(gradient):
-            return
-        if gradient.requires_grad or not self.gradient.take(gradient):
-            self.gradient.fill(gradient)
 
+    @abc.abstractmethod
+    def bring_weights(self) -> None:
+        """Follow weights that have moved. If it sets `copied`, `return_weights` follows a step."""
+
+    @abc.abstractmethod
+    def may_overlap(self) -> bool:
+        """Whether the weights could share memory with another parameter's."""
+
+    @abc.abstractmethod
+    def return_weights(self) -> None: ...
+
+    @abc.abstractmethod
+    def offer_gradient(self, gradient: torch.Tensor) -> None:
+        """Called during backward, as each gradient is made."""
+
+    @abc.abstractmethod
+    def bring_gradient(self, gradient: torch.Tensor) -> None:
+        """Make sure that the step uses the values that ``gradient`` holds now."""
+
+    @abc.abstractmethod
     def release(self) -> None:
-        self.weights.give_back(self.parameter)
-        self.gradient.give_back(self.parameter.grad)
+        """Leave the parameter as it would be without gradd."""

@@ -13,7 +13,7 @@ from . import _native
 from ._errors import UnavailableError
 
 IDLE_EXIT_SECONDS = 30.0
-_START_SECONDS = 20.0
+_START_SECONDS = 45.0  # the daemon gives the NVIDIA driver 30
 # When ranks start daemons together, all but one exit, maybe before that one listens.
 _RIVAL_SECONDS = 2.0
 
@@ -47,6 +47,8 @@ def _spawn(socket: bytes, log: Path) -> subprocess.Popen[bytes]:
             "daemon's socket in GRADD_SOCKET"
         )
     arguments = ["--socket", os.fsdecode(socket), "--idle-exit", str(IDLE_EXIT_SECONDS)]
+    # The user's other trainers will find this daemon too, and may have other GPUs.
+    environment = {name: os.environ[name] for name in os.environ.keys() - {"CUDA_VISIBLE_DEVICES"}}
     try:
         with log.open("ab") as output:
             # In a session of its own, neither Ctrl-C nor torchrun's group kill reaches it.
@@ -56,6 +58,7 @@ def _spawn(socket: bytes, log: Path) -> subprocess.Popen[bytes]:
                 stdout=output,
                 stderr=output,
                 cwd="/",
+                env=environment,
                 start_new_session=True,
             )
     except OSError as cause:

@@ -9,6 +9,10 @@ class InvalidArgumentError(Error, ValueError):
     """A wrong or unsupported argument, parameter or setting. Nothing has changed."""
 
 
+class UnsupportedError(InvalidArgumentError):
+    """Something that this version, this build or this machine cannot do."""
+
+
 class UnavailableError(Error):
     """There is no daemon, or it died or stopped answering."""
 

@@ -4,6 +4,7 @@ import array
 import json
 import os
 import threading
+import warnings
 import weakref
 from collections.abc import Generator, Mapping, Sequence
 from ctypes import c_uint64, c_void_p
@@ -12,7 +13,7 @@ from typing import Any
 
 import torch
 
-from . import _daemon, _native
+from . import _cuda, _daemon, _native
 from ._errors import Error, InvalidArgumentError, JobLostError, UnavailableError
 from ._memory import TRAINABLE, Buffer, Layout
 
@@ -29,6 +30,7 @@ class Declaration:
     dtype: torch.dtype
     gradient_dtype: torch.dtype
     group: int
+    gpu: int | None
 
     def to_native(self) -> _native.Tensor:
         shape = self.layout.shape
@@ -87,7 +89,7 @@ def _release(client: c_void_p, handle: c_void_p) -> None:
 class Job:
     """One job on a connection of its own. Its methods may be called from any thread."""
 
-    def __init__(self, rule: str, name: str | None, config: bytes) -> None:
+    def __init__(self, rule: str, name: str | None, config: bytes, offload: object) -> None:
         self._library = _native.library()
         self._lock = threading.RLock()
         self._failure = _native.Failure()
@@ -99,9 +101,15 @@ class Job:
         self.interrupted = False
         self._tensor_count = 0
         self._declaring = 0  # tensors in a request that a signal has interrupted
+        self.may_offload = offload is not False
+        self._device: int | None = None
+        self._state_used = False
+        self._live_views: list[weakref.ref[torch.UntypedStorage]] = []
 
         encoded = name.encode(errors="surrogatepass") if name else None
-        options = _native.JobOptions(rule.encode(), encoded, config)
+        options = _native.JobOptions(
+            rule.encode(), encoded, config, False, _native.OFFLOAD[offload]
+        )
         try:
             self._open(options)
         except UnavailableError:
@@ -111,6 +119,7 @@ class Job:
             self._open(options)  # a private daemon may have been leaving for want of a job
         self.name: str = self._library.gradd_job_name(self._handle).decode()
         self.progress: _native.Progress = self._library.gradd_job_progress(self._handle).contents
+        self.gpu: _native.Gpu = self._library.gradd_job_gpu(self._handle).contents
 
     def _open(self, options: _native.JobOptions) -> None:
         self._client = _daemon.connect()
@@ -158,13 +167,18 @@ class Job:
     def set(self, group: int, name: str, value: float) -> None:
         self._call(self._library.gradd_job_set, self._handle, group, name.encode(), value)
 
-    def declare(self, declarations: Sequence[Declaration]) -> int:
+    def declare(self, declarations: Sequence[Declaration], gpu: int | None = None) -> int:
         """Add up to MAX_DECLARED tensors, and return the first one's number."""
         tensors = (_native.Tensor * len(declarations))(*(d.to_native() for d in declarations))
         first = self._tensor_count
         self._tensor_count += len(tensors)  # a signal does not stop the daemon from adding them
         try:
-            self._call(self._library.gradd_job_declare, self._handle, tensors, len(tensors))
+            if gpu is None:
+                self._call(self._library.gradd_job_declare, self._handle, tensors, len(tensors))
+            else:
+                declare = self._library.gradd_job_declare_on_gpu
+                self._call(declare, self._handle, gpu, tensors, len(tensors))
+                self._device = gpu
         except Error:
             self._tensor_count = first
             raise
@@ -179,7 +193,46 @@ class Job:
             self.check()
             if self._library.gradd_job_buffer(self._handle, tensor, name.encode(), found, None):
                 return None
-            return Buffer(found, layout)
+            return Buffer(found, layout, self._device)
+
+    def _stream(self) -> int:
+        return 0 if self._device is None else _cuda.stream(self._device)
+
+    def bind(self, tensor: int, weights: int, gradient: int) -> None:
+        self._call(self._library.gradd_job_bind, self._handle, tensor, weights, gradient)
+
+    def offer(self, tensor: int, gradient: int, *, add: bool = False) -> None:
+        offer = self._library.gradd_job_offer
+        self._call(offer, self._handle, tensor, gradient, add, self._stream())
+
+    def reloaded(self, tensor: int) -> None:
+        self._call(self._library.gradd_job_reloaded, self._handle, tensor)
+
+    @property
+    def state_is_unplaced(self) -> bool:
+        """Whether the state takes no memory yet, and so still has its first values."""
+        return bool(self.gpu.pooled) and not self._state_used
+
+    def fetch_state(self) -> None:
+        if self.gpu.pooled:
+            self._state_used = True
+            self._call(self._library.gradd_job_fetch_state, self._handle)
+
+    def lend(self, view: torch.Tensor) -> torch.Tensor:
+        """Keep the state on the host for as long as this view of it lives."""
+        if self.gpu.pooled:
+            self._live_views.append(weakref.ref(view.untyped_storage()))
+        return view
+
+    def _holds_state(self) -> bool:
+        self._live_views = [view for view in self._live_views if view() is not None]
+        if self._live_views:
+            warnings.warn(
+                "gradd: a tensor from opt.state is still held, so the state stays in host memory "
+                "and the CPU updates it, which is slower; keep a clone() instead",
+                stacklevel=1,
+            )
+        return bool(self._live_views)
 
     def step(
         self, ready: list[int], max_grad_norm: float, gradient_scale: float, overflow: bool
@@ -187,6 +240,9 @@ class Job:
         numbers = array.array("I", ready or [0])  # never a null pointer, which means every tensor
         address = numbers.buffer_info()[0]
         step = _native.Step(address, len(ready), max_grad_norm, gradient_scale, overflow)
+        if self._device is not None:
+            step.hold_state, step.stream = self._holds_state(), self._stream()
+        self._state_used = True
         self._call(self._library.gradd_job_step, self._handle, step)
 
     def restore(self, progress: _native.Progress) -> None:
@@ -206,6 +262,7 @@ class Job:
             self._fate = Error(f'job "{self.name}" is closed; make a new optimizer')
             self._library.gradd_job_close(self._handle, None)
             self.progress = _native.Progress.from_buffer_copy(self.progress)
+            self.gpu = _native.Gpu.from_buffer_copy(self.gpu)
             self._finalizer()
             if self._caught:
                 raise self._caught.pop()

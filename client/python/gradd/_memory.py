@@ -8,13 +8,19 @@ from typing import Any
 
 import torch
 
-from . import _native
+from . import _cuda, _native
+from ._errors import InvalidArgumentError
 
 DTYPES = {1: torch.float32, 2: torch.bfloat16, 3: torch.float16, 4: torch.int16, 5: torch.float64}
 TRAINABLE = {dtype: code for code, dtype in DTYPES.items() if code <= 3}
 
 # Moves a storage, and so every tensor on it, to other memory. New in torch 2.12.
 _swap = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
+
+
+def is_on(tensor: torch.Tensor, gpu: int | None) -> bool:
+    """Whether the tensor is on that GPU, or for None in host memory."""
+    return tensor.is_cpu if gpu is None else _cuda.index(tensor) == gpu
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,13 @@ class Layout:
     def like(tensor: torch.Tensor) -> "Layout":
         """The tensor's own, such as channels-last, unless it has gaps or overlaps."""
         return Layout(tuple(tensor.shape), torch.empty_like(tensor, device="meta").stride())
+
+    def describes(self, tensor: torch.Tensor) -> bool:
+        stride = tensor.stride()
+        return stride == self.stride or all(
+            size <= 1 or own == wanted
+            for size, own, wanted in zip(self.shape, stride, self.stride, strict=True)
+        )
 
     def view(self, memory: Any, dtype: torch.dtype, offset: int = 0) -> torch.Tensor:
         """A tensor on ``memory`` with a storage of its own, which torch.save needs."""
@@ -44,23 +57,46 @@ class Layout:
 SCALAR = Layout((), ())
 
 
+class _DeviceMemory:
+    def __init__(self, address: int, size: int) -> None:
+        self.__cuda_array_interface__ = {
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (address, False),
+            "version": 2,
+        }
+
+
 class Buffer:
     """One of a tensor's arrays. It stays mapped for as long as it, or any view of it, lives."""
 
-    def __init__(self, found: _native.Buffer, layout: Layout) -> None:
+    def __init__(self, found: _native.Buffer, layout: Layout, gpu: int | None) -> None:
+        """``gpu`` is the job's."""
         self.layout = layout
         self.dtype = DTYPES[found.dtype]
-        self.address: int = found.data if found.size else 0
+        self.gpu = gpu if found.device_data else None
+        self.address: int = (found.device_data or found.data) if found.size else 0
         self.size: int = found.size
         self.fd: int = found.fd
         self.offset: int = found.offset
-        self.memory = (ctypes.c_char * found.size).from_address(found.data)
+        self.memory = (
+            _DeviceMemory(found.device_data, found.size)
+            if found.device_data
+            else (ctypes.c_char * found.size).from_address(found.data)
+        )
         library = _native.library()
         library.gradd_mapping_retain(found.mapping)
         weakref.finalize(self.memory, library.gradd_mapping_release, found.mapping).atexit = False
 
     def view(self) -> torch.Tensor:
-        return self.layout.view(self.memory, self.dtype)
+        if self.gpu is None:
+            return self.layout.view(self.memory, self.dtype)
+        with torch.inference_mode(False):
+            view = torch.empty(0, dtype=self.dtype, device=_cuda.device(self.gpu))
+            storage = (
+                _cuda.as_bytes(self.memory, self.gpu) if self.size else view
+            ).untyped_storage()
+            return view.set_(storage, 0, self.layout.shape, self.layout.stride)
 
 
 def _has_no_alias(storage: torch.UntypedStorage) -> bool:
@@ -75,20 +111,13 @@ class Loan:
     that is still held when the buffer is needed again moves back out first.
     """
 
-    def __init__(self, buffer: Buffer) -> None:
+    def __init__(self, buffer: Buffer, name: str) -> None:
         self.buffer = buffer
+        self._name = name
         self._borrower: weakref.ref[torch.UntypedStorage] | None = None
 
     def holds(self, tensor: torch.Tensor) -> bool:
-        return tensor.data_ptr() == self.buffer.address and self._is_laid_out(tensor)
-
-    def _is_laid_out(self, tensor: torch.Tensor) -> bool:
-        layout = self.buffer.layout
-        stride = tensor.stride()
-        return stride == layout.stride or all(
-            size <= 1 or own == wanted
-            for size, own, wanted in zip(layout.shape, stride, layout.stride, strict=True)
-        )
+        return tensor.data_ptr() == self.buffer.address and self.buffer.layout.describes(tensor)
 
     def fill(self, tensor: torch.Tensor) -> torch.Tensor:
         """Copy the tensor's values in, and return a view of them."""
@@ -102,10 +131,12 @@ class Loan:
         left unless ``foreign`` is set.
         """
         storage = tensor.untyped_storage()
-        if storage.nbytes() != self.buffer.size or not self._is_laid_out(tensor):
+        buffer = self.buffer
+        fits = storage.nbytes() == buffer.size and buffer.layout.describes(tensor)
+        if not (fits and is_on(tensor, buffer.gpu)):
             return False
         own = storage.resizable()
-        if storage.is_shared() or not (own or foreign):
+        if (tensor.is_cpu and storage.is_shared()) or not (own or foreign):
             return False
         if _has_no_alias(storage):
             view = self.fill(tensor)
@@ -130,12 +161,16 @@ class Loan:
 
     def _reclaim(self) -> None:
         storage = self._borrower() if self._borrower else None
-        self._borrower = None
         if storage is None or storage.data_ptr() != self.buffer.address or not self.buffer.size:
             return
         if _swap is not None:
             _swap(storage, storage.clone())
-        else:
+        elif self.buffer.gpu is None:
             storage.share_memory_()  # the only other move in place
+        else:
+            raise InvalidArgumentError(
+                f"an earlier value of {self._name} is still held, and before torch 2.12 it would "
+                "be overwritten; keep a clone() of it instead, or pass offload=True"
+            )
         # A NumPy view keeps the storage alive, but still points here.
         storage.__dict__["_gradd_memory"] = self.buffer.memory

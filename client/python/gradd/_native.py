@@ -18,15 +18,16 @@ from ctypes import (
 from pathlib import Path
 from typing import Any
 
-from ._errors import Error, InvalidArgumentError, JobLostError, UnavailableError
+from ._errors import Error, InvalidArgumentError, JobLostError, UnavailableError, UnsupportedError
 
 INTERRUPTED = 1
 MAX_DECLARED = 8192
+OFFLOAD: dict[object, int] = {"auto": 0, True: 1, False: 2}
 _SONAME = "libgradd.so.0"
 _ERRORS = {
     3: InvalidArgumentError,
     10: JobLostError,
-    12: InvalidArgumentError,
+    12: UnsupportedError,
     14: UnavailableError,
 }
 
@@ -44,6 +45,7 @@ class JobOptions(ctypes.Structure):
         ("name", c_char_p),
         ("config", c_char_p),
         ("stream", c_bool),
+        ("offload", c_int),
         ("reserved", c_uint64 * 8),
     )
 
@@ -68,6 +70,7 @@ class Buffer(ctypes.Structure):
         ("fd", c_int),
         ("offset", c_uint64),
         ("mapping", c_void_p),
+        ("device_data", c_void_p),
         ("reserved", c_uint64 * 4),
     )
 
@@ -79,6 +82,8 @@ class Step(ctypes.Structure):
         ("max_grad_norm", c_double),
         ("gradient_scale", c_double),
         ("overflow", c_bool),
+        ("hold_state", c_bool),
+        ("stream", c_void_p),
         ("reserved", c_uint64 * 8),
     )
 
@@ -95,6 +100,19 @@ class Progress(ctypes.Structure):
         ("skipped", c_bool),
         ("inspected", c_bool),
         ("grad_norm", c_double),
+        ("reserved", c_uint64 * 8),
+    )
+
+
+class Gpu(ctypes.Structure):
+    _fields_ = (
+        ("pooled", c_bool),
+        ("release_gradients", c_bool),
+        ("pinned_bytes", c_uint64),
+        ("ring_bytes", c_uint64),
+        ("gradients_sent_early", c_uint64),
+        ("gradients_sent_late", c_uint64),
+        ("weights_sent", c_uint64),
         ("reserved", c_uint64 * 8),
     )
 
@@ -124,6 +142,12 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "job_wait": (c_int, _HANDLE, _FAILURE),
     "job_progress": (POINTER(Progress), _HANDLE),
     "job_restore": (c_int, _HANDLE, POINTER(Progress), _FAILURE),
+    "job_reloaded": (c_int, _HANDLE, c_uint32, _FAILURE),
+    "job_declare_on_gpu": (c_int, _HANDLE, c_int, POINTER(Tensor), c_size_t, _FAILURE),
+    "job_gpu": (POINTER(Gpu), _HANDLE),
+    "job_bind": (c_int, _HANDLE, c_uint32, c_void_p, c_void_p, _FAILURE),
+    "job_offer": (c_int, _HANDLE, c_uint32, c_void_p, c_bool, c_void_p, _FAILURE),
+    "job_fetch_state": (c_int, _HANDLE, _FAILURE),
     "mapping_retain": (None, _HANDLE),
     "mapping_release": (None, _HANDLE),
 }

@@ -1,5 +1,6 @@
 """The torch.optim.Optimizer that every rule shares."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Real
@@ -13,12 +14,15 @@ from . import _state_dict
 from ._errors import Error, InvalidArgumentError
 from ._job import Config, read_config
 from ._native import Progress
-from ._parameters import ChangedError
 from ._rule import Group, Rule
 from ._session import Session
 from ._state import State
 
 Loss = TypeVar("Loss", torch.Tensor, float)
+
+
+# More than a dynamic loss scale needs to find its level.
+_SKIPS_TO_WARN = 32
 
 
 class Options(TypedDict, total=False):
@@ -69,11 +73,14 @@ class Optimizer(torch.optim.Optimizer):
     _step_supports_amp_scaling = True
 
     resumed = False
+    _scale_was_read = False
+    _skips = 0
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], options: Options) -> None:
         _check_options(options)
         self.max_grad_norm = options.get("max_grad_norm")
         self._name = options.get("job")
+        self._offload = options.get("offload", "auto")
         self._config = read_config(options.get("config"))
         try:
             super().__init__(params, defaults)
@@ -83,23 +90,22 @@ class Optimizer(torch.optim.Optimizer):
 
     def _open(self) -> None:
         start = self._rule.start(self.defaults)
-        self._session = Session(self._rule, self._name, self._config, start)
+        self._session = Session(self._rule, self._name, self._config, self._offload, start)
         try:
             self._session.bind(self.param_groups)
         except BaseException:
             self.close()
             raise
 
-    def _follow_model(self) -> bool:
-        """Start a new job if the model was converted while there was still nothing to lose."""
+    def _follow_model(self) -> None:
+        """Start a new job if the model was converted or moved while there was nothing to lose."""
         session = self._session
         if not session.is_untouched() or session.parameters.all_fit(self.param_groups):
-            return False
+            return
         list_all = session.store.list_all
         self.close()
         self._open()
         self._session.store.list_all = list_all
-        return True
 
     @property
     def max_grad_norm(self) -> float | None:
@@ -114,12 +120,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def _gather(self) -> list[int]:
         self._session.store.snapshots.freeze()
+        self._follow_model()
         self._session.send(self.param_groups)
-        try:
-            return self._session.parameters.gather(self.param_groups)
-        except ChangedError:
-            if not self._follow_model():
-                raise
         return self._session.parameters.gather(self.param_groups)
 
     @overload
@@ -138,16 +140,41 @@ class Optimizer(torch.optim.Optimizer):
                 loss = closure()
         ready = self._gather()
 
+        if hasattr(self, "found_inf") and self._session.job.gpu.release_gradients:
+            raise InvalidArgumentError(
+                "GradScaler cannot see gradients that gpu.release_gradients has freed; use "
+                'precision.loss_scale = "dynamic" and opt.scale(loss) instead'
+            )
         overflow = bool(getattr(self, "found_inf", False))
         scale = None if overflow else getattr(self, "grad_scale", None)
         # To the daemon, 0 means no scale: one that has collapsed to 0 must be refused instead.
         gradient_scale = 0.0 if scale is None else float(scale) or float("nan")
         self._session.step(ready, self._max_grad_norm or 0.0, gradient_scale, overflow)
+        self._warn_of_idle_steps()
         return loss
+
+    def _warn_of_idle_steps(self) -> None:
+        progress = self._session.job.progress
+        if progress.loss_scale != 1 and not self._scale_was_read:
+            self._scale_was_read = True
+            warnings.warn(
+                "gradd: the step divides gradients by the loss scale, but the loss was not "
+                "multiplied by it; call opt.scale(loss).backward()",
+                stacklevel=1,
+            )
+        self._skips = 0 if progress.updated else self._skips + progress.skipped
+        if self._skips == _SKIPS_TO_WARN and progress.skipped:
+            warnings.warn(
+                f"gradd: the last {_SKIPS_TO_WARN} updates were skipped because gradients were not "
+                "finite, so the model is not training; look for NaN in the loss",
+                stacklevel=1,
+            )
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if self._session.job.interrupted:
             self._session.settle()
+        if self._session.parameters.bindings:  # not closed
+            self._follow_model()
         super().zero_grad(set_to_none)
 
     def add_param_group(self, param_group: Group) -> None:
@@ -165,6 +192,7 @@ class Optimizer(torch.optim.Optimizer):
     def scale(self, loss: Loss) -> Loss:
         """Multiply a loss by the job's present loss scale."""
         self._session.settle()
+        self._scale_was_read = True
         scale: float = self._session.job.progress.loss_scale
         return loss * scale
 
@@ -181,6 +209,7 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def last_step(self) -> StepResult:
         progress = self._progress()
+        self._scale_was_read = True
         norm = progress.grad_norm if progress.inspected else None
         return StepResult(norm, progress.updated, progress.skipped, progress.loss_scale)
 
@@ -237,7 +266,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, or an unpickled optimizer, gets an unnamed job of its own."""
-        kept = ("defaults", "param_groups", "_max_grad_norm", "_config")
+        kept = ("defaults", "param_groups", "_max_grad_norm", "_config", "_offload")
         return {name: getattr(self, name) for name in kept} | {"_saved": self.state_dict()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -1,21 +1,21 @@
 """An optimizer's parameters, and what must happen to them around each step."""
 
+import itertools
 import warnings
 from collections.abc import Iterator
 
 import torch
 from torch.nn.parameter import is_lazy
 
+from . import _cuda
 from ._binding import Binding, describe
-from ._errors import InvalidArgumentError
-from ._job import Job
+from ._errors import InvalidArgumentError, UnsupportedError
+from ._job import Declaration, Job
 from ._memory import Layout
 from ._native import MAX_DECLARED
+from ._offloaded import OffloadedBinding
 from ._rule import Group
-
-
-class ChangedError(InvalidArgumentError):
-    """A parameter no longer has the shape, dtype or group that it was declared with."""
+from ._shared import SharedBinding
 
 
 def _named(groups: list[Group]) -> Iterator[tuple[int, str, torch.Tensor]]:
@@ -35,6 +35,7 @@ class Parameters:
         self.bindings: dict[int, Binding] = {}  # by the id of the parameter, which each keeps alive
         self._in_step: list[Binding] = []
         self._warned = False
+        self._may_overlap = False
 
     def find(self, parameter: object) -> Binding | None:
         return self.bindings.get(id(parameter))
@@ -54,20 +55,37 @@ class Parameters:
                 or id(parameter) in also
             )
         }
-        pending = list(new.values())
-        # Even an empty declaration has the daemon check the groups' hyperparameters.
-        for start in range(0, max(len(pending), 1), MAX_DECLARED):
-            batch = pending[start : start + MAX_DECLARED]
-            first = self._job.declare([declared for _, declared in batch])
-            for number, (parameter, declared) in enumerate(batch, first):
-                binding = Binding(self._job, number, parameter, declared)
-                binding.weights.take(parameter, foreign=True)
-                self.bindings[id(parameter)] = binding
+        if not new:  # this has the daemon check the groups' hyperparameters
+            self._job.declare([])
+        for gpu in dict.fromkeys(declared.gpu for _, declared in new.values()):
+            pending = [pair for pair in new.values() if pair[1].gpu == gpu]
+            for start in range(0, len(pending), MAX_DECLARED):
+                self._bind_batch(pending[start : start + MAX_DECLARED], gpu)
+
+    def _bind_batch(self, batch: list[tuple[torch.Tensor, Declaration]], gpu: int | None) -> None:
+        try:
+            first = self._job.declare([declared for _, declared in batch], gpu)
+        except UnsupportedError as cause:
+            if gpu is None or not self._job.may_offload:
+                raise
+            self._warn_of_copying(batch[0][1].name, f"is on a GPU that gradd cannot use ({cause})")
+            self._bind_batch(batch, None)
+            return
+        pooled = gpu is not None and self._job.gpu.pooled
+        kind = SharedBinding if gpu is None or pooled else OffloadedBinding
+        for number, (parameter, declared) in enumerate(batch, first):
+            self.bindings[id(parameter)] = kind(self._job, number, parameter, declared)
+        if pooled:
+            _cuda.return_cached_memory()  # that of the weights, which the state can now use
 
     def all_fit(self, groups: list[Group]) -> bool:
-        """Whether every parameter still has the shape, dtypes and group that were declared."""
+        """Whether every parameter still has the shape, dtypes, group and GPU as declared."""
         bound = ((index, self.find(parameter)) for index, _, parameter in _named(groups))
-        return all(own.group == index and own.fits() for index, own in bound if own)
+        return all(
+            own.group == index and own.fits() and own.declared.gpu == _cuda.index(own.parameter)
+            for index, own in bound
+            if own
+        )
 
     @property
     def accumulate(self) -> bool:
@@ -104,6 +122,8 @@ class Parameters:
                 if binding.number not in ready and binding.buffer("accumulated").view():
                     self._bring_weights(binding, binding.group)
                     self._in_step.append(binding)
+        if self._may_overlap:
+            self._refuse_overlaps()
         for binding in self._in_step:
             if binding.master:
                 binding.drop_stale_master()
@@ -131,40 +151,40 @@ class Parameters:
         if in_place and binding.group == group and binding.fits_in_place():
             return
         if binding.group != group or not binding.fits():
-            raise ChangedError(
+            raise InvalidArgumentError(
                 f"parameter {binding.declared.name!r} has changed its shape, dtype or group since "
                 "the optimizer got state; make a new optimizer, and load this one's state_dict()"
             )
         was_copied = binding.copied
         binding.bring_weights()
-        if binding.copied and not was_copied:
-            try:
-                self._refuse_overlap(binding)
-            except InvalidArgumentError:
-                binding.copied = False
-                raise
-            self._warn_of_copying(binding)
+        if binding.may_overlap() and not was_copied:
+            self._may_overlap = True
+        if binding.copied:
+            self._warn_of_copying(
+                binding.declared.name,
+                "shares memory with another tensor or process, or has new strides or a new device",
+            )
 
-    def _refuse_overlap(self, binding: Binding) -> None:
+    def _refuse_overlaps(self) -> None:
         """Each of two parameters on the same memory would overwrite the other's update."""
-        own = binding.parameter
-        if own.stride() != Layout.like(own).stride:
-            return  # strided views can interleave without touching
-        start, size = own.data_ptr(), own.nbytes
-        for other in self.bindings.values():
-            theirs = other.parameter
-            if other is not binding and -theirs.nbytes < theirs.data_ptr() - start < size:
+        dense = [  # strided views can interleave without touching
+            (own.data_ptr(), own.nbytes, binding.declared.name)
+            for binding in self.bindings.values()
+            if (own := binding.parameter).numel() and Layout.like(own).describes(own)
+        ]
+        for (start, size, name), (later, _, other) in itertools.pairwise(sorted(dense)):
+            if later < start + size:
                 raise InvalidArgumentError(
-                    f"parameters {binding.declared.name!r} and {other.declared.name!r} share "
-                    "memory; to tie them, make both modules hold the same Parameter"
+                    f"parameters {name!r} and {other!r} share memory; to tie them, make both "
+                    "modules hold the same Parameter"
                 )
+        self._may_overlap = False
 
-    def _warn_of_copying(self, binding: Binding) -> None:
+    def _warn_of_copying(self, name: str, reason: str) -> None:
         if not self._warned:
             self._warned = True
             warnings.warn(
-                f"gradd: parameter {binding.declared.name!r} shares memory with another tensor or "
-                "process, or has changed its strides, so it is copied in and out at each step, "
+                f"gradd: parameter {name!r} {reason}, so it is copied in and out at each step, "
                 "which is slower",
                 stacklevel=2,
             )

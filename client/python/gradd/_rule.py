@@ -55,6 +55,10 @@ class Rule:
                 raise InvalidArgumentError(
                     f"a step in another process is not {key}; leave it False, or use torch.optim"
                 )
+        if "max_grad_norm" in group:
+            raise InvalidArgumentError(
+                "max_grad_norm is over all groups together; pass it to the optimizer instead"
+            )
         for key, value in self.implied.items():
             if group.get(key, value) != value:
                 raise InvalidArgumentError(

@@ -17,14 +17,16 @@ Entries = Mapping[Any, Mapping[str, Any]]
 class Session:
     """Everything that an optimizer does to its job. The groups stay the optimizer's."""
 
-    def __init__(self, rule: Rule, name: str | None, config: bytes, start: float | None) -> None:
+    def __init__(
+        self, rule: Rule, name: str | None, config: bytes, offload: object, start: float | None
+    ) -> None:
         """``start`` is Adagrad's initial_accumulator_value, which holds for every group."""
         self._rule = rule
         self._constants = {} if start is None else {"initial_accumulator_value": start}
         self._sent: list[dict[str, float]] = []
         self._options = [option for option in rule.slots.values() if option]
         self._unpublished: int | None = None
-        self.job = Job(rule.name, name, config)
+        self.job = Job(rule.name, name, config, offload)
         self.parameters = Parameters(self.job)
         self.store = Store(rule, start or 0.0)
 

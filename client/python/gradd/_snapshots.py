@@ -1,6 +1,7 @@
 """Snapshots of state that cost no memory unless they are kept past a change."""
 
 import mmap
+import os
 import warnings
 import weakref
 
@@ -9,6 +10,18 @@ import torch
 from ._memory import Buffer
 
 _MAP_NORESERVE = 0x4000
+
+
+_all: "weakref.WeakSet[Snapshots]" = weakref.WeakSet()
+
+
+def _freeze_all() -> None:
+    for snapshots in list(_all):
+        snapshots.freeze()
+
+
+# A child that saves a snapshot in the background must not see the parent's later steps.
+os.register_at_fork(before=_freeze_all)
 
 
 class Snapshots:
@@ -20,6 +33,7 @@ class Snapshots:
 
     def __init__(self) -> None:
         self._taken: list[tuple[torch.Tensor, int]] = []  # each with its version
+        _all.add(self)
 
     def take(self, buffers: list[Buffer]) -> list[torch.Tensor]:
         if not buffers:

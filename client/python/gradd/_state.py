@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ._binding import COUNTS
 from ._errors import Error
 from ._session import Session
 from ._store import Store
@@ -143,7 +144,8 @@ class _Entry(MutableMapping[str, Any]):
         if name not in self._store.names(self._binding):
             return self._store.extras.get(self._parameter, {})[name]
         self._store.snapshots.freeze()  # the caller may write to it
-        return self._binding.buffer(name).view()
+        view = self._binding.buffer(name).view()
+        return view if name in COUNTS else self._session.job.lend(view)
 
     def __setitem__(self, name: str, value: Any) -> None:
         if self._store.is_reserved(name):

@@ -1,6 +1,7 @@
 """The format of ``state_dict()``: torch.optim's, with the job's progress under one more key."""
 
 import copy
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -57,7 +58,18 @@ def load(
             others.pop(key, None)
         names = {"param_names": group["param_names"]} if "param_names" in group else {}
         loaded.append(adopt(names | saved_group | {"params": group["params"]}))
-    progress = own_progress or _infer_progress(entries, session.job.progress.loss_scale)
+    current = session.job.progress
+    if (
+        not own_progress
+        and saved["state"]
+        and (session.parameters.accumulate or current.loss_scale != 1)
+    ):
+        warnings.warn(
+            f'gradd: the state has no "{KEY}" key, as from torch.optim or torch.distributed.'
+            "checkpoint, so the loss scale is not restored and completed_steps counts only updates",
+            stacklevel=1,
+        )
+    progress = own_progress or _infer_progress(entries, current.loss_scale)
     session.load(groups, entries, saved_groups=loaded, progress=progress)
     session.store.extras.update(others)
     return loaded

@@ -144,6 +144,8 @@ class Store:
         for name in ("step", *self._slots_in_use(binding), *master, *accumulation):
             if merge and name not in values:
                 continue
+            if name not in COUNTS and values.get(name) is None and binding.job.state_is_unplaced:
+                continue
             live, value = binding.buffer(name).view(), values.get(name)
             if name in COUNTS:
                 live.fill_(0 if value is None else float(value))
@@ -164,4 +166,4 @@ class Store:
                 name: value for name, value in entry.items() if not self.is_reserved(name)
             }
         # These low bits belong to weights that may be loaded before or after them.
-        binding.written_last_time = True
+        binding.master_is_loaded = True

@@ -1,6 +1,6 @@
 """Hugging Face's Trainer on gradd."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import transformers
@@ -21,20 +21,25 @@ _NAMESAKES: dict[str, type[Optimizer]] = {
 class Trainer(transformers.Trainer):
     """A Trainer whose optimizer, and gradient clipping, run in the daemon.
 
-    The optimizer's settings come from ``TrainingArguments``. ``job`` and ``config`` are those of
-    `gradd.AdamW`.
+    The optimizer's settings come from ``TrainingArguments``. ``job``, ``config`` and ``offload``
+    are those of `gradd.AdamW`.
     """
 
     def __init__(
-        self, *args: Any, job: str | None = None, config: Config | None = None, **kwargs: Any
+        self,
+        *args: Any,
+        job: str | None = None,
+        config: Config | None = None,
+        offload: bool | Literal["auto"] = "auto",
+        **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        self._options = {"job": job, "config": config}
+        self._options = {"job": job, "config": config, "offload": offload}
         given = self.optimizer is not None or self.optimizer_cls_and_kwargs is not None
-        if given and (job is not None or config is not None):
+        if given and (job is not None or config is not None or offload != "auto"):
             raise InvalidArgumentError(
-                "job= and config= are for the optimizer that gradd.hf.Trainer builds; pass them to "
-                "your own optimizer instead"
+                "job=, config= and offload= are for the optimizer that gradd.hf.Trainer builds; "
+                "pass them to your own optimizer instead"
             )
         self._prepared: Optimizer | None = None
         self._clips = False
@@ -93,9 +98,22 @@ class Trainer(transformers.Trainer):
 
     def _clip_grad_norm(self, model: torch.nn.Module) -> Any:
         if not self._clips or self._prepared is None:
-            return super()._clip_grad_norm(model)
+            if self._releases():
+                raise InvalidArgumentError(
+                    "Trainer cannot clip gradients that gpu.release_gradients has freed; give the "
+                    "optimizer every parameter that trains, and no max_grad_norm of its own"
+                )
+            return super()._clip_grad_norm(model)  # type: ignore[no-untyped-call]
         self._prepared.max_grad_norm = self.args.max_grad_norm
         return self._norm  # Trainer logs it after the step, which fills it in
+
+    def _releases(self) -> bool:
+        return self._prepared is not None and self._prepared._session.job.gpu.release_gradients
+
+    def _get_grad_norm(self, model: torch.nn.Module, grad_norm: Any = None) -> Any:
+        if grad_norm is None and self._releases():
+            return self._norm
+        return super()._get_grad_norm(model, grad_norm)  # type: ignore[no-untyped-call]
 
     def _report_norm(self, optimizer: Any, *_: object) -> None:
         norm = optimizer.last_step.grad_norm

@@ -28,13 +28,13 @@ def creep(optimizer, p, steps):
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
-@pytest.mark.parametrize("clamped", [False, True])
-def test_updates_below_the_last_bit_add_up(dtype, clamped):
+@pytest.mark.parametrize("clamp_every", [None, 1, 2, 5])
+def test_updates_below_the_last_bit_add_up(dtype, clamp_every):
     p = nn.Parameter(torch.ones(40, dtype=dtype))
     optimizer = gradd.SGD([p], lr=2**-13)
-    for _ in range(256):
+    for step in range(256):
         creep(optimizer, p, 1)
-        if clamped:
+        if clamp_every and step % clamp_every == 0:
             with torch.no_grad():
                 p.clamp_(-2, 2)
     assert p.tolist() == [1 - 2**-5] * 40

@@ -53,6 +53,40 @@ def test_a_forked_child_can_neither_use_nor_end_the_job():
     assert_same(params, twins)
 
 
+def test_a_forked_childs_writes_stay_its_own():
+    params, twins = parameters(), parameters()
+    optimizer, reference = gradd.AdamW(params), gradd.AdamW(twins)
+    drive(optimizer, [0])
+    moment = optimizer.state[params[0]]["exp_avg"]
+    child = os.fork()
+    if child == 0:
+        for tensor in params[0].data, params[0].grad, moment:
+            tensor.fill_(100)
+        os._exit(int(params[0][0, 0] != 100))
+    assert os.waitpid(child, 0)[1] == 0
+    drive(reference, [0])
+    optimizer.step()
+    reference.step()
+    assert_same(params, twins)
+
+
+def test_a_forked_child_keeps_the_snapshot_that_it_was_given():
+    optimizer = gradd.AdamW(parameters())
+    drive(optimizer, [0])
+    moment = optimizer.state_dict()["state"][0]["exp_avg"]
+    expected = moment.clone()
+    reading, writing = os.pipe()
+    child = os.fork()
+    if child == 0:
+        os.read(reading, 1)
+        os._exit(int(not torch.equal(moment, expected)))
+    drive(optimizer, [1])
+    os.write(writing, b"x")
+    assert os.waitpid(child, 0)[1] == 0
+    os.close(reading)
+    os.close(writing)
+
+
 def test_a_killed_trainers_job_ends_though_its_child_lives(start_daemon):
     daemon = start_daemon()
     with launched("leave_a_child") as trainer:

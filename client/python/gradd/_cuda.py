@@ -1,0 +1,27 @@
+"""All that the package asks of torch.cuda. libgradd does the rest."""
+
+from typing import Any
+
+import torch
+
+
+def index(tensor: torch.Tensor) -> int | None:
+    """The number of the tensor's GPU, if it is on one."""
+    return tensor.get_device() if tensor.is_cuda else None
+
+
+def device(gpu: int) -> torch.device:
+    return torch.device("cuda", gpu)
+
+
+def stream(gpu: int) -> int:
+    return int(torch.cuda.current_stream(gpu).cuda_stream)
+
+
+def as_bytes(memory: Any, gpu: int) -> torch.Tensor:
+    """A tensor on the memory of an object with ``__cuda_array_interface__``, which it keeps."""
+    return torch.as_tensor(memory, device=device(gpu))
+
+
+def return_cached_memory() -> None:
+    torch.cuda.empty_cache()

@@ -1,0 +1,55 @@
+"""A parameter whose weights and gradient are moved into memory that the runner maps too."""
+
+import torch
+
+from ._binding import Binding
+from ._job import Declaration, Job
+from ._memory import Loan
+
+
+class SharedBinding(Binding):
+    """On the host or in a GPU's pool. What cannot be moved there is copied at each step."""
+
+    def __init__(
+        self, job: Job, number: int, parameter: torch.Tensor, declared: Declaration
+    ) -> None:
+        super().__init__(job, number, parameter, declared)
+        self._weights = Loan(self.buffer("weights"), f"parameter {declared.name!r}")
+        self._gradient = Loan(self.buffer("gradient"), f"the gradient of {declared.name!r}")
+        self.weights_address = self._weights.buffer.address
+        self.gradient_address = self._gradient.buffer.address
+        self._weights.take(parameter, foreign=True)
+
+    def bring_weights(self) -> None:
+        if self._weights.holds(self.parameter):
+            self.copied = False
+            return
+        self._moved = not self.copied
+        self.copied = not self._weights.take(self.parameter, foreign=True)
+        if self.copied:
+            self._weights.fill(self.parameter)
+
+    def may_overlap(self) -> bool:
+        return self.copied
+
+    def return_weights(self) -> None:
+        self.parameter.data.copy_(self._weights.buffer.view())
+
+    def offer_gradient(self, gradient: torch.Tensor) -> None:
+        """Move a fresh gradient in, so that all of them never exist twice."""
+        if not self._matches(gradient) or gradient.requires_grad or self.job.interrupted:
+            return
+        moved = self._gradient.holds(gradient) or self._gradient.take(gradient)
+        if moved and self._gradient.buffer.gpu is not None:
+            self.job.offer(self.number, self.gradient_address)
+
+    def bring_gradient(self, gradient: torch.Tensor) -> None:
+        self._check_gradient(gradient)
+        if self._gradient.holds(gradient):
+            return
+        if gradient.requires_grad or not self._gradient.take(gradient):
+            self._gradient.fill(gradient)
+
+    def release(self) -> None:
+        self._weights.give_back(self.parameter)
+        self._gradient.give_back(self.parameter.grad)
