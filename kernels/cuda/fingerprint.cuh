@@ -34,8 +34,9 @@ VEC_INLINE void add_to_print(const cuda_range &range, span part, uint64_t share)
     if (threadIdx.x >= WARP_THREADS)
         return;
     unsigned long long sum = 0;
-    UNROLLED(warp, CUDA_BLOCK_THREADS / WARP_THREADS)
-    sum += shares[warp * WARP_THREADS + threadIdx.x];
+    UNROLLED(warp, CUDA_BLOCK_THREADS / WARP_THREADS) {
+        sum += shares[warp * WARP_THREADS + threadIdx.x];
+    }
     for (unsigned distance = WARP_THREADS / 2; distance > 0; distance /= 2)
         sum += __shfl_down_sync(~0U, sum, distance);
     if (threadIdx.x == 0)

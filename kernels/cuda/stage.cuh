@@ -35,12 +35,14 @@ VEC_INLINE void stage_block(const cuda_staging &staging) {
     VEC_UNROLL(1)
     for (unsigned batch = 0; batch < part.size; batch += BATCH_BYTES) {
         uint4 units[BATCH_UNITS];
-        UNROLLED(k, BATCH_UNITS)
-        units[k] = load_unit(staging.from.data, part, unit_offset(batch, k));
+        UNROLLED(k, BATCH_UNITS) {
+            units[k] = load_unit(staging.from.data, part, unit_offset(batch, k));
+        }
         if (staging.add) {
             uint4 earlier[BATCH_UNITS];
-            UNROLLED(k, BATCH_UNITS)
-            earlier[k] = load_unit(staging.to, part, unit_offset(batch, k));
+            UNROLLED(k, BATCH_UNITS) {
+                earlier[k] = load_unit(staging.to, part, unit_offset(batch, k));
+            }
             UNROLLED(k, BATCH_UNITS) units[k] = add_units(staging.dtype, earlier[k], units[k]);
         }
         UNROLLED(k, BATCH_UNITS) {

@@ -58,8 +58,9 @@ template <rule_body Apply> VEC_INLINE void update_group(const update &u, float f
     const packed weights = load_group(u.weights, dtype_size(u.dtype), at);
     const packed kept = load_group(u.master, master_size(u.dtype), at);
     unpacked<float> state[RULE_MAX_SLOTS];
-    UNROLLED(s, RULE_MAX_SLOTS)
-    state[s] = unpack<float>(load_group(u.slots[s], slot_size(u, s), at));
+    UNROLLED(s, RULE_MAX_SLOTS) {
+        state[s] = unpack<float>(load_group(u.slots[s], slot_size(u, s), at));
+    }
 
     const unpacked<float> gradients = decode_gradient(u.gradient, incoming);
     unpacked<float> masters = decode_masters(u.dtype, weights, kept);
@@ -76,6 +77,7 @@ template <rule_body Apply> VEC_INLINE void update_group(const update &u, float f
 
 template <rule_body Apply> VEC_INLINE void update_chunk(const cuda_pass &pass) {
     const chunk work = find_chunk(pass, blockIdx.x);
+    /* No copy: its fields come from the cache as needed, and leave the registers to the data. */
     const update &u = work.piece->update;
     sweep(
         work, u.dtype == DTYPE_F32 && is_all_fp32(u.gradient),
