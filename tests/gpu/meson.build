@@ -1,5 +1,5 @@
 # These run unchanged on a real GPU, so they never link the simulated driver.
-gpu_test_names = []
+gpu_test_names = ['fingerprints', 'kernels']
 
 gpu_tests = []
 foreach name : gpu_test_names
