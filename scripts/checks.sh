@@ -68,6 +68,7 @@ run_tests() {
     cd "$root" || return
     locked build_for_tests >&2
     export GRADD_BUILD_SANITIZED=$builds/sanitized
+    export GRADD_SIM_LIBRARY=$builds/release/tests/sim/libcuda.so.1
     [[ $(uname -m) == aarch64 ]] || export GRADD_BUILD_AARCH64=$builds/aarch64
     if [[ $# -eq 0 ]]; then
         run_linters
