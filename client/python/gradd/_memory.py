@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from . import _cuda, _native
-from ._errors import InvalidArgumentError
+from ._errors import Error, InvalidArgumentError
 
 DTYPES = {1: torch.float32, 2: torch.bfloat16, 3: torch.float16, 4: torch.int16, 5: torch.float64}
 TRAINABLE = {dtype: code for code, dtype in DTYPES.items() if code <= 3}
@@ -93,10 +93,10 @@ class Buffer:
             return self.layout.view(self.memory, self.dtype)
         with torch.inference_mode(False):
             view = torch.empty(0, dtype=self.dtype, device=_cuda.device(self.gpu))
-            storage = (
-                _cuda.as_bytes(self.memory, self.gpu) if self.size else view
-            ).untyped_storage()
-            return view.set_(storage, 0, self.layout.shape, self.layout.stride)
+            flat = _cuda.as_bytes(self.memory, self.gpu) if self.size else view
+            if flat.data_ptr() != self.address:
+                raise Error("torch copies the GPU's pool instead of using it; pass offload=True")
+            return view.set_(flat.untyped_storage(), 0, self.layout.shape, self.layout.stride)
 
 
 def _has_no_alias(storage: torch.UntypedStorage) -> bool:

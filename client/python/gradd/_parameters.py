@@ -123,7 +123,7 @@ class Parameters:
                     self._bring_weights(binding, binding.group)
                     self._in_step.append(binding)
         if self._may_overlap:
-            self._refuse_overlaps()
+            self._check_moved_weights()
         for binding in self._in_step:
             if binding.master:
                 binding.drop_stale_master()
@@ -159,11 +159,6 @@ class Parameters:
         binding.bring_weights()
         if binding.may_overlap() and not was_copied:
             self._may_overlap = True
-        if binding.copied:
-            self._warn_of_copying(
-                binding.declared.name,
-                "shares memory with another tensor or process, or has new strides or a new device",
-            )
 
     def _refuse_overlaps(self) -> None:
         """Each of two parameters on the same memory would overwrite the other's update."""
@@ -178,7 +173,13 @@ class Parameters:
                     f"parameters {name!r} and {other!r} share memory; to tie them, make both "
                     "modules hold the same Parameter"
                 )
+
+    def _check_moved_weights(self) -> None:
+        self._refuse_overlaps()
         self._may_overlap = False
+        if copied := [each.declared.name for each in self._in_step if each.copied]:
+            reason = "shares memory with another tensor or process, or has new strides or device"
+            self._warn_of_copying(copied[0], reason)
 
     def _warn_of_copying(self, name: str, reason: str) -> None:
         if not self._warned:

@@ -1,0 +1,62 @@
+"""These tests run on a real GPU, or on the simulated driver that GRADD_SIM_LIBRARY names."""
+
+import contextlib
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+sys.path[:0] = [str(Path(__file__).parents[1] / part) for part in ("python", "python/dropin")]
+
+from posing import SIMULATED, pose
+
+from daemons import Daemon
+
+
+@pytest.fixture(scope="session")
+def driver():
+    """What a daemon's environment needs in order to find the same GPUs as this process."""
+    if not SIMULATED:
+        assert torch.cuda.is_available(), "there is no GPU; run ./dev test, which simulates one"
+        yield {}
+        return
+    with tempfile.TemporaryDirectory(prefix="gradd-sim-") as directory:
+        os.environ["GRADD_SIM_DIR"] = directory
+        library = Path(os.environ["GRADD_SIM_LIBRARY"]).parent
+        yield {"LD_LIBRARY_PATH": f"{library}:{os.environ.get('LD_LIBRARY_PATH', '')}"}
+
+
+@pytest.fixture(scope="session")
+def gpu_daemon(driver):
+    daemon = Daemon(env=driver, gpus=True)
+    yield daemon
+    assert daemon.process.poll() is None, daemon.log()
+    daemon.stop()
+
+
+@pytest.fixture(autouse=True)
+def daemon(gpu_daemon, monkeypatch):
+    monkeypatch.setenv("GRADD_SOCKET", gpu_daemon.socket)
+    if SIMULATED:
+        pose(monkeypatch.setattr)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield gpu_daemon
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def start_daemon(driver, monkeypatch):
+    """Starts a daemon for this test alone, and points clients at it."""
+    with contextlib.ExitStack() as stack:
+
+        def start(*, gpus=True, **options):
+            started = Daemon(env=driver, gpus=gpus, **options)
+            stack.callback(started.stop)
+            monkeypatch.setenv("GRADD_SOCKET", started.socket)
+            return started
+
+        yield start

@@ -1,0 +1,42 @@
+"""PyTorch cannot run on the simulated driver, so there its CPU tensors pose as a GPU's."""
+
+import contextlib
+import ctypes
+import os
+
+import torch
+
+from gradd import _cuda
+
+SIMULATED = bool(os.environ.get("GRADD_SIM_LIBRARY"))
+DEVICE = torch.device("cpu" if SIMULATED else "cuda")
+_posing = True
+
+
+def _as_bytes(memory, gpu):
+    interface = memory.__cuda_array_interface__
+    array = (ctypes.c_char * interface["shape"][0]).from_address(interface["data"][0])
+    array.owner = memory
+    return torch.frombuffer(array, dtype=torch.uint8)
+
+
+def pose(assign=setattr):
+    """Load the simulator, and replace the package's few calls of torch.cuda."""
+    torch.cuda.is_available()  # torch asks once, and must not meet the simulator
+    ctypes.CDLL(os.environ["GRADD_SIM_LIBRARY"]).gradd_sim_pose()
+    assign(_cuda, "index", lambda tensor: 0 if _posing and tensor.is_cpu else None)
+    assign(_cuda, "device", lambda gpu: DEVICE)
+    assign(_cuda, "stream", lambda gpu: 0)
+    assign(_cuda, "as_bytes", _as_bytes)
+    assign(_cuda, "return_cached_memory", lambda: None)
+
+
+@contextlib.contextmanager
+def on_the_host():
+    """Within it, CPU tensors are just that."""
+    global _posing
+    _posing = False
+    try:
+        yield
+    finally:
+        _posing = True
