@@ -20,7 +20,7 @@ static const struct setting level_rows[] = {
     {"name", &setting_text, NULL, "the level's name in reports",
      FIELD(level_config, name, 1, LEVEL_NAME_SIZE - 1)},
     {"kind", &setting_choice, "\"host\"", "the kind of memory",
-     CHOICE(level_config, kind, "[\"host\", \"device\"]")},
+     CHOICE(level_config, kind, "[\"host\", \"device\"]"), .later_words = "[\"disk\", \"peer\"]"},
     {"capacity_mb", &setting_integer, "0",
      "what all jobs together may hold; 0 for 90% of the RAM, or for all of each GPU",
      FIELD(level_config, capacity_mb, 0, 0x1p40)},

@@ -21,6 +21,7 @@ struct setting {
     double least, most;           /* of a number, or of a text's length */
     const struct settings *items; /* for `setting_levels` */
     const char *words;            /* a JSON list: the values that it takes by name */
+    const char *later_words;      /* likewise: those that this version does not support */
 };
 
 struct settings {

@@ -116,13 +116,19 @@ void gpu_release(struct gpu *gpu) {
 
 const struct gpu_info *gpu_info(const struct gpu *gpu) { return &gpu->info; }
 
-/* If this fails, so does the next call, and says why. */
-void gpu_enter(struct gpu *gpu) { driver.cuCtxPushCurrent(gpu->context); }
+/* Entries that failed, and so must not take another's context off this thread when they leave. */
+static _Thread_local unsigned failed_entries;
+
+void gpu_enter(struct gpu *gpu) {
+    failed_entries += !gpu_note(gpu, driver.cuCtxPushCurrent(gpu->context), "cuCtxPushCurrent");
+}
 
 void gpu_leave(struct gpu *gpu) {
-    (void)gpu;
     CUcontext left;
-    driver.cuCtxPopCurrent(&left);
+    if (failed_entries)
+        failed_entries--;
+    else
+        gpu_note(gpu, driver.cuCtxPopCurrent(&left), "cuCtxPopCurrent");
 }
 
 bool gpu_note(struct gpu *gpu, CUresult result, const char *call) {

@@ -89,10 +89,9 @@ gradd_code gpu_block_import(struct gpu *gpu, int fd, uint64_t size, struct gpu_b
 
 /* Unlike cuMemFree, cuMemUnmap does not promise to wait for work that uses the memory. */
 void gpu_block_free(struct gpu *gpu, struct gpu_block *block) {
-    (void)gpu;
     if (!block->base)
         return;
-    driver.cuCtxSynchronize();
+    gpu_note(gpu, driver.cuCtxSynchronize(), "cuCtxSynchronize");
     driver.cuMemUnmap(device_address(block->base), block->size);
     driver.cuMemAddressFree(device_address(block->base), block->size);
     *block = (struct gpu_block){0};

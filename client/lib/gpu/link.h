@@ -7,6 +7,8 @@
  *   again. PyTorch's version counters would miss writes through `.data`, and collectives.
  * - A segment's downloads all use one stream, so they land in the order in which they were asked.
  * - After a step, no stream has work left.
+ * - The runner frees the pages of a segment that becomes resident, and the driver would go on using
+ *   the old ones. So whenever `resident` changes, everything is unpinned before the next copy.
  *
  * Every function but link_open() and link_free() needs the caller to have entered the GPU. */
 #pragma once

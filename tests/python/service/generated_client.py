@@ -117,7 +117,8 @@ class Session:
         opened = self.call(open=pb.Open(name=name, rule=rule, config=text, share_memory=share))
         self.name = opened.name
         if share:
-            self.fds = fetch_files(self.path, MAGIC + opened.ticket)
+            *self.fds, door = fetch_files(self.path, MAGIC + opened.ticket)
+            os.close(door)  # only tensors on a GPU need it
             assert len(self.fds) == len(pb.Region.keys())
         return self
 

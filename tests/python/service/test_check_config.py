@@ -16,6 +16,20 @@ def accumulation(steps):
     return {"memory": {"gradient_accumulation": {"accumulation_steps": steps}}}
 
 
+def pools(host, device, threshold):
+    levels = [{"kind": "host"} | host, {"kind": "device"} | device]
+    offloading = {"offload_threshold": threshold}
+    return {"memory": {"hierarchical_memory": {"levels": levels}, "cpu_offloading": offloading}}
+
+
+GPU = {
+    "acceleration": "cpu",
+    "gpu_cpu_load_balance": 0,
+    "release_gradients": True,
+    "stream_count": 2,
+    "memory_limit_mb": 100,
+    "segment_elements": 8192,
+}
 NODE = {
     "socket": "/somewhere/gradd.sock",
     "state_dir": "/somewhere/état",
@@ -24,8 +38,9 @@ NODE = {
     "retention": 5400,
     "runner_timeout": 2.5,
     "idle_exit": 0.1,
-} | level(name="dram", kind="host", capacity_mb=512)
+} | pools({"name": "dram", "capacity_mb": 512}, {"name": "hbm", "capacity_mb": 64}, 0.5)
 JOB = {"strategy": "single", "precision": {"loss_scale": 128, "state": "fp32"}} | accumulation(4)
+JOB["gpu"] = GPU
 
 
 @pytest.fixture
@@ -56,10 +71,18 @@ def test_defaults_are_filled_in(check):
         "retention": 86400,
         "runner_timeout": 60,
         "idle_exit": 0,
-    } | level(name="ram", kind="host", capacity_mb=0)
+    } | pools({"name": "ram", "capacity_mb": 0}, {"name": "gpu", "capacity_mb": 0}, 0.9)
     assert check({"strategy": "single"}) == {
         "strategy": "single",
         "precision": {"loss_scale": "none", "state": "fp32"},
+        "gpu": {
+            "acceleration": "auto",
+            "gpu_cpu_load_balance": "auto",
+            "release_gradients": False,
+            "stream_count": 4,
+            "memory_limit_mb": 0,
+            "segment_elements": 1 << 22,
+        },
     } | accumulation(1)
 
 
@@ -98,6 +121,8 @@ def test_the_output_parses_back_to_itself(check, config):
         ({"precision": {"loss_scale": "1e3"}}, {"precision": {"loss_scale": 1000}}),
         ({"retention": "1.5h", "idle_exit": "250 ms"}, {"retention": 5400, "idle_exit": 0.25}),
         ({"retention": {"secs": 30, "nanos": 500_000_000}}, {"retention": 30.5}),
+        ({"GPU": {"Acceleration": "Cpu"}}, {"gpu": {"acceleration": "cpu"}}),
+        ({"gpu": {"release_gradients": "True"}}, {"gpu": {"release_gradients": True}}),
         ({"threads": None, "tls": None, "peers": []}, {}),
         ({"sparse": {"enabled": "False", "block_size": 32}}, {"strategy": "single"}),
         (b'\xef\xbb\xbf{\r\n\t"threads": 3\r\n}\r\n', {"threads": 3}),
@@ -123,6 +148,11 @@ def test_other_spellings_mean_the_same(check, written, plain):
         ({"threads": True}, "whole number"),
         ({"threads": "1,000"}, "whole number"),
         ({"max_jobs": 0}, "from 1 to 4096"),
+        ({"gpu": {"acceleration": "cuda"}}, 'one of ["auto", "gpu", "cpu"], not "cuda"'),
+        ({"gpu": {"gpu_cpu_load_balance": 70}}, '"auto" or a number from 0 to 1, not 70'),
+        ({"gpu": {"acceleration": "gpu", "release_gradients": True}}, "leave one out"),
+        (pools({"name": "a"}, {"name": "a"}, 1), 'both named "a"'),
+        (pools({}, {}, "auto"), "offload_threshold must be a number from 0 to 1"),
         ({"retention": "1h30m"}, "must be a duration"),
         ({"retention": -1}, "must be a duration"),
         ({"retention": {"seconds": 1}}, "must be a duration"),
@@ -147,7 +177,6 @@ def test_mistakes_are_named(check, content, message):
         level(kind="disk"),
         level(path="/scratch"),
         {"memory": {"hierarchical_memory": {"levels": [{}, {}]}}},
-        {"memory": {"cpu_offloading": {"offload_threshold": 0.8}}},
         {"memory": [{"SmartGC": {"gc_interval": "30s"}}]},
         {"listen": "node1:7443"},
         {"peers": ["node2:7443"]},
@@ -158,7 +187,7 @@ def test_mistakes_are_named(check, content, message):
         {"memory": ["ParameterSharding"]},
         {"sparse": {"enabled": True}},
         {"communication": {"compression": {"method": "top_k"}}},
-        {"gpu": {"acceleration": "gpu"}},
+        {"gpu": {"tile_size": 32}},
         {"fault_tolerance": {"checkpoint_interval": 100}},
     ],
 )

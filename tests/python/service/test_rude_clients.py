@@ -95,7 +95,7 @@ def test_a_ticket_works_once_and_only_when_right(daemon, new_session):
     fds = fetch_files(daemon.socket, MAGIC + ticket)
     for fd in fds:
         os.close(fd)
-    assert len(fds) == 3
+    assert len(fds) == 4
     assert fetch_files(daemon.socket, MAGIC + ticket) == []
 
 

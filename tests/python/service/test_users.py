@@ -116,9 +116,10 @@ def test_a_runner_has_only_its_own_jobs_files(daemon, new_session):
     for session in [fill(new_session().open(share=True)) for _ in range(2)]:
         runner = ask(daemon, "GetJob", session.name).runner_pid
         files = {int(fd.name): fd for fd in Path(f"/proc/{runner}/fd").iterdir()}
-        assert sorted(files) == list(range(8))
+        assert sorted(files) == list(range(9))
         assert [os.readlink(files[fd]) for fd in (0, 1)] == ["/dev/null"] * 2
         assert "gradd-control" in os.readlink(files[4])
+        assert os.readlink(files[8]).startswith("socket:")
         regions = [files[fd].stat().st_ino for fd in (5, 6, 7)]
         assert regions == [os.fstat(fd).st_ino for fd in session.fds]
 
