@@ -153,6 +153,25 @@ def test_a_group_added_late_and_amsgrad_turned_on(arrangement):
     assert_same(on_cpu(own), other)
 
 
+@pytest.mark.skipif(torch.version.cuda is None, reason="needs torch's CUDA build")
+@pytest.mark.parametrize("old_torch", [False, True])
+def test_gradients_kept_past_zero_grad(old_torch, monkeypatch):
+    if old_torch:
+        monkeypatch.setattr(gradd._memory, "_swap", None)
+    params = parameters()
+    optimizer = make("resident", params)
+    drive(optimizer, [0])
+    kept, view = params[0].grad, params[1].grad.detach()
+    expected = [kept.clone(), view.clone()]
+    drive(optimizer, [1])
+    assert_same([kept], expected[:1])
+    if gradd._memory._swap is None:
+        with pytest.raises(RuntimeError, match="reused the memory.*gradient of"):
+            view.sum()
+    else:
+        assert_same([view], expected[1:])
+
+
 @with_gradients_kept
 def test_grad_scaler(arrangement):
     def script(params, optimizer):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from . import _cuda, _native
-from ._errors import Error, InvalidArgumentError
+from ._errors import Error
 
 DTYPES = {1: torch.float32, 2: torch.bfloat16, 3: torch.float16, 4: torch.int16, 5: torch.float64}
 TRAINABLE = {dtype: code for code, dtype in DTYPES.items() if code <= 3}
@@ -115,6 +115,7 @@ class Loan:
         self.buffer = buffer
         self._name = name
         self._borrower: weakref.ref[torch.UntypedStorage] | None = None
+        self._tensor: weakref.ref[torch.Tensor] | None = None
 
     def holds(self, tensor: torch.Tensor) -> bool:
         return tensor.data_ptr() == self.buffer.address and self.buffer.layout.describes(tensor)
@@ -147,6 +148,8 @@ class Loan:
         else:
             return False
         self._borrower = weakref.ref(storage)
+        if buffer.gpu is not None and _swap is None:
+            self._tensor = weakref.ref(tensor)
         return True
 
     def give_back(self, tensor: torch.Tensor | None) -> None:
@@ -161,6 +164,7 @@ class Loan:
 
     def _reclaim(self) -> None:
         storage = self._borrower() if self._borrower else None
+        self._borrower = None
         if storage is None or storage.data_ptr() != self.buffer.address or not self.buffer.size:
             return
         if _swap is not None:
@@ -168,9 +172,17 @@ class Loan:
         elif self.buffer.gpu is None:
             storage.share_memory_()  # the only other move in place
         else:
-            raise InvalidArgumentError(
-                f"an earlier value of {self._name} is still held, and before torch 2.12 it would "
-                "be overwritten; keep a clone() of it instead, or pass offload=True"
-            )
+            self._evict_without_swap(storage)
         # A NumPy view keeps the storage alive, but still points here.
         storage.__dict__["_gradd_memory"] = self.buffer.memory
+
+    def _evict_without_swap(self, storage: torch.UntypedStorage) -> None:
+        """The tensor itself can move. Its other views cannot, so any use of them must fail."""
+        tensor = self._tensor() if self._tensor else None
+        if tensor is not None and tensor.data_ptr() == self.buffer.address:
+            tensor.data = tensor.detach().clone()
+        torch._C._set_storage_data_ptr_access_error_msg(
+            storage._cdata,
+            f"gradd has reused the memory of this earlier value of {self._name}; keep a clone() "
+            "of it, or use torch 2.12 or newer",
+        )
