@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # The linters and tests of ./dev. Expects scripts/setup.sh, and `prepare` to have run.
 
-: "${root:?}" "${builds:?}"
+: "${root:?}" "${builds:?}" "${simulator:?}"
 
 c_sources() {
     find bench client common daemon examples gpu kernels tests -name '*.[ch]' | sort
@@ -68,7 +68,7 @@ run_tests() {
     cd "$root" || return
     locked build_for_tests >&2
     export GRADD_BUILD_SANITIZED=$builds/sanitized
-    export GRADD_SIM_LIBRARY=$builds/release/tests/sim/libcuda.so.1
+    export GRADD_SIM_LIBRARY=$simulator
     [[ $(uname -m) == aarch64 ]] || export GRADD_BUILD_AARCH64=$builds/aarch64
     if [[ $# -eq 0 ]]; then
         run_linters

@@ -5,13 +5,15 @@
 : "${root:?}"
 cache=${GRADD_DEV_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/gradd}
 venv=$cache/venv
+wheels=$cache/cuda
 builds=$root/.build
 prefix=$builds/prefix
+simulator=$builds/release/tests/sim/libcuda.so.1
 
 build_packages=(build-essential meson ninja-build pkg-config python3-dev python3-venv libgrpc-dev
     libc-ares-dev zlib1g-dev libprotobuf-c-dev protobuf-c-compiler libuv1-dev libjansson-dev
     libcmocka-dev)
-test_packages=(clang-format clang-tidy shellcheck qemu-user)
+test_packages=(clang-format clang-tidy shellcheck patchelf qemu-user)
 if [[ $(uname -m) != aarch64 ]]; then
     test_packages+=(gcc-aarch64-linux-gnu libc6-dev-arm64-cross)
 fi
@@ -54,6 +56,25 @@ install_requirements() {
     cp "$root/$1" "$stamp"
 }
 
+has_nvidia_driver() {
+    [[ -e /proc/driver/nvidia || -e /dev/nvidiactl ]] || command -v nvidia-smi >/dev/null
+}
+
+# The machine's own compiler, from the places where kernels/cuda/meson.build looks.
+own_nvcc() {
+    PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin:/usr/local/cuda/bin command -v nvcc
+}
+
+# Not into the environment, where torch has other versions of the same packages.
+install_nvcc() {
+    cmp -s "$root/requirements-cuda.txt" "$wheels/installed" && return
+    echo "dev: there is no nvcc, so installing NVIDIA's compiler from PyPI into $wheels"
+    rm -rf "$wheels"
+    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-deps \
+        --target "$wheels" -r "$root/requirements-cuda.txt"
+    cp "$root/requirements-cuda.txt" "$wheels/installed"
+}
+
 # Runs a command, and shows its output only if it fails.
 quietly() {
     local output
@@ -65,14 +86,18 @@ quietly() {
 
 # build NAME [MESON OPTIONS]
 build() {
-    local directory=$builds/$1
+    local directory=$builds/$1 options
     shift
+    if [[ -z $(own_nvcc) && -f $wheels/installed ]]; then
+        local -x CUDA_HOME=$wheels/nvidia/cu13
+    fi
+    options="$root $(own_nvcc || true) $*"
     # Options and absolute paths are baked into a build, so a change of either starts it afresh.
-    if [[ $(cat "$directory/options" 2>/dev/null) != "$root $*" ]]; then
+    if [[ $(cat "$directory/options" 2>/dev/null) != "$options" ]]; then
         echo "dev: building in $directory"
         rm -rf "$directory"
         quietly meson setup "$directory" "$root" -Dtests=true "$@"
-        echo "$root $*" >"$directory/options"
+        echo "$options" >"$directory/options"
     fi
     quietly ninja -C "$directory"
 }
@@ -82,6 +107,9 @@ set_up() {
     [[ -f $venv/requirements-dev.txt.installed && -x $venv/bin/python ]] || rm -rf "$venv"
     cmp -s "$root/requirements-dev.txt" "$venv/requirements-dev.txt.installed" ||
         install_requirements requirements-dev.txt
+    if [[ -z $(own_nvcc) ]] && { [[ -n ${needs_cuda:-} ]] || has_nvidia_driver; }; then
+        install_nvcc
+    fi
     build release --prefix "$prefix" --libdir lib
     quietly meson install -C "$builds/release" --no-rebuild --only-changed
 }
@@ -94,4 +122,15 @@ prepare() {
     export PKG_CONFIG_PATH=$prefix/lib/pkgconfig${PKG_CONFIG_PATH:+:$PKG_CONFIG_PATH}
     export LD_LIBRARY_PATH=$prefix/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
     export GRADD_BUILD=$builds/release
+}
+
+# The same, with the GPU code and the simulated driver built even on a machine without a GPU.
+prepare_with_cuda() {
+    local needs_cuda=yes
+    prepare "$@"
+    if [[ ! -f $simulator ]]; then
+        echo "dev: nvcc does not work; see $builds/release/meson-logs/meson-log.txt" >&2
+        rm "$builds/release/options" # so that the next run looks again
+        return 1
+    fi
 }
