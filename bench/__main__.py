@@ -4,9 +4,9 @@ import argparse
 import json
 import sys
 
-from . import step
+from . import gpu, step
 
-BENCHMARKS = {"step": step}
+BENCHMARKS = {"step": step, "gpu": gpu}
 
 
 def main() -> None:
@@ -23,6 +23,9 @@ def main() -> None:
         print()
     else:
         print("\n\n".join(BENCHMARKS[name].report(result) for name, result in results.items()))
+    if "gpu" in results:
+        skipped = arguments.name == "gpu" and "skipped" in results["gpu"]
+        sys.exit(skipped or gpu.has_failed(results["gpu"]))
 
 
 if __name__ == "__main__":

@@ -24,12 +24,17 @@ class Contender:
     """Its own copy of seeded weights and gradients, and the step that updates them."""
 
     def __init__(
-        self, name: str, shapes: list[tuple[int, ...]], dtype: torch.dtype, clip: bool
+        self,
+        name: str,
+        shapes: list[tuple[int, ...]],
+        dtype: torch.dtype,
+        clip: bool,
+        device: str = "cpu",
     ) -> None:
-        generator = torch.Generator().manual_seed(0)
+        generator = torch.Generator(device).manual_seed(0)
 
         def draw(shape: tuple[int, ...]) -> torch.Tensor:
-            return (torch.randn(shape, generator=generator) * 0.02).to(dtype)
+            return (torch.randn(shape, generator=generator, device=device) * 0.02).to(dtype)
 
         self.weights = [draw(shape).requires_grad_() for shape in shapes]
         for weight in self.weights:
@@ -38,7 +43,8 @@ class Contender:
         self.step: Callable[[], object]
         if name == GRADD:
             norm = MAX_NORM if clip else None
-            self.step = gradd.AdamW(self.weights, max_grad_norm=norm, **SETTINGS).step
+            optimizer = gradd.AdamW(self.weights, max_grad_norm=norm, **SETTINGS)
+            self.step, self.stats = optimizer.step, optimizer.stats
             return
 
         self._masters = self.weights

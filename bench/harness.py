@@ -1,8 +1,10 @@
 """What every benchmark needs: a daemon, worker processes, fair timing and tables."""
 
 import contextlib
+import json
 import multiprocessing
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -17,6 +19,7 @@ Result = dict[str, Any]
 
 # OpenMP's threads spin for a while after their work, which would slow the next contender down.
 _SETTLE_SECONDS = 0.02
+_LAST_WORDS_SECONDS = 5
 
 
 def built(name: str) -> Path:
@@ -27,18 +30,61 @@ def progress(text: str) -> None:
     print(f"bench: {text}", file=sys.stderr, flush=True)
 
 
+def cpu_name() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
+    return names[0] if names else os.uname().machine
+
+
+def proc_bytes(file: str, field: str) -> int:
+    """A size from a file such as /proc/meminfo, at any line but the first."""
+    return int(Path("/proc", file).read_text().partition(f"\n{field}:")[2].split()[0]) << 10
+
+
+def pss(process: int) -> int:
+    return proc_bytes(f"{process}/smaps_rollup", "Pss")
+
+
+def run_within(seconds: float, command: Sequence[str | Path]) -> str:
+    """Why the command failed, or "". It prints to standard error, and leaves nothing running."""
+    process = subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=sys.stderr, start_new_session=True
+    )
+    try:
+        status = process.wait(seconds)
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGINT)  # Python then says where it was
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(_LAST_WORDS_SECONDS)
+        return f"not done after {seconds:.0f} s"
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    if status < 0:
+        return f"killed by signal {-status}"
+    return f"exit status {status}" if status else ""
+
+
 @contextlib.contextmanager
-def daemon(threads: int) -> Iterator[str]:
-    """A daemon of the benchmark's own. Yields its socket."""
+def daemon(threads: int, config: Result | None = None) -> Iterator[str]:
+    """A daemon of the benchmark's own. Yields its socket, and shows its log after an error."""
     with tempfile.TemporaryDirectory(prefix="gradd-bench-") as directory:
         socket = f"{directory}/gradd.sock"
         command = ["gradd", "--socket", socket, "--threads", str(threads)]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-            assert process.stderr is not None
+        if config:
+            Path(directory, "node.json").write_text(json.dumps(config))
+            command += ["--config", f"{directory}/node.json"]
+        log = Path(directory, "log")
+        with log.open("wb") as output, subprocess.Popen(command, stderr=output) as process:
             try:
-                if "listening" not in (line := process.stderr.readline()):
-                    raise RuntimeError(f"the daemon did not start: {line}")
+                while "listening" not in log.read_text():
+                    if process.poll() is not None:
+                        raise RuntimeError("the daemon did not start")
+                    time.sleep(0.01)
                 yield socket
+            except BaseException:
+                print(log.read_text(), end="", file=sys.stderr, flush=True)
+                raise
             finally:
                 process.terminate()
 
@@ -87,6 +133,10 @@ def duration(seconds: float) -> str:
     if seconds < 1e-3:
         return f"{seconds * 1e6:.0f} us"
     return f"{seconds * 1e3:.1f} ms" if seconds < 1 else f"{seconds * 1e3:.0f} ms"
+
+
+def verdict(targets: Mapping[str, bool]) -> str:
+    return ", ".join(f"{name} {'met' if met else 'MISSED'}" for name, met in targets.items())
 
 
 def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from .harness import Result, daemon, take_turns, timed, worker
+from .harness import Result, daemon, pss, take_turns, timed, worker
 
 GRADD, TORCH, TORCH_KEEPING = "gradd", "torch fused", "torch fused, set_to_none=False"
 BATCH, LENGTH = 2, 128
@@ -53,11 +53,6 @@ def _iterations(count: int) -> float:
     return sum(_iterate() for _ in range(count))
 
 
-def _pss(process: int) -> int:
-    rollup = Path(f"/proc/{process}/smaps_rollup").read_text()
-    return int(rollup.partition("\nPss:")[2].split()[0]) << 10
-
-
 def _peak_memory(name: str, threads: int) -> tuple[int, int]:
     """Runs alone, because PSS divides shared libraries among all who have them open."""
     with daemon(threads) as socket, worker(threads, socket) as trainer:
@@ -65,7 +60,7 @@ def _peak_memory(name: str, threads: int) -> tuple[int, int]:
         running = trainer.submit(_iterations, 5)
         peak = 0
         while not running.done():
-            peak = max(peak, sum(map(_pss, processes)))
+            peak = max(peak, sum(map(pss, processes)))
             time.sleep(0.002)
         running.result()
     return peak, largest

@@ -4,18 +4,15 @@ import json
 import os
 import subprocess
 from importlib.metadata import version
-from pathlib import Path
 
 from . import iteration, step_cases
-from .harness import Result, daemon, duration, progress, table, worker
+from .harness import Result, cpu_name, daemon, duration, progress, table, verdict, worker
 
 
 def _machine(socket: str, cpus: int) -> Result:
     status = subprocess.check_output(["gradctl", "--socket", socket, "--json", "status"])
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    names = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
     return {
-        "cpu": names[0] if names else os.uname().machine,
+        "cpu": cpu_name(),
         "cpus": cpus,
         "isa": json.loads(status)["isa"],
         "torch": version("torch"),
@@ -41,10 +38,6 @@ def run(only: str) -> Result:
     return result
 
 
-def _verdict(targets: dict[str, bool]) -> str:
-    return ", ".join(f"{name} {'met' if met else 'MISSED'}" for name, met in targets.items())
-
-
 def _report_steps(steps: list[Result]) -> str:
     contenders = list(steps[0]["seconds"])
     rows = [["opt.step()", "threads", *contenders, "speed-up", "GB/s", "roof", "of roof", "target"]]
@@ -55,8 +48,8 @@ def _report_steps(steps: list[Result]) -> str:
             share = f"{step['roof_share']:.0%}"
             roof = [f"{step['gb_per_s']:.0f}", duration(step["roof_seconds"]), share]
         times = map(duration, step["seconds"].values())
-        speedup, verdict = f"{step['speedup']:.2f}x", _verdict(step["targets"])
-        rows.append([step["case"], str(step["threads"]), *times, speedup, *roof, verdict])
+        speedup, met = f"{step['speedup']:.2f}x", verdict(step["targets"])
+        rows.append([step["case"], str(step["threads"]), *times, speedup, *roof, met])
         if "round_trips" in step:
             notes.append(
                 f"On {step['threads']} thread(s), the tiny step takes {step['round_trips']:.1f} "
@@ -71,7 +64,7 @@ def _report_iteration(whole: Result) -> str:
         rows.append([name, duration(seconds), f"{whole['peak_pss_bytes'][name] >> 20} MiB"])
     return (
         f"{table(rows)}\nThe whole iteration runs at {whole['speedup']:.2f}x the faster peer. "
-        f"The bound is {whole['pss_bound_bytes'] >> 20} MiB: {_verdict(whole['targets'])}."
+        f"The bound is {whole['pss_bound_bytes'] >> 20} MiB: {verdict(whole['targets'])}."
     )
 
 
