@@ -52,13 +52,15 @@ static gradd_code conclude(gradd_job *job, gradd_code code, gradd_error *cause,
     job->session.errand.run = NULL;
     job->unplaced =
         code == GRADD_OK && job->response->kind_case == GRADD__V1__RESPONSE__KIND_UNPLACED;
-    if (job->unplaced)
-        code = FAIL(cause, GRADD_FAILED_PRECONDITION,
-                    "the interrupted step was not applied; take it again");
-    else if (code == GRADD_OK && absorb(job, cause) != GRADD_OK)
+    if (code == GRADD_OK && !job->unplaced && absorb(job, cause) != GRADD_OK)
         code = cause->code = GRADD_ABORTED; /* the daemon went ahead, and the handle could not */
+    const bool unapplied = job->unplaced || job->step_unsent;
+    job->step_unsent = false;
     if (job->link)
         TRY(job_absorb_on_gpu(job, code == GRADD_OK ? job->response : NULL, error));
+    if (code == GRADD_OK && unapplied)
+        code = FAIL(cause, GRADD_FAILED_PRECONDITION,
+                    "the interrupted step was not applied; take it again");
     return code == GRADD_OK ? code : job_fail(job, cause, error);
 }
 

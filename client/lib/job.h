@@ -21,7 +21,8 @@ struct gradd_job {
     gradd_offload offload;
     struct link *link; /* null until a GPU is first asked for */
     gradd_gpu gpu;
-    bool unplaced; /* how the last Step was answered */
+    bool unplaced;    /* how the last Step was answered */
+    bool step_unsent; /* the request in flight is the Place of an interrupted step */
 };
 
 /* Waits for an interrupted request, and fails if the job is closed or lost. */

@@ -164,8 +164,9 @@ gradd_code job_step_on_gpu(gradd_job *job, Gradd__V1__Step *message, const gradd
     bool due = job->gpu.pooled && (!link->placed || (link->held && !step->hold_state));
     const bool hold = step->hold_state && link->held;
     for (;; due = true) {
-        if (due)
-            TRY(place(job, hold, error));
+        const gradd_code placed = due ? place(job, hold, error) : GRADD_OK;
+        job->step_unsent = placed == GRADD_INTERRUPTED;
+        TRY(placed);
         TRY(begin(job, message, step->stream, error));
         job->session.errand = (struct errand){run_pump, job};
         const gradd_code code = EXCHANGE(job, STEP, step, message, STEPPED, error);
