@@ -102,6 +102,10 @@ static inline uint64_t link_prints_size(const struct link *link, enum print kind
     return (uint64_t)kinds * link->cuts.count.slices * sizeof(uint64_t);
 }
 
+static inline bool link_is_empty(const struct link *link, uint32_t tensor) {
+    return link->cuts.first_slice[tensor] == link->cuts.first_slice[tensor + 1];
+}
+
 /* A slice's weights or gradient. */
 struct run {
     char *host, *device;

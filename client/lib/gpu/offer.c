@@ -81,16 +81,16 @@ gradd_code link_offer(struct link *link, uint32_t number, const void *gradient, 
                     "tensor %u has no released gradient to add to; offer one without `add` first, "
                     "in a job with gpu.release_gradients",
                     number);
+    if (!link_is_empty(link, number) &&
+        (!gradient || (uintptr_t)gradient % tensor->element_size[GRADIENT]))
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "the gradient of tensor %u is null, or not aligned to its elements", number);
     tensor->offers++;
     if (!releases && !is_worth_sending(link, tensor))
         return GRADD_OK;
     FOR_EACH_SLICE_OF_TENSOR (slice, &link->cuts, number) {
         if (slice->segment < link->resident)
             continue;
-        if (!gradient || (uintptr_t)gradient % tensor->element_size[GRADIENT])
-            return FAIL(error, GRADD_INVALID_ARGUMENT,
-                        "the gradient of tensor %u is null, or not aligned to its elements",
-                        number);
         if (link_pin(link, error) != GRADD_OK || ring_reserve(link, error) != GRADD_OK) {
             TRY(link_check(link, error));
             link->pause = PAUSE_STEPS; /* out of memory, and the step can do without the ring */

@@ -21,9 +21,9 @@ static struct link_slice *copy_of(const struct link *link, const struct slice *s
 
 static gradd_code check_bound(const struct link *link, uint32_t number, gradd_error *error) {
     const struct link_tensor *tensor = &link->tensors[number];
-    const bool empty = link->cuts.first_slice[number] == link->cuts.first_slice[number + 1];
     const bool lacks_gradient = tensor->ready && !tensor->device[GRADIENT] && !tensor->released;
-    if (tensor->involved && !empty && (!tensor->device[WEIGHTS] || lacks_gradient))
+    if (tensor->involved && !link_is_empty(link, number) &&
+        (!tensor->device[WEIGHTS] || lacks_gradient))
         return FAIL(error, GRADD_FAILED_PRECONDITION,
                     "tensor %u is offloaded, and the step does not know where its %s; call "
                     "gradd_job_bind() before each step",
@@ -213,8 +213,9 @@ static void forget_gradients(struct link *link, bool stepped) {
     for (uint32_t i = 0; i < link->cuts.count.tensors && !link->facts->pooled; i++) {
         struct link_tensor *tensor = &link->tensors[i];
         if (has_gradient_on_gpu(tensor)) /* it has overwritten the host's copy, or part of it */
-            tensor->released = stepped && link->facts->release_gradients;
-        tensor->device[GRADIENT] = NULL;
+            tensor->released = false;
+        if (stepped)
+            tensor->device[GRADIENT] = NULL;
     }
 }
 
@@ -229,9 +230,9 @@ gradd_code pump_end(struct link *link, enum outcome outcome, gradd_error *error)
     if (link->resident < segment_count(link))
         link_drain(link);
     remember_weights(link, outcome == STEPPED);
-    if (outcome != UNPLACED) {
+    if (outcome != UNPLACED)
         forget_gradients(link, outcome == STEPPED);
+    if (outcome == STEPPED)
         link_judge_offers(link);
-    }
     return link_check(link, error);
 }
