@@ -12,8 +12,10 @@ enum { OLDEST_MAJOR = 8 };
     do {                                                                                           \
         const CUresult result = driver.name(__VA_ARGS__);                                          \
         if (result != CUDA_SUCCESS) {                                                              \
-            driver_describe(result, #name, GRADD_UNIMPLEMENTED, error);                            \
-            return GRADD_UNIMPLEMENTED;                                                            \
+            const gradd_code code = result == CUDA_ERROR_OUT_OF_MEMORY ? GRADD_RESOURCE_EXHAUSTED  \
+                                                                       : GRADD_UNIMPLEMENTED;      \
+            driver_describe(result, #name, code, error);                                           \
+            return code;                                                                           \
         }                                                                                          \
     } while (0)
 

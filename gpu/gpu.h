@@ -24,7 +24,8 @@ struct gpu_info {
     uint64_t granule; /* every block is a multiple of it */
 };
 
-/* These three fail with GRADD_UNIMPLEMENTED, and the reason, where there is no GPU to use. */
+/* These three fail with GRADD_UNIMPLEMENTED, and the reason, where there is no GPU to use. No
+ * room for a context is GRADD_RESOURCE_EXHAUSTED. */
 struct gpu;
 gradd_code gpu_count(int *count, gradd_error *error);
 NEEDS_CUDA gradd_code gpu_describe(int ordinal, struct gpu_info *out, gradd_error *error);

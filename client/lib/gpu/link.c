@@ -55,6 +55,11 @@ static void close_gpu(struct link *link) {
     gpu_release(gpu);
 }
 
+static void release_blocks(const struct link_extent *extent) {
+    for (int side = 0; side < SIDES; side++)
+        gradd_mapping_release(extent->blocks[side]);
+}
+
 void link_free(struct link *link) {
     if (!link)
         return;
@@ -63,8 +68,7 @@ void link_free(struct link *link) {
         close_gpu(link);
     }
     for (uint32_t i = 0; i < link->extent_count; i++)
-        for (int side = 0; side < SIDES; side++)
-            gradd_mapping_release(link->extents[i].blocks[side]);
+        release_blocks(&link->extents[i]);
     if (link->signals)
         munmap(link->signals, sizeof *link->signals);
     cuts_free(&link->cuts);
@@ -177,18 +181,27 @@ static gradd_code add_tensors(struct link *link, const struct layout *layout,
     return GRADD_OK;
 }
 
+static gradd_code reserve_table(struct link *link, gradd_error *error) {
+    const uint64_t ranges = (uint64_t)SIDES * link->cuts.count.slices * sizeof(struct cuda_range);
+    return gpu_table_reserve(link->gpu, &link->table,
+                             link_prints_size(link, PRINT_KINDS) + ranges + 1, error);
+}
+
 gradd_code link_add(struct link *link, const struct layout *layout,
                     const Gradd__V1__Declared *declared, gradd_error *error) {
     if (!extend(&link->extents, link->extent_count, 1, sizeof *link->extents))
         return FAIL_NO_MEMORY(error);
-    struct link_extent *extent = &link->extents[link->extent_count++];
-    TRY(receive_files(link, declared, extent, error));
+    struct link_extent *extent = &link->extents[link->extent_count];
     const struct cut_counts before = link->cuts.count;
-    const gradd_code code = add_tensors(link, layout, declared, extent, error);
+    gradd_code code = receive_files(link, declared, extent, error);
+    if (code == GRADD_OK)
+        code = add_tensors(link, layout, declared, extent, error);
     if (code != GRADD_OK) {
         link->cuts.count = before;
+        release_blocks(extent);
         return code;
     }
+    link->extent_count++;
     extent->first_segment = before.segments;
     extent->end_segment = link->cuts.count.segments;
     link->placed = !link->facts->pooled;
@@ -196,12 +209,12 @@ gradd_code link_add(struct link *link, const struct layout *layout,
     ring_free(link); /* its slots may be too small now, and the offers' prints are about to move */
     for (uint32_t i = 0; i < link->cuts.count.slices; i++)
         link->slices[i].offered = false;
-    const uint64_t ranges = (uint64_t)SIDES * link->cuts.count.slices * sizeof(struct cuda_range);
-    TRY(gpu_table_reserve(link->gpu, &link->table, link_prints_size(link, PRINT_KINDS) + ranges + 1,
-                          error));
+    /* Before activations take the room. What does not fit is asked for again when it is needed. */
+    if (reserve_table(link, NULL) == GRADD_OK && link->placed)
+        link_prepare_copies(link, NULL);
     if (link->facts->release_gradients)
-        TRY(ring_reserve(link, error));
-    return link->placed ? link_pin(link, error) : GRADD_OK;
+        ring_reserve(link, NULL);
+    return gpu_check(link->gpu, error);
 }
 
 /* One range for each side: a copy must not straddle two. */
@@ -227,7 +240,10 @@ static gradd_code pin_extent(struct link *link, struct link_extent *extent, grad
     return GRADD_OK;
 }
 
-gradd_code link_pin(struct link *link, gradd_error *error) {
+gradd_code link_prepare_copies(struct link *link, gradd_error *error) {
+    if (link->resident == link->cuts.count.segments)
+        return GRADD_OK;
+    TRY(reserve_table(link, error));
     for (uint32_t i = 0; i < link->extent_count; i++)
         TRY(pin_extent(link, &link->extents[i], error));
     return GRADD_OK;

@@ -91,7 +91,7 @@ gradd_code link_offer(struct link *link, uint32_t number, const void *gradient, 
     FOR_EACH_SLICE_OF_TENSOR (slice, &link->cuts, number) {
         if (slice->segment < link->resident)
             continue;
-        if (link_pin(link, error) != GRADD_OK || ring_reserve(link, error) != GRADD_OK) {
+        if (link_prepare_copies(link, error) != GRADD_OK || ring_reserve(link, error) != GRADD_OK) {
             TRY(link_check(link, error));
             link->pause = PAUSE_STEPS; /* out of memory, and the step can do without the ring */
             return releases ? GRADD_RESOURCE_EXHAUSTED : GRADD_OK;

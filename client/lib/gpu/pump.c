@@ -83,9 +83,10 @@ static void queue_fingerprints(struct link *link, bool gradients, gpu_stream str
 gradd_code pump_begin(struct link *link, const Gradd__V1__Step *step, bool accumulating,
                       gpu_stream stream, gradd_error *error) {
     TRY(mark_tensors(link, step, accumulating, error));
-    if (link_pin(link, error) != GRADD_OK)
+    if (link_prepare_copies(link, error) != GRADD_OK)
         return link_check(link, error) == GRADD_OK ? GRADD_RESOURCE_EXHAUSTED : GRADD_ABORTED;
-    queue_fingerprints(link, true, stream);
+    if (link->resident < segment_count(link))
+        queue_fingerprints(link, true, stream);
     gpu_event_record(link->gpu, link->finished, stream);
     TRY(link_check(link, error));
     link->signals->delivered = 0;
