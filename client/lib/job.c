@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/socket.h>
 
 #define PIECE_BYTES MIB
 
@@ -168,6 +169,8 @@ void gradd_job_free(gradd_job *job) {
     if (!job)
         return;
     session_free(&job->session);
+    if (job->link && !forks_in_child())
+        shutdown(job->door, SHUT_RDWR); /* forked children would keep it open */
     link_free(job->link);
     cleanup_close(&job->door);
     layout_free(&job->layout);

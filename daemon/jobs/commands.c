@@ -18,7 +18,7 @@ static gradd_code apply_groups(struct job *job, struct groups groups, uint64_t e
     return GRADD_OK;
 }
 
-/* For a command that the runner refused. */
+/* For a request that was refused after apply_groups(). */
 static void undo_groups(struct job *job) {
     catalog_undo_state(&job->catalog, job->control->tensors);
     pool_refund(&job->jobs->pool, job->last_charge);
@@ -157,6 +157,10 @@ gradd_code job_step(struct job *job, const struct step_spec *step, struct waiter
                     setting);
     TRY(check_marks(job, step, error));
     TRY(apply_groups(job, step->groups, 0, error));
+    if (residence_admit_state(job, error) != GRADD_OK) {
+        undo_groups(job);
+        return error->code;
+    }
     if ((*unplaced = residence_is_due(job)))
         return GRADD_OK;
     job->control->request = step->request;

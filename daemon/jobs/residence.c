@@ -215,10 +215,18 @@ static bool staged_in_pool(const struct job *job) {
     return job->catalog.staged.tensor_count && job->catalog.staged.home == HOME_POOL;
 }
 
+gradd_code residence_admit_state(struct job *job, gradd_error *error) {
+    const struct residence *own = &job->residence;
+    if (own->home != HOME_POOL || own->version == job->catalog.version)
+        return GRADD_OK;
+    TRY(measure(job, error));
+    return choose_goal(job, false).fits ? GRADD_OK : no_room(job, device_room(job, 1), error);
+}
+
 gradd_code residence_admit(struct job *job, gradd_error *error) {
     struct residence *own = &job->residence;
     if (!staged_in_pool(job))
-        return GRADD_OK;
+        return residence_admit_state(job, error);
     const uint64_t bytes = staged_shared_bytes(job);
     const int64_t room = device_room(job, 1) - (int64_t)own->device_bytes;
     if ((int64_t)bytes > room)

@@ -48,6 +48,8 @@ gradd_code residence_choose(struct job *job, struct gpu_request request, enum ho
                             gradd_error *error);
 /* Whether a declaration that the pool has refused, for this reason, may be offloaded instead. */
 bool residence_fall_back(struct job *job, const char *reason);
+/* Refuses state that the groups have just put in use, if the pools have no room for it. */
+gradd_code residence_admit_state(struct job *job, gradd_error *error);
 /* Charges the staged tensors' weights and gradients, if there is room for their state too. */
 gradd_code residence_admit(struct job *job, gradd_error *error);
 /* The runner has mapped the staged tensors, or else refused them. Comes before the catalog's. */

@@ -23,12 +23,14 @@ static gradd_code conclude(gradd_job *job, gradd_code code, const gradd_error *c
 }
 
 static gradd_code place(gradd_job *job, bool on_host, gradd_error *error) {
+    job->link->placed = false;
     job->link->held = on_host;
     Gradd__V1__Place message = GRADD__V1__PLACE__INIT;
     message.on_host = on_host;
     return EXCHANGE(job, PLACE, place, &message, PLACED, error);
 }
 
+/* Even a refused request's groups may have asked for more state, which then has to be placed. */
 gradd_code job_absorb_on_gpu(gradd_job *job, const Gradd__V1__Response *response,
                              gradd_error *error) {
     ENTER(link, job);
@@ -36,15 +38,17 @@ gradd_code job_absorb_on_gpu(gradd_job *job, const Gradd__V1__Response *response
     gradd_code code = GRADD_OK;
     if (job->expected == GRADD__V1__RESPONSE__KIND_STEPPED) {
         code = pump_end(link, job->unplaced ? UNPLACED : response ? STEPPED : REFUSED, &cause);
+        link->placed &= response || !link->held;
     } else if (job->expected == GRADD__V1__RESPONSE__KIND_PLACED) {
         if (!response || response->placed->resident != link->resident)
             link_forget_copies(link);
         link->placed = response != NULL;
+        link->held &= link->placed;
         if (response)
             link->resident = min_u64(response->placed->resident, link->cuts.count.segments);
-    } else if (job->expected == GRADD__V1__RESPONSE__KIND_DECLARED && response) {
-        link->placed &= !job->gpu.pooled; /* its groups may have asked for more state */
-        if (response->declared->gpu)
+    } else if (job->expected == GRADD__V1__RESPONSE__KIND_DECLARED) {
+        link->placed &= !job->gpu.pooled;
+        if (response && response->declared->gpu)
             code = link_add(link, &job->layout, response->declared, &cause);
     }
     /* The daemon has gone ahead, and the handle could not follow. */
@@ -84,6 +88,10 @@ static gradd_code choose_gpu(gradd_job *job, int device, gradd_error *error) {
     if (job->door < 0)
         return FAIL(error, GRADD_INVALID_ARGUMENT,
                     "a job with tensors on a GPU must share memory; open it without `stream`");
+    if (job->link && job->link->ordinal != device && !job_is_on_gpu(job)) {
+        link_free(job->link);
+        job->link = NULL;
+    }
     if (!job->link)
         return link_open(device, job->door, &job->gpu, &job->link, error);
     if (job->link->ordinal != device)

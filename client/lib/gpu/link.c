@@ -1,7 +1,9 @@
 /* A link's life, its tensors and its pinned memory. */
 #include "client/lib/gpu/link.h"
 
+#include <linux/sockios.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 
@@ -63,10 +65,8 @@ static void release_blocks(const struct link_extent *extent) {
 void link_free(struct link *link) {
     if (!link)
         return;
-    if (!forks_in_child()) {
-        shutdown(link->door, SHUT_RDWR); /* forked children would keep it open */
+    if (!forks_in_child())
         close_gpu(link);
-    }
     for (uint32_t i = 0; i < link->extent_count; i++)
         release_blocks(&link->extents[i]);
     if (link->signals)
@@ -86,10 +86,14 @@ gradd_code link_check(struct link *link, gradd_error *error) {
 }
 
 gradd_code link_prove(struct link *link, gradd_error *error) {
+    /* A declaration that gradd itself refuses leaves its proof unread, and each holds memory. */
+    int unread;
+    if (link->proved && ioctl(link->door, SIOCOUTQ, &unread) == 0 && unread)
+        return GRADD_OK;
     struct gpu_block block;
     AUTO_CLOSE int fd = -1;
     TRY(gpu_block_create(link->gpu, 1, &block, &fd, error));
-    socket_send_fds(link->door, &fd, 1); /* if this fails, the runner says what it lacks */
+    link->proved = socket_send_fds(link->door, &fd, 1); /* if not, the runner says what it lacks */
     gpu_block_free(link->gpu, &block);
     return GRADD_OK;
 }

@@ -68,6 +68,7 @@ struct pump {
 struct link {
     struct gpu *gpu;
     int ordinal, door;
+    bool proved;
     gradd_gpu *facts;
     struct signals *signals; /* null until the first tensors are declared */
 
