@@ -107,5 +107,6 @@ gradd_code device_move_out(struct device *device, const struct move_command *mov
         TRY(finish(device, error));
         gpu_block_free(device->gpu, &device->segments[device->resident - 1].block);
     }
-    return GRADD_OK;
+    memory->control->gpu.free_bytes = gpu_free_bytes(device->gpu); /* a skipped step won't look */
+    return gpu_check(device->gpu, error);
 }

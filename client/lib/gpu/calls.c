@@ -46,6 +46,9 @@ gradd_code job_absorb_on_gpu(gradd_job *job, const Gradd__V1__Response *response
         link->held &= link->placed;
         if (response)
             link->resident = min_u64(response->placed->resident, link->cuts.count.segments);
+        /* Otherwise it stays, or the daemon would take its room for state, and lose it again. */
+        if (!response || link->resident == link->cuts.count.segments)
+            ring_free(link);
     } else if (job->expected == GRADD__V1__RESPONSE__KIND_DECLARED) {
         link->placed &= !job->gpu.pooled;
         if (response && response->declared->gpu)

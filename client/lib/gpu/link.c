@@ -40,13 +40,13 @@ void link_forget_copies(struct link *link) {
     link->facts->pinned_bytes = 0;
     for (uint32_t i = 0; i < link->cuts.count.slices; i++)
         link->slices[i] = (struct link_slice){0};
-    ring_free(link);
 }
 
 static void close_gpu(struct link *link) {
     struct gpu *gpu = link->gpu;
     gpu_enter(gpu);
     link_forget_copies(link);
+    ring_free(link);
     gpu_table_free(gpu, &link->table);
     gpu_event_destroy(gpu, link->finished);
     for (unsigned i = 0; i < SEND_WINDOW; i++)
