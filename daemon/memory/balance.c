@@ -6,6 +6,8 @@ enum { SAMPLES = 4 };
 
 /* A split costs pinned memory and copies that these times leave out, and a change stalls a step. */
 #define LEAST_GAIN 1.1
+/* Less will do to stay split, or noise would move state to and fro. */
+#define LEAST_GAIN_TO_STAY 1.04
 /* Below this, the copies' latency alone would eat any gain. */
 #define SHORTEST_SPLIT 1e-3
 /* What the CPU is given when its speed is not known yet. */
@@ -15,16 +17,24 @@ static double step_seconds(const struct balance *balance, double share) {
     return fmax(share * balance->gpu_whole, (1 - share) * balance->cpu_whole);
 }
 
+/* Of the two whole numbers of segments around the point where both would finish together. */
+static double best_share(const struct balance *balance, double grain) {
+    const double even = balance->gpu_whole / (balance->gpu_whole + balance->cpu_whole);
+    const double more = fmin(fmax(1 - floor(even / grain) * grain, 0), 1);
+    const double less = fmax(more - grain, 0);
+    return step_seconds(balance, less) < step_seconds(balance, more) ? less : more;
+}
+
 static double next_share(const struct balance *balance, double grain) {
     if (balance->gpu_whole < SHORTEST_SPLIT || grain > 0.25)
         return 1;
     if (balance->cpu_whole == 0)
         return 1 - fmax(TRIAL_SHARE, grain);
-    const double even = balance->cpu_whole / (balance->gpu_whole + balance->cpu_whole);
-    const double best = step_seconds(balance, even) * LEAST_GAIN;
-    if (step_seconds(balance, 1) <= best)
+    const double best = best_share(balance, grain);
+    const double seconds = step_seconds(balance, best);
+    if (balance->gpu_whole <= seconds * (balance->share < 1 ? LEAST_GAIN_TO_STAY : LEAST_GAIN))
         return 1;
-    return step_seconds(balance, balance->share) <= best ? balance->share : even;
+    return step_seconds(balance, balance->share) <= seconds * LEAST_GAIN ? balance->share : best;
 }
 
 void balance_observe(struct balance *balance, double share, double grain, double gpu_seconds,
