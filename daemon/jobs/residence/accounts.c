@@ -1,0 +1,136 @@
+#include "daemon/jobs/residence/accounts.h"
+
+#include <stdio.h>
+
+#include "common/text.h"
+
+/* State comes back only if this share of the pool is still left below the threshold. */
+#define MARGIN 0.02
+
+static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+gradd_code accounts_measure(struct job *job, gradd_error *error) {
+    struct residence *own = &job->residence;
+    const struct cuts *cuts = &job->catalog.cuts;
+    if (own->before && own->version == job->catalog.version)
+        return GRADD_OK;
+    struct costs *before = reallocarray(own->before, cuts->count.segments + 1, sizeof *before);
+    if (!before)
+        return FAIL_NO_MEMORY(error);
+    before[0] = (struct costs){0};
+    for (uint32_t i = 0; i < cuts->count.segments; i++) {
+        struct costs sum = before[i];
+        struct block_layout layout = {0};
+        FOR_EACH_SLICE_IN_SEGMENT (slice, cuts, i) {
+            const struct tensor_record *tensor = &job->catalog.tensors[slice->tensor].record;
+            block_layout_add(&layout, tensor);
+            sum.host += slice->count * catalog_bytes_per_element(tensor);
+            sum.elements += slice->count;
+        }
+        const uint64_t size = block_offset(&layout, BUFFER_COUNT, cuts->segments[i].elements);
+        sum.device += round_up(size, own->pool->info.granule);
+        before[i + 1] = sum;
+    }
+    own->before = before;
+    own->version = job->catalog.version;
+    own->settled = false;
+    own->current = 0;
+    return GRADD_OK;
+}
+
+int64_t accounts_device_room(const struct job *job, double share) {
+    const struct residence *own = &job->residence;
+    const struct pool *pool = &own->pool->pool;
+    const int64_t room =
+        (int64_t)((double)pool->capacity * share) - (int64_t)(pool->used - own->device_bytes);
+    const uint64_t limit = job->config.gpu.memory_limit_mb * MIB;
+    return limit ? least(room, (int64_t)limit - (int64_t)own->shared_bytes) : room;
+}
+
+uint64_t accounts_keep_free(const struct job *job) {
+    const double share = 1 - job->jobs->config->offload_threshold;
+    return (uint64_t)((double)job->residence.pool->info.total_bytes * share);
+}
+
+static uint32_t wanted_resident(const struct job *job, bool on_host) {
+    const struct residence *own = &job->residence;
+    const double share = job->config.gpu.share;
+    return on_host ? 0
+                   : placement_for_share(own->before, job->catalog.cuts.count.segments,
+                                         share == SHARE_AUTO ? own->balance.share : share);
+}
+
+struct placement_goal accounts_goal(const struct job *job, bool on_host) {
+    const struct residence *own = &job->residence;
+    const struct pool *host = &job->jobs->pool;
+    struct placement_inputs inputs = {
+        .before = own->before,
+        .count = job->catalog.cuts.count.segments,
+        .resident = own->resident,
+        .wanted = wanted_resident(job, on_host),
+        .may_offload = on_host || may_offload(job),
+        .host_room = (int64_t)(host->capacity - host->used + own->host_bytes),
+        .device_room = accounts_device_room(job, 1),
+        .comfortable_room = accounts_device_room(job, job->jobs->config->offload_threshold),
+    };
+    /* Otherwise the last measurement is stale, and the runner makes its own as it goes. */
+    if (own->settled && !own->held) {
+        const int64_t spare = (int64_t)own->free_bytes - (int64_t)accounts_keep_free(job);
+        const bool hopeless = own->free_bytes <= own->free_when_full;
+        inputs.comfortable_room =
+            least(inputs.comfortable_room,
+                  (int64_t)own->device_bytes + (hopeless ? least(spare, 0) : spare));
+        inputs.margin = (int64_t)((double)own->pool->pool.capacity * MARGIN);
+    }
+    return placement_choose(&inputs);
+}
+
+gradd_code accounts_no_room(const struct job *job, int64_t room, gradd_error *error) {
+    const struct residence *own = &job->residence;
+    const struct pool *host = &job->jobs->pool;
+    const struct costs all = own->before[job->catalog.cuts.count.segments];
+    char advice[256] = "pass offload=\"auto\" to let the rest go to the host";
+    if (may_offload(job))
+        (void)snprintf(advice, sizeof advice,
+                       "the pool \"%s\" has only %s for the rest; remove a job (see `gradctl "
+                       "jobs`), or raise a level's capacity_mb",
+                       host->name, text_bytes(host->capacity - host->used + own->host_bytes).text);
+    return FAIL(error, GRADD_RESOURCE_EXHAUSTED,
+                "%s is out of memory: the job's state takes %s, and %s is left for it%s; %s",
+                own->gpu, text_bytes(all.device).text, text_bytes(room > 0 ? room : 0).text,
+                job->config.gpu.memory_limit_mb ? " within gpu.memory_limit_mb" : "", advice);
+}
+
+gradd_code accounts_recharge(struct pool *pool, uint64_t *charge, uint64_t bytes,
+                             gradd_error *error) {
+    if (bytes > *charge)
+        TRY(pool_charge(pool, bytes - *charge, error));
+    else
+        pool_refund(pool, *charge - bytes);
+    *charge = bytes;
+    return GRADD_OK;
+}
+
+gradd_code accounts_recharge_host(struct job *job, uint64_t bytes, gradd_error *error) {
+    const uint64_t was = job->residence.host_bytes;
+    TRY(accounts_recharge(&job->jobs->pool, &job->residence.host_bytes, bytes, error));
+    job->charged += bytes - was;
+    return GRADD_OK;
+}
+
+void accounts_refund_unused(struct job *job) {
+    struct residence *own = &job->residence;
+    const struct costs resident = own->before[own->resident];
+    accounts_recharge(&own->pool->pool, &own->device_bytes,
+                      min_u64(own->device_bytes, resident.device), NULL);
+    accounts_recharge_host(
+        job, min_u64(own->host_bytes, own->before[own->placed].host - resident.host), NULL);
+}
+
+void residence_release(struct residence *own) {
+    if (own->pool)
+        pool_refund(&own->pool->pool, own->shared_bytes + own->device_bytes);
+    free(own->before);
+    own->before = NULL;
+    own->shared_bytes = own->device_bytes = own->resident = 0;
+}
