@@ -161,6 +161,21 @@ TEST(a_fault_that_poisons_the_runner_is_shown_to_the_operator) {
     trainer_finish(bystander);
 }
 
+/* Neither a skipped step nor a move has a result to wait for. */
+TEST(a_request_reports_the_failure_of_work_that_it_queued) {
+    needs_simulator();
+    node_start((struct node){0});
+    for (int moving = 0; moving < 2; moving++) {
+        struct trainer *trainer = trainer_start((struct plan){.arrangement = POOLED});
+        trainer_train(trainer, 1, plain);
+        must(gradd_job_reloaded(trainer->job, 7, &error));
+        sim_fail(trainer_runner(trainer), "cuStreamSynchronize", ILLEGAL_ADDRESS, 0);
+        assert_fails(moving ? gradd_job_fetch_state(trainer->job, &error)
+                            : trainer_step(trainer, (gradd_step){.overflow = true}),
+                     GRADD_ABORTED, "CUDA_ERROR_ILLEGAL_ADDRESS");
+    }
+}
+
 TEST(a_fault_that_poisons_the_trainer_leaks_nothing) {
     needs_simulator();
     if (!is_child()) {
@@ -200,6 +215,7 @@ int main(int argc, char **argv) {
         NODE_TEST(each_call_fails_in_the_runner),
         NODE_TEST(each_call_fails_in_the_trainer),
         NODE_TEST(a_fault_that_poisons_the_runner_is_shown_to_the_operator),
+        NODE_TEST(a_request_reports_the_failure_of_work_that_it_queued),
         NODE_TEST(a_fault_that_poisons_the_trainer_leaks_nothing),
         NODE_TEST(a_named_job_does_not_begin_a_step_whose_gradients_fail_to_arrive),
     };

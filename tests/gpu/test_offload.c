@@ -110,6 +110,19 @@ TEST(released_gradients_add_up_on_the_host) {
     add_released_gradients("{\"stream_count\": 3, \"segment_elements\": 4096}");
 }
 
+TEST(a_slot_is_not_loaded_before_another_stream_has_emptied_it) {
+    static const struct shape model[] = {
+        {.elements = SEGMENT}, {.elements = SEGMENT}, END_OF_MODEL};
+    node_start((struct node){0});
+    struct trainer *trainer =
+        trainer_start_with((struct plan){RELEASED, .gpu = "{\"stream_count\": 3}"}, model);
+    trainer_backward(trainer);
+    for (int i = 0; i < 16; i++) /* once round the ring, on the first segment's stream alone */
+        trainer_add(trainer, 0);
+    must(trainer_step(trainer, plain));
+    trainer_finish(trainer);
+}
+
 TEST(released_gradients_add_up_under_random_schedules) {
     needs_simulator();
     if (is_child()) {
@@ -137,6 +150,18 @@ TEST(a_bound_gradient_replaces_the_released_one_for_one_step) {
         assert_fails(gradd_job_offer(trainer->job, 2, held->gradient, true, NULL, &error),
                      GRADD_FAILED_PRECONDITION, "no released gradient");
     }
+}
+
+TEST(offers_land_before_their_pages_are_let_go) {
+    node_start((struct node){0});
+    struct trainer *trainer = start(SPLIT, NULL);
+    trainer_train(trainer, 1, plain);
+    trainer_backward(trainer);
+    trainer_check_state(trainer);
+    must(trainer_step(trainer, plain));
+    trainer_check(trainer);
+    trainer_backward(trainer);
+    trainer_free(trainer);
 }
 
 TEST(an_offer_has_reached_the_host_before_the_step) {
@@ -261,8 +286,10 @@ int main(int argc, char **argv) {
         NODE_TEST(offers_pause_after_a_step_that_wasted_them),
         NODE_TEST(only_the_last_of_several_backward_passes_is_sent),
         NODE_TEST(released_gradients_add_up_on_the_host),
+        NODE_TEST(a_slot_is_not_loaded_before_another_stream_has_emptied_it),
         NODE_TEST(released_gradients_add_up_under_random_schedules),
         NODE_TEST(a_bound_gradient_replaces_the_released_one_for_one_step),
+        NODE_TEST(offers_land_before_their_pages_are_let_go),
         NODE_TEST(an_offer_has_reached_the_host_before_the_step),
         NODE_TEST(pinned_memory_is_not_rounded_up),
         NODE_TEST(stream_count_is_the_number_of_streams_that_copy),

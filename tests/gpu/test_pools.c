@@ -58,6 +58,22 @@ TEST(the_accounts_follow_the_state) {
     assert_int_equal(level_number(HOST, "used_bytes"), 0);
 }
 
+TEST(pooled_tensors_start_at_zero) {
+    static const float zeros[SEGMENT];
+    static float found[SEGMENT];
+    node_start((struct node){0});
+    struct trainer *trainer = trainer_open((struct plan){.arrangement = POOLED});
+    must(trainer_ask(trainer, plain_model, true));
+    for (int i = 0; i < 2; i++) {
+        const gradd_buffer buffer = buffer_of(trainer->job, 1, i ? "weights" : "gradient");
+        assert_int_equal((uintptr_t)buffer.device_data % 512, 0);
+        ENTER(gpu, 0);
+        gpu_download(gpu, trainer->reader, found, buffer.device_data, sizeof found);
+        gpu_stream_finish(gpu, trainer->reader);
+        assert_memory_equal(found, zeros, sizeof zeros);
+    }
+}
+
 TEST(memory_goes_back_to_the_driver) {
     enum { CLOSED, REMOVED, FREED, ENDINGS };
     node_start((struct node){0});
@@ -252,6 +268,7 @@ TEST(the_automatic_balance_leaves_a_slow_gpu) {
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         NODE_TEST(the_accounts_follow_the_state),
+        NODE_TEST(pooled_tensors_start_at_zero),
         NODE_TEST(memory_goes_back_to_the_driver),
         NODE_TEST(a_retained_mapping_outlives_its_job),
         NODE_TEST(host_pages_are_returned_when_state_moves_in),
