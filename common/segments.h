@@ -38,7 +38,7 @@ gradd_code cuts_add(struct cuts *cuts, uint64_t elements, uint64_t segment_eleme
 void cuts_free(struct cuts *cuts);
 
 #define FOR_EACH_SLICE_BETWEEN(name, cuts, first, end)                                             \
-    for (const struct slice *name = (cuts)->slices + (first); (name) < (cuts)->slices + (end);     \
+    for (const struct slice *(name) = (cuts)->slices + (first); (name) < (cuts)->slices + (end);   \
          (name)++)
 #define FOR_EACH_SLICE_IN_SEGMENT(name, cuts, index)                                               \
     FOR_EACH_SLICE_BETWEEN (name, cuts, (cuts)->segments[index].first_slice,                       \

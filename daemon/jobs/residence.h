@@ -68,7 +68,7 @@ gradd_code residence_check_on_host(const struct job *job, uint32_t tensor, enum 
                                    gradd_error *error);
 
 /* The share of the GPU tensors' elements that is resident. */
-double residence_share(const struct residence *residence, const struct catalog *catalog);
+double residence_share(const struct residence *own, const struct catalog *catalog);
 
 /* The runner is gone: refunds the GPU's pool. */
-void residence_release(struct residence *residence);
+void residence_release(struct residence *own);

@@ -34,7 +34,8 @@ static void train_until_killed(enum arrangement arrangement, bool named, bool st
         if (i == 1)
             assert_int_equal(symlink(where, node_path("state")), 0);
     }
-    pause();
+    sleep(60);
+    _exit(EXIT_FAILURE);
 }
 
 static int open_state(pid_t child, off_t *offset) {
@@ -81,7 +82,8 @@ TEST(a_killed_trainer_leaks_nothing_and_leaves_a_named_job_whole) {
         off_t offset;
         AUTO_CLOSE const int fd = open_state(child, &offset);
         int status;
-        assert_true(kill(child, SIGKILL) == 0 && waitpid(child, &status, 0) == child);
+        assert_int_equal(kill(child, SIGKILL), 0);
+        assert_int_equal(waitpid(child, &status, 0), child);
         assert_int_equal(status, SIGKILL);
         if (cases[i].named) {
             check_whole(fd, offset, (size_t)(job_number("x", "gpu_share") * ELEMENTS));

@@ -58,7 +58,7 @@ static bool fail_one(bool in_runner, const char *call, unsigned good) {
     return failed;
 }
 
-/* Each call fails once, at the turn given. With $GRADD_TEST_EVERY_TURN, which takes minutes, it
+/* Each call fails once, at the turn given. With $GRADD_TEST_EVERY_TURN, which takes a minute, it
  * fails at each. Calls that only free are left out: nothing can be done about those. */
 struct failure {
     const char *call;

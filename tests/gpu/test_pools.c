@@ -174,7 +174,7 @@ TEST(a_job_keeps_to_its_own_limit) {
 }
 
 TEST(state_makes_way_for_another_job_and_comes_back) {
-    node_start((struct node){.device_mb = in_mb(2 * WHOLE), .offload_threshold = 0.8});
+    node_start((struct node){.device_mb = 2 * in_mb(WHOLE), .offload_threshold = 0.8});
     struct trainer *first = start((struct plan){.arrangement = POOLED});
     assert_int_equal(resident_after_training(first), PLAIN_SEGMENTS);
     struct trainer *second = start((struct plan){POOLED, .never_offload = true});

@@ -167,7 +167,7 @@ gradd_code link_check(struct link *link, gradd_error *error);
 
 gradd_code ring_reserve(struct link *link, gradd_error *error);
 void ring_free(struct link *link);
-gradd_code link_offer(struct link *link, uint32_t tensor, const void *gradient, bool add,
+gradd_code link_offer(struct link *link, uint32_t number, const void *gradient, bool add,
                       gpu_stream stream, gradd_error *error);
 /* Learns from a finished step which offers are worth taking. */
 void link_judge_offers(struct link *link);

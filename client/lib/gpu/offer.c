@@ -42,7 +42,8 @@ static void send_slice(struct link *link, const struct slice *slice, const char 
     struct ring *ring = &link->ring;
     const struct run run = link_run(link, slice, GRADIENT);
     gpu_stream side = link_download_stream(link, slice->segment);
-    const unsigned index = ring->next++ % slot_count(link);
+    const unsigned index = ring->next;
+    ring->next = index + 1 < slot_count(link) ? index + 1 : 0;
     char *slot = ring->block.base + index * ring->slot_size;
     if (add) { /* on the stream that last wrote the host's copy */
         gpu_stream_wait(gpu, side, ring->drained[index]);
