@@ -76,6 +76,19 @@ static CUresult import(int fd, CUmemGenericAllocationHandle *out) {
                                                  CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
 }
 
+/* Enabling peer access, as PyTorch does, does not cover mapped memory, so a kernel on another GPU
+ * would fault on it. A GPU that cannot reach this one refuses, and copies through the host. */
+static void open_to_peers(const struct gpu *gpu, const struct gpu_block *block) {
+    int count = 0;
+    driver.cuDeviceGetCount(&count);
+    for (int peer = 0; peer < count; peer++) {
+        const CUmemAccessDesc access = {{CU_MEM_LOCATION_TYPE_DEVICE, peer},
+                                        CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+        if (peer != gpu->device)
+            driver.cuMemSetAccess(device_address(block->base), block->size, &access, 1);
+    }
+}
+
 gradd_code gpu_block_import(struct gpu *gpu, int fd, uint64_t size, struct gpu_block *out,
                             gradd_error *error) {
     TRY(gpu_check(gpu, error));
@@ -84,6 +97,8 @@ gradd_code gpu_block_import(struct gpu *gpu, int fd, uint64_t size, struct gpu_b
     TRY(check_room(gpu, import(fd, &handle), "cuMemImportFromShareableHandle", size, error));
     const gradd_code code = map(gpu, handle, size, out, error);
     driver.cuMemRelease(handle);
+    if (code == GRADD_OK)
+        open_to_peers(gpu, out);
     return code;
 }
 

@@ -195,7 +195,8 @@ gradd_code gradd_job_reloaded(gradd_job *job, uint32_t tensor, gradd_error *erro
 /* Takes one step, and returns when the weights are ready. A null `step` is all zeros. */
 gradd_code gradd_job_step(gradd_job *job, const gradd_step *step, gradd_error *error);
 
-/* Waits for an interrupted request and returns its result; returns at once if there is none. */
+/* Waits for an interrupted request and returns its result; returns at once if there is none.
+ * GRADD_FAILED_PRECONDITION after a GPU job's step means that it was not applied: take it again. */
 gradd_code gradd_job_wait(gradd_job *job, gradd_error *error);
 
 typedef struct gradd_progress {
@@ -223,7 +224,8 @@ gradd_code gradd_job_restore(gradd_job *job, const gradd_progress *progress, gra
  *
  * The library opens NVIDIA's driver when it first needs it, and works in the device's primary
  * context, as the CUDA runtime does. A step returns once the new weights are on the GPU, for any
- * stream to read. A failed CUDA call is GRADD_ABORTED. */
+ * stream to read. A failed CUDA call is GRADD_ABORTED. After GRADD_RESOURCE_EXHAUSTED, free some
+ * memory and repeat the call. */
 
 /* gradd_job_declare() for tensors on the CUDA device `device`; a job has one GPU. If this process
  * cannot use that GPU, returns GRADD_UNIMPLEMENTED with the reason.
@@ -266,7 +268,7 @@ gradd_code gradd_job_offer(gradd_job *job, uint32_t tensor, const void *gradient
 
 /* Brings a pooled job's state to host memory, which must come before any use of its buffers other
  * than "step" and "accumulated". They are valid until the next declaration, or the next step
- * without `hold_state`. For any other job this does nothing. */
+ * that lacks `hold_state` or is refused. For any other job this does nothing. */
 gradd_code gradd_job_fetch_state(gradd_job *job, gradd_error *error);
 
 #ifdef __cplusplus

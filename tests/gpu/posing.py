@@ -27,6 +27,7 @@ def pose(assign=setattr):
     assign(_cuda, "index", lambda tensor: 0 if _posing and tensor.is_cpu else None)
     assign(_cuda, "device", lambda gpu: DEVICE)
     assign(_cuda, "stream", lambda gpu: 0)
+    assign(_cuda, "is_capturing", lambda: False)
     assign(_cuda, "as_bytes", _as_bytes)
     assign(_cuda, "return_cached_memory", lambda: None)
 

@@ -64,6 +64,64 @@ def test_released_gradients_cannot_be_clipped_or_scaled_in_the_trainer():
     assert optimizer.completed_steps == 0
 
 
+def test_released_gradients_zeroed_through_data_or_left_by_a_failed_backward():
+    def fail(gradient):
+        raise KeyError
+
+    def script(params, optimizer):
+        for step in range(3):
+            backward(params, step)
+            optimizer.step()
+            for p in params:
+                p.grad.data.zero_()
+        backward(params, 3)
+        hook = params[0].register_hook(fail)
+        with pytest.raises(KeyError):
+            backward(params, 4)
+        hook.remove()
+        drive(optimizer, [5])
+
+    own, other = parameters(), parameters()
+    script(own, make("releasing", own, "SGD", lr=0.1))
+    script(other, torch.optim.SGD(other, lr=0.1))
+    assert_close(own, other)
+
+
+@pytest.mark.parametrize("second", ["releasing", "resident"])
+def test_a_second_optimizer_takes_over_from_one_that_releases(second):
+    own, other = parameters(), parameters()
+    first = make("releasing", own)
+    drive(first, [0])
+    successor = make(second, own)
+    with pytest.raises(gradd.Error, match="released to another optimizer"):
+        successor.step()
+    drive(successor, [1, 2])
+    drive(torch.optim.AdamW(other), [0])
+    drive(torch.optim.AdamW(other), [1, 2])
+    assert_close(own, other)
+
+
+def test_nothing_is_sent_from_a_cuda_graph(monkeypatch):
+    monkeypatch.setattr(gradd._cuda, "is_capturing", lambda: True)
+    optimizer = make("offloaded", parameters())
+    drive(optimizer, [0])
+    assert traffic(optimizer).gradients_sent_early == 0
+    with pytest.raises(gradd.Error, match="CUDA graph"):
+        drive(make("releasing", parameters()), [0])
+
+
+def test_weights_that_torch_did_not_allocate_stay_shared():
+    owner = parameters(shapes=[(5000,)])
+    borrowed, other = (
+        [nn.Parameter(torch.from_dlpack(owner[0].detach()))],
+        parameters(shapes=[(5000,)]),
+    )
+    with pytest.warns(UserWarning, match="shares memory"):
+        drive(make("resident", borrowed), range(2))
+    drive(torch.optim.AdamW(other), range(2))
+    assert_close(owner, other)
+
+
 def test_released_gradients_with_the_daemons_loss_scale():
     own, other = parameters(), parameters()
     optimizer = make("releasing", own, config={"precision": {"loss_scale": "dynamic"}})

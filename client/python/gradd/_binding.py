@@ -19,6 +19,11 @@ def _gradient_dtype(parameter: torch.Tensor) -> torch.dtype:
     return getattr(parameter, "grad_dtype", None) or parameter.dtype
 
 
+def is_placeholder(gradient: torch.Tensor) -> bool:
+    """Whether it stands for a released gradient. Only its value shows a write through ``.data``."""
+    return "_gradd_placeholder" in gradient.__dict__ and bool(gradient.as_strided((), ()).isnan())
+
+
 def describe(parameter: torch.Tensor, name: str, group: int) -> Declaration:
     """What to declare for a parameter, or the reason why gradd cannot train it."""
     if type(parameter.data) is not torch.Tensor or parameter.layout is not torch.strided:
@@ -37,10 +42,14 @@ def describe(parameter: torch.Tensor, name: str, group: int) -> Declaration:
     )
 
 
+# By the id of the parameter. Only the newest optimizer on it takes its gradients in backward.
+_newest: "weakref.WeakValueDictionary[int, Binding]" = weakref.WeakValueDictionary()
+
+
 def _on_gradient(reference: "weakref.ref[Binding]") -> Any:
     def hook(parameter: torch.Tensor) -> None:
         binding = reference()
-        if binding is not None and parameter.grad is not None:
+        if binding is not None and binding.is_newest() and parameter.grad is not None:
             binding.offer_gradient(parameter.grad)
 
     return hook
@@ -68,9 +77,13 @@ class Binding(abc.ABC):
         self._rewritten = False
         self.master_is_loaded = False
         self.copied = False
+        _newest[id(parameter)] = self
         if parameter.requires_grad and parameter.is_leaf:
             hook = parameter.register_post_accumulate_grad_hook(_on_gradient(weakref.ref(self)))
             weakref.finalize(self, hook.remove).atexit = False
+
+    def is_newest(self) -> bool:
+        return _newest.get(id(self.parameter), self) is self
 
     def find(self, name: str) -> Buffer | None:
         if name not in self._buffers:
@@ -128,6 +141,11 @@ class Binding(abc.ABC):
         )
 
     def _check_gradient(self, gradient: torch.Tensor) -> None:
+        if is_placeholder(gradient):
+            raise InvalidArgumentError(
+                f"the gradient of {self.declared.name!r} was released to another optimizer; close "
+                "the one that is no longer used, and call zero_grad()"
+            )
         if not self._matches(gradient):
             advice = "for an embedding, pass sparse=False" if gradient.is_sparse else "convert it"
             raise InvalidArgumentError(

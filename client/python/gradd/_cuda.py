@@ -18,6 +18,10 @@ def stream(gpu: int) -> int:
     return int(torch.cuda.current_stream(gpu).cuda_stream)
 
 
+def is_capturing() -> bool:
+    return bool(torch.cuda.is_current_stream_capturing())
+
+
 def as_bytes(memory: Any, gpu: int) -> torch.Tensor:
     """A tensor on the memory of an object with ``__cuda_array_interface__``, which it keeps."""
     return torch.as_tensor(memory, device=device(gpu))

@@ -13,6 +13,10 @@ class UnsupportedError(InvalidArgumentError):
     """Something that this version, this build or this machine cannot do."""
 
 
+class FullError(Error):
+    """A pool or a GPU is full, or a limit was reached. Nothing has changed."""
+
+
 class UnavailableError(Error):
     """There is no daemon, or it died or stopped answering."""
 

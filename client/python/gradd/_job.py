@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from . import _cuda, _daemon, _native
-from ._errors import Error, InvalidArgumentError, JobLostError, UnavailableError
+from ._errors import Error, FullError, InvalidArgumentError, JobLostError, UnavailableError
 from ._memory import TRAINABLE, Buffer, Layout
 
 Config = Mapping[str, Any] | str | os.PathLike[str]
@@ -176,6 +176,7 @@ class Job:
             if gpu is None:
                 self._call(self._library.gradd_job_declare, self._handle, tensors, len(tensors))
             else:
+                _cuda.return_cached_memory()
                 declare = self._library.gradd_job_declare_on_gpu
                 self._call(declare, self._handle, gpu, tensors, len(tensors))
                 self._device = gpu
@@ -202,8 +203,13 @@ class Job:
         self._call(self._library.gradd_job_bind, self._handle, tensor, weights, gradient)
 
     def offer(self, tensor: int, gradient: int, *, add: bool = False) -> None:
-        offer = self._library.gradd_job_offer
-        self._call(offer, self._handle, tensor, gradient, add, self._stream())
+        if not _cuda.is_capturing():
+            offer = self._library.gradd_job_offer
+            self._call(offer, self._handle, tensor, gradient, add, self._stream())
+        elif self.gpu.release_gradients:
+            raise InvalidArgumentError(
+                "gpu.release_gradients cannot be captured in a CUDA graph; leave one of them out"
+            )
 
     def reloaded(self, tensor: int) -> None:
         self._call(self._library.gradd_job_reloaded, self._handle, tensor)
@@ -243,7 +249,13 @@ class Job:
         if self._device is not None:
             step.hold_state, step.stream = self._holds_state(), self._stream()
         self._state_used = True
-        self._call(self._library.gradd_job_step, self._handle, step)
+        try:
+            self._call(self._library.gradd_job_step, self._handle, step)
+        except FullError:
+            if self._device is None:
+                raise
+            _cuda.return_cached_memory()
+            self._call(self._library.gradd_job_step, self._handle, step)
 
     def restore(self, progress: _native.Progress) -> None:
         self._call(self._library.gradd_job_restore, self._handle, progress)

@@ -96,6 +96,7 @@ class Buffer:
             flat = _cuda.as_bytes(self.memory, self.gpu) if self.size else view
             if flat.data_ptr() != self.address:
                 raise Error("torch copies the GPU's pool instead of using it; pass offload=True")
+            flat.untyped_storage().__dict__["_gradd_pooled"] = True
             return view.set_(flat.untyped_storage(), 0, self.layout.shape, self.layout.stride)
 
 
@@ -137,7 +138,11 @@ class Loan:
         if not (fits and is_on(tensor, buffer.gpu)):
             return False
         own = storage.resizable()
-        if (tensor.is_cpu and storage.is_shared()) or not (own or foreign):
+        if buffer.gpu is None:
+            shared = storage.is_shared()
+        else:  # what torch did not allocate on a GPU is most likely another process's
+            shared = not (own or "_gradd_pooled" in storage.__dict__)
+        if shared or not (own or foreign):
             return False
         if _has_no_alias(storage):
             view = self.fill(tensor)

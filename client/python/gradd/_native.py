@@ -18,7 +18,14 @@ from ctypes import (
 from pathlib import Path
 from typing import Any
 
-from ._errors import Error, InvalidArgumentError, JobLostError, UnavailableError, UnsupportedError
+from ._errors import (
+    Error,
+    FullError,
+    InvalidArgumentError,
+    JobLostError,
+    UnavailableError,
+    UnsupportedError,
+)
 
 INTERRUPTED = 1
 MAX_DECLARED = 8192
@@ -26,6 +33,7 @@ OFFLOAD: dict[object, int] = {"auto": 0, True: 1, False: 2}
 _SONAME = "libgradd.so.0"
 _ERRORS = {
     3: InvalidArgumentError,
+    8: FullError,
     10: JobLostError,
     12: UnsupportedError,
     14: UnavailableError,

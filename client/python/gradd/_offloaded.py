@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from . import _cuda
-from ._binding import Binding
+from ._binding import Binding, is_placeholder
 from ._job import Declaration, Job
 from ._memory import is_on
 
 
 def _before_gradient(reference: "weakref.ref[OffloadedBinding]") -> Any:
     def hook(_: torch.Tensor) -> None:
-        if (binding := reference()) is not None:
+        if (binding := reference()) is not None and binding.is_newest():
             binding.lift_placeholder()
 
     return hook
@@ -33,7 +33,6 @@ class OffloadedBinding(Binding):
         self._weights_in_use: torch.Tensor | None = None
         self._gradient_in_use: torch.Tensor | None = None
         self._placeholder: torch.Tensor | None = None
-        self._placeholder_version = 0
         self._adds = False
         # A placeholder of one element could be written like a real gradient.
         self._releases = job.gpu.release_gradients and parameter.numel() > 1
@@ -66,15 +65,12 @@ class OffloadedBinding(Binding):
         assert self._weights_in_use is not None
         self.parameter.data.copy_(self._weights_in_use)
 
-    def _is_released(self, gradient: torch.Tensor | None) -> bool:
-        return (
-            gradient is not None
-            and gradient is self._placeholder
-            and gradient._version == self._placeholder_version
-        )
+    def _is_released(self, gradient: torch.Tensor) -> bool:
+        return gradient is self._placeholder and is_placeholder(gradient)
 
     def lift_placeholder(self) -> None:
         """Take it away before autograd adds to it."""
+        self._adds = False  # a backward pass that failed may have left it set
         gradient = self.parameter.grad
         if gradient is not None and gradient is self._placeholder:
             self._adds = self._is_released(gradient)
@@ -95,8 +91,8 @@ class OffloadedBinding(Binding):
                 self.job.wait()
             gradient = self._as_declared(gradient)
             self.job.offer(self.number, gradient.data_ptr(), add=self._adds)
-            self._adds = False
             self._leave_placeholder(self.parameter.grad)
+            self._adds = False
         elif (
             not (self.job.interrupted or self.job.gpu.release_gradients)
             and is_on(gradient, self.declared.gpu)
@@ -105,9 +101,9 @@ class OffloadedBinding(Binding):
             self.job.offer(self.number, gradient.data_ptr())
 
     def _leave_placeholder(self, gradient: Any) -> None:
-        if not self._is_released(self._placeholder):
+        if not self._adds:
             self._placeholder = gradient.new_full((), torch.nan).expand_as(gradient)
-            self._placeholder_version = self._placeholder._version
+            self._placeholder.__dict__["_gradd_placeholder"] = True
         self.parameter.grad = self._placeholder
 
     def bring_gradient(self, gradient: torch.Tensor) -> None:

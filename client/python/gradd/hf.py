@@ -33,6 +33,11 @@ class Trainer(transformers.Trainer):
         offload: bool | Literal["auto"] = "auto",
         **kwargs: Any,
     ) -> None:
+        if not hasattr(transformers.Trainer, "_clip_grad_norm"):
+            raise InvalidArgumentError(
+                f"gradd.hf.Trainer cannot clip for transformers {transformers.__version__}; use "
+                "5.17 or newer, or transformers.Trainer with a gradd optimizer"
+            )
         super().__init__(*args, **kwargs)
         self._options = {"job": job, "config": config, "offload": offload}
         given = self.optimizer is not None or self.optimizer_cls_and_kwargs is not None
