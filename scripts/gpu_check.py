@@ -25,6 +25,8 @@ BUNDLE = Path(__file__).parents[1]
 # With the start and a last stage that must be stopped, under 8 minutes.
 SECONDS = 465
 SIMULATED_SECONDS = 3600
+# Most of a program's time goes on CUDA contexts, one for each job.
+LONG_PROGRAMS = {"test_gpu_same_bits": 30}
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,11 @@ def benchmark(case: gpu.Case, kind: str = "bench ") -> Stage:
 def list_stages(simulate: bool, keyword: str) -> list[Stage]:
     driver = [BUNDLE / "sim/run.sh", BUNDLE / "sim"] if simulate else []
     programs = [
-        Stage(f"C {program.name}", 15, functools.partial(run_tests, [*driver, program]))
+        Stage(
+            f"C {program.name}",
+            LONG_PROGRAMS.get(program.name, 12),
+            functools.partial(run_tests, [*driver, program]),
+        )
         for program in sorted((BUNDLE / "programs").iterdir())
     ]
     pytest: list[str | Path] = [sys.executable, "-m", "pytest", "tests/gpu", "-k", keyword]
@@ -94,8 +100,8 @@ def run_stages(stages: list[Stage], seconds: float, out: Path | None) -> list[Re
     for index, stage in enumerate(stages):
         started = time.monotonic()
         share = stage.usual_seconds / sum(later.usual_seconds for later in stages[index:])
-        # It may take twice its share, as long as the later ones keep half of theirs.
-        budget = (deadline - started) * min(2 * share, (1 + share) / 2)
+        # It may take three times its share, as long as the later ones keep half of theirs.
+        budget = (deadline - started) * min(3 * share, (1 + share) / 2)
         result: Result = {"failed": "no time was left for it"}
         if budget >= 1:
             print(f"\n== {stage.name} (at most {budget:.0f} s)", flush=True)

@@ -142,7 +142,7 @@ def test_it_goes_on_after_a_stage_fails_or_hangs(bundle, tmp_path):
         program.chmod(0o755)
 
     started = time.monotonic()
-    arguments = ["--simulate", "--only=made_up", "--seconds=20", "--out", tmp_path]
+    arguments = ["--simulate", "--only=made_up", "--seconds=25", "--out", tmp_path]
     result = run(copy / "gpu-check", *arguments)
 
     assert time.monotonic() - started < 60
