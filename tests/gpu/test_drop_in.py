@@ -166,7 +166,7 @@ def test_gradients_kept_past_zero_grad(old_torch, monkeypatch):
     drive(optimizer, [1])
     assert_same([kept], expected[:1])
     if gradd._memory._swap is None:
-        with pytest.raises(RuntimeError, match="reused the memory.*gradient of"):
+        with pytest.raises(RuntimeError, match=r"reused the memory.*gradient of"):
             view.sum()
     else:
         assert_same([view], expected[1:])
