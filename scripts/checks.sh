@@ -38,7 +38,7 @@ run_linters() {
     cd "$root" || return
     echo "dev: clang-format, shellcheck, ruff, mypy, clang-tidy" >&2
     formatted_sources | xargs clang-format --dry-run --Werror
-    shellcheck --external-sources dev .ci/run scripts/*.sh scripts/gpu-check
+    shellcheck --external-sources dev .ci/run scripts/*.sh scripts/gpu-check tests/sim/run.sh
     ruff check --quiet .
     ruff format --quiet --check .
     mypy --no-error-summary
