@@ -49,6 +49,8 @@ static bool fail_one(bool in_runner, const char *call, unsigned good) {
     const bool failed = sim_has_failed(pid);
     if (!failed)
         must(code);
+    else if (!in_runner && strcmp(call, "cuMemSetAccess") == 0 && (good == 2 || good == 4))
+        must(code); /* these two offer the pool to the other GPU, which may refuse */
     else if (code != GRADD_FAILED_PRECONDITION)
         check_outcome(job, code, call);
     else /* the job's share keeps it from being offloaded */
@@ -128,6 +130,7 @@ TEST(each_call_fails_in_the_trainer) {
         {"cuMemAddressReserve", 1},
         {"cuMemMap", 3},
         {"cuMemSetAccess", 2},
+        {"cuMemSetAccess", 3},
         {"cuMemHostRegister", 2},
         {"cuMemsetD32Async", 0},
         {"cuMemcpyHtoDAsync", 1},
