@@ -15,6 +15,10 @@ add_project_arguments(
   language: 'c',
 )
 
+if get_option('crash_points')
+  add_project_arguments('-DGRADD_CRASH_POINTS', language: 'c')
+endif
+
 root = include_directories('.', 'client/include')
 libm = cc.find_library('m')
 
@@ -22,6 +26,8 @@ subdir('kernels')
 if not get_option('kernels_only')
   grpc = dependency('grpc_unsecure')
   jansson = dependency('jansson', version: '>=2.14')
+  libsystemd = dependency('libsystemd')
+  xxhash = dependency('libxxhash', version: '>=0.8')
   libuv = dependency('libuv')
   protobuf_c = dependency('libprotobuf-c', version: '>=1.4')
 

@@ -10,6 +10,7 @@ exports = meson.current_source_dir() / 'lib/exports.map'
 libgradd = shared_library(
   'gradd',
   'lib/calls.c',
+  'lib/checkpoints.c',
   'lib/client.c',
   'lib/forks.c',
   'lib/gpu/calls.c',
@@ -21,6 +22,7 @@ libgradd = shared_library(
   'lib/layout.c',
   'lib/mapping.c',
   'lib/operator.c',
+  'lib/recovery.c',
   'lib/session.c',
   dependencies: [common, gpu, private_grpc, grpc, dependency('libcares'), dependency('zlib')],
   # nodelete: gRPC's threads and the fork handlers must never outlive their code.

@@ -2,6 +2,8 @@
  * answered by one reply. The runner exits when it closes. */
 #pragma once
 
+#include <limits.h>
+
 #include "common/regions.h"
 
 /* How gradd starts a runner: its own executable under this name, with these fds. */
@@ -15,14 +17,21 @@ enum {
 };
 
 enum command_kind {
-    COMMAND_START, /* always the first */
+    COMMAND_START, /* always the first: maps what the job has, and finishes a decided step */
     COMMAND_MAP,   /* map and touch a new extent */
     COMMAND_WRITE, /* followed by `size` bytes */
     COMMAND_READ,
     COMMAND_STEP,    /* the request is in the control file */
     COMMAND_TO_GPU,  /* makes the first segments resident; replies with a uint32_t: how many are */
     COMMAND_TO_HOST, /* puts all later segments on the host */
-    COMMAND_NOTHING, /* only replies */
+    COMMAND_ATTACH,  /* a new trainer; followed by its door, as a zero byte with SCM_RIGHTS */
+    COMMAND_SHARE,   /* gives a new trainer an old extent's blocks on the GPU */
+    COMMAND_GROW,    /* makes room for records: `span` of the state region */
+    COMMAND_CHECKPOINT, /* in the control file's `path`, with `load.record` */
+    COMMAND_AWAIT,      /* if `extent` is set, until no checkpoint is being written */
+    COMMAND_FIND,       /* in `path`; replies with a struct found_checkpoint */
+    COMMAND_LOAD,       /* from `path` */
+    COMMAND_NOTHING,    /* only replies */
 };
 
 struct start_command {
@@ -44,6 +53,18 @@ struct move_command {
     uint32_t for_steps; /* to the host: touch the pages for weights and gradients too */
 };
 
+struct load_command {
+    struct span record;
+    uint32_t record_only;
+    uint32_t own; /* for COMMAND_FIND */
+};
+
+struct found_checkpoint {
+    uint64_t completed_steps, record_size;
+    char path[PATH_MAX];
+    char skipped[1020]; /* what is wrong with newer ones; empty if there are none */
+};
+
 struct command {
     uint32_t kind;
     union {
@@ -51,6 +72,8 @@ struct command {
         uint32_t extent;
         struct copy_command copy;
         struct move_command move;
+        struct span span;
+        struct load_command load;
     };
 };
 

@@ -86,6 +86,21 @@ static const struct setting job_rows[] = {
     {"gpu.segment_elements", &setting_integer, "4194304",
      "the elements that are placed and copied together",
      FIELD(job_config, gpu.segment_elements, 4096, 1 << 28)},
+    {"fault_tolerance.checkpoint_dir", &setting_text, NULL,
+     "where a named job writes its checkpoints, and resumes from",
+     FIELD(job_config, checkpoint_dir, 0, PATH_MAX - 128)},
+    {"fault_tolerance.checkpoint_interval", &setting_integer, "\"off\"",
+     "steps from one checkpoint to the next", FIELD(job_config, checkpoint_interval, 0, 0x1p53),
+     .words = "[\"off\"]"},
+    {"fault_tolerance.checkpoints_kept", &setting_integer, "3",
+     "the job's newest checkpoints that stay in checkpoint_dir",
+     FIELD(job_config, checkpoints_kept, 1, 1 << 20)},
+    {"fault_tolerance.checkpoint_buffer_mb", &setting_integer, "1024",
+     "memory that lets training run ahead of a checkpoint",
+     FIELD(job_config, checkpoint_buffer_mb, 8, 0x1p40)},
+    {"fault_tolerance.max_retries", &setting_integer, "3",
+     "runners that are started in a row for a job that makes no progress",
+     FIELD(job_config, max_retries, 0, 1 << 20)},
     {"strategy", &setting_fixed, "[\"single\"]", .help = "how ranks share the work"},
     {"precision.state", &setting_fixed, "[\"fp32\"]", .help = "how the rule's state is stored"},
     FIXED("memory.parameter_sharding", "[false]"),
@@ -113,9 +128,6 @@ static const struct setting job_rows[] = {
     FIXED("communication.port_range", NULL),
     FIXED("gpu.use_tensor_cores", "[true]"),
     FIXED("gpu.tile_size", "[16]"),
-    FIXED("fault_tolerance.checkpoint_interval", "[\"off\"]"),
-    FIXED("fault_tolerance.checkpoint_dir", NULL),
-    FIXED("fault_tolerance.max_retries", NULL),
     FIXED("fault_tolerance.peer_timeout", NULL),
     FIXED("fault_tolerance.step_timeout", NULL),
     FIXED("fault_tolerance.min_ranks", "[\"all\"]"),
@@ -149,7 +161,11 @@ gradd_code gpu_config_check(const struct gpu_config *config, gradd_error *error)
 }
 
 static gradd_code check_job(const void *config, gradd_error *error) {
-    return gpu_config_check(&((const struct job_config *)config)->gpu, error);
+    const struct job_config *job = config;
+    if (job->checkpoint_interval && !*job->checkpoint_dir)
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "fault_tolerance.checkpoint_interval needs a checkpoint_dir; give one");
+    return gpu_config_check(&job->gpu, error);
 }
 
 const struct settings node_settings = {node_rows, COUNT_OF(node_rows), sizeof(struct node_config),

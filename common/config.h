@@ -53,6 +53,10 @@ struct job_config {
     double loss_scale; /* one of the two above, or a fixed scale */
     uint64_t accumulation_steps;
     struct gpu_config gpu;
+    uint64_t checkpoint_interval; /* 0 for off */
+    char checkpoint_dir[PATH_MAX];
+    uint64_t checkpoints_kept, checkpoint_buffer_mb;
+    uint64_t max_retries;
 };
 
 /* For the functions of settings.h, with a struct node_config and a struct job_config. */

@@ -6,10 +6,13 @@
  * Invariants:
  * - Nothing here is a pointer, so any process can map it anywhere. A change of layout changes
  *   JOB_MEMORY_VERSION.
+ * - It is all that a job is. gradd or the runner may be killed between any two instructions, and
+ *   their successors go on from here. `extent_count` and `committing` are the two commit points.
  * - gradd writes the description, the request and restored progress, and only while the runner is
- *   idle. The runner writes the rest.
- * - gradd keeps its own copy of what it wrote, and takes only plain numbers back: a runner is
- *   trusted no more than its job's owner. No client gets the control file.
+ *   idle. The runner writes the rest. It locks byte RUNNER_LOCK, so that two never overlap.
+ * - The job's owner can write the control file, through the runner or through the fd that a trainer
+ *   keeps in order to hand it back. So gradd keeps its own copy of what it wrote, takes only plain
+ *   numbers back, and checks all of a job that it adopts.
  * - Clients can write anything to the regions, so no offset or size is ever read from them. */
 #pragma once
 
@@ -23,7 +26,13 @@
 #include "kernels/rule.h"
 
 #define JOB_MEMORY_MAGIC UINT64_C(0x626f6a6464617267) /* "graddjob" */
-enum { JOB_MEMORY_VERSION = 1 };
+enum { JOB_MEMORY_VERSION = 1, JOB_ID_SIZE = 16, CONFIG_TEXT_SIZE = 1 << 15 };
+
+/* A job's files: its regions', and then this one. */
+enum { FILE_CONTROL = REGION_COUNT, FILE_COUNT };
+
+/* Bytes of the control file that a live runner and a live trainer lock, with F_SETLK. */
+enum { RUNNER_LOCK, TRAINER_LOCK };
 
 /* A tensor's buffers. gradd.proto describes them under Buffer. */
 enum buffer {
@@ -60,6 +69,7 @@ struct tensor_label {
     char name[MAX_TENSOR_NAME + 1];
     uint64_t dimensions;
     uint64_t shape[MAX_DIMENSIONS];
+    uint8_t order[MAX_DIMENSIONS]; /* the dimensions as they lie in memory, outermost first */
 };
 
 /* The tensors of one declaration. Within the state's span, like buffers lie side by side. */
@@ -72,11 +82,15 @@ struct extent {
 struct job_description {
     uint64_t magic;
     uint32_t version;
-    uint32_t tensor_count;
+    _Atomic uint32_t extent_count; /* the declarations that have been committed */
+    uint32_t named, streamed, offload;
+    uint32_t ended; /* it was closed or removed, and must not come back */
+    uint8_t id[JOB_ID_SIZE];
+    char name[MAX_JOB_NAME + 1];
     char rule[32];
     char gpu[GPU_UUID_SIZE];
-    uint32_t named;
-    struct job_config config;
+    uint64_t records_end, records_size; /* of the state region, and of all room for records in it */
+    char config[CONFIG_TEXT_SIZE];      /* as JSON, so that a new setting is no new layout */
 };
 
 struct progress {
@@ -84,12 +98,16 @@ struct progress {
     double loss_scale;
     uint32_t good_updates, accumulated_steps;
     uint32_t accumulated_overflow;
+    uint32_t resumable;    /* a step or a checkpoint left it so, and nothing was loaded since */
+    uint32_t extent_count; /* the job's, at that time */
+    struct span record;    /* the trainer's bytes in the state region that belong to this step */
 };
 
 /* With `groups` and `marks` of struct job_control, which stay frozen until the step is done. */
 struct step_request {
     double max_grad_norm, gradient_scale;
     uint32_t overflow;
+    struct span record;
 };
 
 /* The bits of a tensor's `marks`. */
@@ -112,12 +130,28 @@ struct decision {
     struct progress after; /* its completed_steps is the step's number */
 };
 
+/* Of this job's checkpoints, under any runner. */
+struct checkpoint_report {
+    _Atomic uint64_t started, finished, failed; /* `finished` rises last, and counts the failed */
+    uint64_t step;                              /* of the newest whole one */
+    uint64_t saved_step; /* of the newest in checkpoint_dir that this job wrote or loaded */
+    char path[PATH_MAX]; /* likewise */
+    char failure[1020];  /* of the last that failed */
+};
+
 struct job_control {
     struct job_description description;
     struct step_request request;
     struct decision decision;
     struct progress progress;
+    /* `decision` is being carried out, and `progress` may be half way to its `after`. */
+    _Atomic uint32_t committing;
     struct gpu_report gpu;
+    struct checkpoint_report checkpoints;
+    uint64_t checkpoint_buffer_bytes;
+    uint32_t checkpoint_at_exit;
+    double runner_timeout;
+    char path[PATH_MAX]; /* of the command in flight */
     /* The next piece of work that a worker will claim. */
     _Alignas(64) _Atomic uint64_t cursor;
     /* Rises while the runner works, so that gradd can tell slow from stuck. */
@@ -130,6 +164,12 @@ struct job_control {
     struct tensor_record tensors[MAX_TENSORS];
     struct tensor_label labels[MAX_TENSORS];
 };
+
+static inline uint32_t job_tensor_count(const struct job_control *control) {
+    const uint32_t extents = control->description.extent_count;
+    const struct extent *last = &control->extents[extents ? extents - 1 : 0];
+    return extents ? last->first_tensor + last->tensor_count : 0;
+}
 
 static inline enum region buffer_region(enum buffer buffer) {
     return buffer == BUFFER_WEIGHTS    ? REGION_WEIGHTS

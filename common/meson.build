@@ -5,6 +5,7 @@ common = declare_dependency(
   link_with: static_library(
     'common',
     'config.c',
+    'crash.c',
     'error.c',
     'regions.c',
     'segments.c',

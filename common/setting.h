@@ -32,9 +32,9 @@ struct settings {
     gradd_code (*check)(const void *config, gradd_error *error);
 };
 
-extern const struct setting_type setting_integer;    /* uint64_t */
-extern const struct setting_type setting_duration;   /* double, in seconds */
-extern const struct setting_type setting_text;       /* char[most + 1] */
+extern const struct setting_type setting_integer;  /* uint64_t; 0 for the one word, if it has one */
+extern const struct setting_type setting_duration; /* double, in seconds */
+extern const struct setting_type setting_text;     /* char[most + 1] */
 extern const struct setting_type setting_loss_scale; /* double */
 extern const struct setting_type setting_choice;     /* uint64_t: its place in `words` */
 extern const struct setting_type setting_share;  /* double; -1 for the one word, if it has one */

@@ -36,11 +36,16 @@ static json_t *number_to_json(double number) {
     return whole ? json_integer((json_int_t)number) : json_real(number);
 }
 
+static bool find_word(const char *list, const json_t *value, uint64_t *place);
+static json_t *word_at(const char *list, uint64_t place);
+
 static gradd_code read_integer(const struct setting *row, const json_t *value, const char *path,
                                void *field, gradd_error *error) {
-    double number;
-    if (!as_number(value, &number) || number != floor(number) || number < row->least ||
-        number > row->most) {
+    double number = 0;
+    uint64_t place;
+    if (!find_word(row->words, value, &place) &&
+        (!as_number(value, &number) || number != floor(number) || number < row->least ||
+         number > row->most)) {
         char expected[80];
         (void)snprintf(expected, sizeof expected, "a whole number from %.0f to %.0f", row->least,
                        row->most);
@@ -51,8 +56,8 @@ static gradd_code read_integer(const struct setting *row, const json_t *value, c
 }
 
 static json_t *write_integer(const struct setting *row, const void *field) {
-    (void)row;
-    return json_integer((json_int_t) * (const uint64_t *)field);
+    const uint64_t number = *(const uint64_t *)field;
+    return row->words && !number ? word_at(row->words, 0) : json_integer((json_int_t)number);
 }
 
 static bool duration_from_text(const char *text, double *out) {

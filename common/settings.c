@@ -245,6 +245,21 @@ const char *settings_help(const struct settings *table, const char *key) {
     return "not supported by this version";
 }
 
+gradd_code settings_compare(const struct settings *table, const void *now, const void *before,
+                            gradd_error *error) {
+    for (const struct setting *row = table->rows; row < table->rows + table->count; row++) {
+        json_auto_t *is = row->type->write(row, (const char *)now + row->offset);
+        json_auto_t *was = row->type->write(row, (const char *)before + row->offset);
+        if (!is || !was || json_equal(is, was))
+            continue;
+        AUTO_FREE char *shown = json_dumps(is, JSON_ENCODE_ANY | JSON_REAL_PRECISION(15));
+        AUTO_FREE char *earlier = json_dumps(was, JSON_ENCODE_ANY | JSON_REAL_PRECISION(15));
+        return FAIL(error, GRADD_INVALID_ARGUMENT, "%s is %.200s, but was %.200s", row->key,
+                    shown ? shown : "new", earlier ? earlier : "different");
+    }
+    return GRADD_OK;
+}
+
 json_t *settings_to_json(const struct settings *table, const void *config) {
     json_t *document = json_object();
     for (const struct setting *row = table->rows; row < table->rows + table->count; row++) {

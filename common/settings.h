@@ -31,5 +31,9 @@ gradd_code settings_set(const struct settings *table, const char *key, const cha
 /* A setting's one-line description. The key must exist. */
 const char *settings_help(const struct settings *table, const char *key);
 
+/* Fails, with "KEY is VALUE, but was VALUE", at the first setting in which the two differ. */
+gradd_code settings_compare(const struct settings *table, const void *now, const void *before,
+                            gradd_error *error);
+
 /* The configuration as understood, defaults included: a new reference, which parses back to it. */
 json_t *settings_to_json(const struct settings *table, const void *config);

@@ -1,4 +1,4 @@
-/* How a GPU job's trainer and runner keep pace within a step: a file that both map.
+/* How a GPU job's trainer and runner keep pace within a step: the start of its state region.
  *
  * Neither ever makes its GPU wait for the other, as a shared CUDA event would: that wait cannot be
  * cancelled, and is undefined once the other process has died. Each watches its own events and says

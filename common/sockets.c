@@ -70,51 +70,66 @@ gradd_code socket_connect(const char *path, int *out, gradd_error *error) {
                 "no daemon answers at %s (%m); start one with `gradd --socket %s`", path, path);
 }
 
-/* The parts of a one-byte message with fds; they point at each other, so it is filled in place. */
+/* The parts of a message with fds; they point at each other, so it is filled in place. */
 struct parcel {
     struct msghdr message;
     struct iovec part;
-    char byte;
     _Alignas(struct cmsghdr) char control[CMSG_SPACE(MAX_PASSED_FDS * sizeof(int))];
 };
 
-static void parcel_init(struct parcel *parcel, size_t count) {
+static void parcel_init(struct parcel *parcel, void *data, size_t size, size_t count) {
     *parcel = (struct parcel){
         .message = {.msg_iov = &parcel->part,
                     .msg_iovlen = 1,
                     .msg_control = parcel->control,
-                    .msg_controllen = CMSG_SPACE(count * sizeof(int))},
-        .part = {&parcel->byte, 1},
+                    .msg_controllen = CMSG_LEN(count * sizeof(int))},
+        .part = {data, size},
     };
 }
 
-bool socket_send_fds(int socket, const int *fds, size_t count) {
+ssize_t socket_send(int socket, const void *data, size_t size, const int *fds, size_t count) {
     struct parcel parcel;
-    parcel_init(&parcel, count);
+    parcel_init(&parcel, (void *)data, size, count);
     struct cmsghdr *header = (struct cmsghdr *)parcel.control;
     header->cmsg_level = SOL_SOCKET;
     header->cmsg_type = SCM_RIGHTS;
     header->cmsg_len = CMSG_LEN(count * sizeof(int));
-    memcpy(CMSG_DATA(header), fds, count * sizeof(int));
-    return sendmsg(socket, &parcel.message, MSG_NOSIGNAL) == 1;
+    if (count)
+        memcpy(CMSG_DATA(header), fds, count * sizeof(int));
+    else
+        parcel.message.msg_controllen = 0;
+    return sendmsg(socket, &parcel.message, MSG_NOSIGNAL);
+}
+
+ssize_t socket_receive(int socket, void *data, size_t size, int fds[MAX_PASSED_FDS],
+                       size_t *count) {
+    struct parcel parcel;
+    parcel_init(&parcel, data, size, MAX_PASSED_FDS);
+    const ssize_t received = recvmsg(socket, &parcel.message, MSG_CMSG_CLOEXEC);
+    const struct cmsghdr *header = received < 0 ? NULL : CMSG_FIRSTHDR(&parcel.message);
+    *count = 0;
+    if (header && header->cmsg_level == SOL_SOCKET && header->cmsg_type == SCM_RIGHTS) {
+        *count = (header->cmsg_len - CMSG_LEN(0)) / sizeof(int);
+        memcpy(fds, CMSG_DATA(header), *count * sizeof(int));
+    }
+    return received;
+}
+
+bool socket_send_fds(int socket, const int *fds, size_t count) {
+    return socket_send(socket, "", 1, fds, count) == 1;
 }
 
 bool socket_receive_fds(int socket, int *fds, size_t count) {
-    struct parcel parcel;
-    parcel_init(&parcel, count);
-    if (recvmsg(socket, &parcel.message, MSG_CMSG_CLOEXEC) != 1)
-        return false;
-    const struct cmsghdr *header = CMSG_FIRSTHDR(&parcel.message);
-    if (!header || header->cmsg_level != SOL_SOCKET || header->cmsg_type != SCM_RIGHTS)
-        return false;
     int received[MAX_PASSED_FDS];
-    const size_t arrived = (header->cmsg_len - CMSG_LEN(0)) / sizeof(int);
-    memcpy(received, CMSG_DATA(header), arrived * sizeof(int));
+    size_t arrived;
+    char byte;
+    const bool whole =
+        socket_receive(socket, &byte, 1, received, &arrived) == 1 && arrived == count;
     for (size_t i = 0; i < arrived; i++) {
-        if (arrived == count)
+        if (whole)
             fds[i] = received[i];
         else
             close(received[i]);
     }
-    return arrived == count;
+    return whole;
 }

@@ -1,6 +1,7 @@
 /* Where daemons listen, and the one exchange on their socket that is not gRPC. Any thread. */
 #pragma once
 
+#include <sys/types.h>
 #include <sys/un.h>
 
 #include "common/error.h"
@@ -21,6 +22,8 @@ gradd_code socket_connect(const char *path, int *out, gradd_error *error);
 
 /* A client fetches its job's files by sending this, where gRPC would send "PRI *". */
 #define HANDOVER_MAGIC "GRADDFD1"
+/* And it gives them to a new daemon with this, and the job's id as the ticket. */
+#define HAND_BACK_MAGIC "GRADDFD2"
 enum { TICKET_SIZE = 16 };
 
 struct handover_request {
@@ -28,9 +31,13 @@ struct handover_request {
     uint8_t ticket[TICKET_SIZE];
 };
 
-/* A job's files are its regions and then its door, a socket to its runner. */
-enum { MAX_PASSED_FDS = 4 };
+/* A job's files, and then its door, a socket to its runner. */
+enum { MAX_PASSED_FDS = 5 };
 
 /* One zero byte with `count` fds. Both return false on failure; received fds are close-on-exec. */
 bool socket_send_fds(int socket, const int *fds, size_t count);
 bool socket_receive_fds(int socket, int *fds, size_t count);
+
+/* The same with any bytes, as send() and recv(). `count` gets the number of fds that came. */
+ssize_t socket_send(int socket, const void *data, size_t size, const int *fds, size_t count);
+ssize_t socket_receive(int socket, void *data, size_t size, int fds[MAX_PASSED_FDS], size_t *count);

@@ -70,6 +70,14 @@ void text_printable(char *out, size_t size, const char *text) {
     out[used] = '\0';
 }
 
+void text_printable_from(char *out, size_t size, const char *array, size_t array_size) {
+    char text[4096 + 1];
+    const size_t length = strnlen(array, array_size < sizeof text ? array_size : sizeof text - 1);
+    memcpy(text, array, length);
+    text[length] = '\0';
+    text_printable(out, size, text);
+}
+
 struct short_text text_bytes(uint64_t bytes) {
     static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
     double value = (double)bytes;

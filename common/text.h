@@ -13,6 +13,9 @@ bool text_is_printable(const char *text);
 /* Copies the text with every other byte as \xNN, cut between characters to fit `size` (> 0). */
 void text_printable(char *out, size_t size, const char *text);
 
+/* The same from an array of up to 4096 bytes that may lack its NUL, or be changing. */
+void text_printable_from(char *out, size_t size, const char *array, size_t array_size);
+
 /* Returned by value, so that it can stand in a printf: text_bytes(n).text. */
 struct short_text {
     char text[32];

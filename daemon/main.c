@@ -8,6 +8,7 @@
 #include <sys/stat.h>
 
 #include "common/text.h"
+#include "daemon/jobs/store.h"
 #include "daemon/lock.h"
 #include "daemon/log.h"
 #include "daemon/options.h"
@@ -153,6 +154,7 @@ static gradd_code start(struct daemon *daemon, uv_loop_t *loop, gradd_error *err
               config->socket, isa_name(daemon->jobs.isa),
               text_bytes(daemon->jobs.pool.capacity).text);
     log_gpus(&daemon->jobs.gpus);
+    store_recover(&daemon->jobs);
     return GRADD_OK;
 }
 

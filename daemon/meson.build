@@ -1,13 +1,23 @@
+subdir('runner/checkpoint')
+
 daemon_parts = declare_dependency(
   link_with: static_library(
     'daemon',
+    checkpoint_sources,
+    'jobs/adoption.c',
     'jobs/catalog.c',
+    'jobs/catalog_adoption.c',
+    'jobs/checkpoints.c',
     'jobs/commands.c',
     'jobs/job.c',
+    'jobs/opening.c',
     'jobs/process.c',
+    'jobs/redeclaring.c',
     'jobs/residence/accounts.c',
     'jobs/residence/declarations.c',
     'jobs/residence/moves.c',
+    'jobs/running.c',
+    'jobs/store.c',
     'lock.c',
     'log.c',
     'memory/balance.c',
@@ -34,9 +44,9 @@ daemon_parts = declare_dependency(
     'runner/trainer.c',
     'runner/work.c',
     'runner/workers.c',
-    dependencies: [common, gpu, kernels, libuv, grpc],
+    dependencies: [common, gpu, kernels, libuv, libsystemd, xxhash, grpc],
   ),
-  dependencies: [common, gpu, kernels, libuv, grpc],
+  dependencies: [common, gpu, kernels, libuv, libsystemd, xxhash, grpc],
 )
 
 gradd = executable('gradd', 'main.c', dependencies: daemon_parts, install: true)

@@ -58,7 +58,7 @@ check_headers() {
 
 build_for_tests() {
     build sanitized --buildtype debugoptimized --werror -Db_sanitize=address,undefined \
-        -Db_lundef=false -Dc_args=-fno-sanitize-recover=all
+        -Dcrash_points=true -Db_lundef=false -Dc_args=-fno-sanitize-recover=all
     if [[ $(uname -m) != aarch64 ]]; then
         build aarch64 --werror -Dkernels_only=true --cross-file "$root/tests/c/aarch64.ini"
     fi

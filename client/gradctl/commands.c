@@ -82,8 +82,8 @@ static struct short_text total_memory(const json_t *job) {
     return text_bytes(total);
 }
 
-static struct short_text last_step(const json_t *job) {
-    const double seconds = number_of(job, "last_step_seconds");
+static struct short_text duration_of(const json_t *job, const char *key) {
+    const double seconds = number_of(job, key);
     return seconds > 0 ? text_seconds(seconds) : (struct short_text){"-"};
 }
 
@@ -92,8 +92,8 @@ static void show_jobs(const json_t *jobs) {
         puts("no jobs");
         return;
     }
-    static const char *const headings[] = {"NAME",  "USER",   "STATE",     "RULE", "PARAMETERS",
-                                           "STEPS", "MEMORY", "LAST STEP", NULL};
+    static const char *const headings[] = {"NAME",  "USER",   "STATE",     "RULE",     "PARAMETERS",
+                                           "STEPS", "MEMORY", "LAST STEP", "KEPT FOR", NULL};
     json_auto_t *table = json_array();
     table_row(table);
     for (const char *const *heading = headings; *heading; heading++)
@@ -109,9 +109,10 @@ static void show_jobs(const json_t *jobs) {
         table_cell(table, "%lld", count_of(job, "parameters"));
         table_cell(table, "%lld", count_of(job, "completed_steps"));
         table_cell(table, "%s", total_memory(job).text);
-        table_cell(table, "%s", last_step(job).text);
+        table_cell(table, "%s", duration_of(job, "last_step_seconds").text);
+        table_cell(table, "%s", duration_of(job, "retention_seconds").text);
     }
-    table_print(table, "llllrrrr");
+    table_print(table, "llllrrrrr");
 }
 
 static gradd_code run_job(gradd_client *client, const char *name, json_t **result,
@@ -142,7 +143,15 @@ static void show_job(const json_t *job) {
     else if (*text_of(job, "gpu"))
         FACT(table, "GPU", "%s, with %.0f%% of the state", text_of(job, "gpu"),
              100 * number_of(job, "gpu_share"));
-    FACT(table, "last step", "%s", last_step(job).text);
+    FACT(table, "last step", "%s", duration_of(job, "last_step_seconds").text);
+    if (number_of(job, "retention_seconds") > 0)
+        FACT(table, "kept for", "%s", duration_of(job, "retention_seconds").text);
+    if (*text_of(job, "checkpoint"))
+        FACT(table, "checkpoint", "%s", text_of(job, "checkpoint"));
+    if (*text_of(job, "checkpoint_failure"))
+        FACT(table, "last failed checkpoint", "%s", text_of(job, "checkpoint_failure"));
+    if (count_of(job, "runner_restarts"))
+        FACT(table, "runners replaced", "%lld", count_of(job, "runner_restarts"));
     if (count_of(job, "trainer_pid"))
         FACT(table, "trainer", "pid %lld", count_of(job, "trainer_pid"));
     if (count_of(job, "runner_pid"))

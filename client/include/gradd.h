@@ -12,7 +12,9 @@
  * Threads.  One thread at a time may use a client and its jobs. Clients are independent.
  *
  * Waiting.  A call waits for as long as the daemon is working, and fails once the daemon has given
- * no sign of life for $GRADD_TIMEOUT seconds (default 30).
+ * no sign of life for $GRADD_TIMEOUT seconds (default 30). If the daemon dies or stops, a call on a
+ * job that shares memory waits as long for a new one on the same socket, hands the job to it, and
+ * goes on: a step is applied exactly once.
  *
  * fork().  A child may free the handles that it inherits, which does not disturb the parent. It
  * cannot use them, and if the parent had ever connected it cannot connect until it calls exec().
@@ -40,7 +42,7 @@ typedef enum gradd_code {
     GRADD_PERMISSION_DENIED = 7,   /* another user's job or socket */
     GRADD_RESOURCE_EXHAUSTED = 8,  /* a full pool, or a limit */
     GRADD_FAILED_PRECONDITION = 9, /* a call out of order */
-    GRADD_ABORTED = 10,            /* the job was removed, its runner died or its GPU failed */
+    GRADD_ABORTED = 10,            /* the job was removed or has failed */
     GRADD_UNIMPLEMENTED = 12,      /* a setting that this version lacks, or no GPU to use */
     GRADD_INTERNAL = 13,
     GRADD_UNAVAILABLE = 14, /* no daemon, or it died or stopped answering */
@@ -87,6 +89,13 @@ gradd_code gradd_user_socket(char **path, gradd_error *error);
  * job's memory alone until gradd_job_wait(), or any later call on the job, has waited for it. */
 void gradd_set_interrupt(gradd_client *client, int (*interrupted)(void *context), void *context);
 
+/* `revive` is called, at most once a second, while a job waits for a new daemon. It may start one.
+ */
+void gradd_set_reviver(gradd_client *client, void (*revive)(void *context), void *context);
+
+/* The path that the client is connected to, valid until it is disconnected. */
+const char *gradd_socket_path(const gradd_client *client);
+
 /* ---- The operator's view: JSON as `gradctl --json` prints it, to be freed by gradd_free() ---- */
 
 gradd_code gradd_status(gradd_client *client, char **json, gradd_error *error);
@@ -111,10 +120,15 @@ typedef struct gradd_job_options {
     const char *config; /* JSON, or null */
     bool stream;        /* map no memory: use gradd_job_write() and gradd_job_read() */
     gradd_offload offload;
+    bool start_afresh; /* remove a job of this name that has lost its trainer, not resume it */
     uint64_t reserved[8];
 } gradd_job_options;
 
-/* A client holds up to 126 jobs that have not been freed. */
+/* A client holds up to 126 jobs that have not been freed.
+ *
+ * A named job that has taken a step and lost its trainer is resumed (gradd_progress.resumed). It
+ * must have the same options. Repeat its declarations, in order: each must be as it was, and gives
+ * you the tensors as the last step left them. */
 gradd_code gradd_job_open(gradd_client *client, const gradd_job_options *options, gradd_job **out,
                           gradd_error *error);
 
@@ -141,6 +155,7 @@ typedef struct gradd_tensor {
     uint32_t group;
     gradd_dtype dtype;
     gradd_dtype gradient_dtype; /* 0 for the same as `dtype` */
+    const uint32_t *order;      /* the dimensions as they lie in memory, outermost first; or null */
     uint64_t reserved[4];
 } gradd_tensor;
 
@@ -185,7 +200,10 @@ typedef struct gradd_step {
     double gradient_scale; /* your own loss scale, to divide the gradients by; 0 for none */
     bool overflow;         /* count the step, but skip its update */
     bool hold_state;       /* a GPU job's state stays where gradd_job_fetch_state() put it */
-    void *stream;          /* a GPU job's: the CUstream whose work so far makes the gradients */
+    /* Bytes of your own, which are committed with the step and saved in its checkpoint. */
+    const void *record;
+    uint64_t record_size;
+    void *stream; /* a GPU job's: the CUstream whose work so far makes the gradients */
     uint64_t reserved[8];
 } gradd_step;
 
@@ -211,6 +229,7 @@ typedef struct gradd_progress {
     bool skipped;
     bool inspected; /* whether grad_norm was measured */
     double grad_norm;
+    bool resumed; /* the job was in the daemon when it was opened */
     uint64_t reserved[8];
 } gradd_progress;
 
@@ -219,6 +238,50 @@ const gradd_progress *gradd_job_progress(const gradd_job *job);
 
 /* Replaces the counters and the dynamic loss scale, to load a checkpoint. */
 gradd_code gradd_job_restore(gradd_job *job, const gradd_progress *progress, gradd_error *error);
+
+/* The record of the last step, or of the loaded checkpoint; null if there is none. It is the
+ * daemon's own copy, valid until the next call on the job. What you write to it until then is as
+ * durable as the step, and is in the step's periodic checkpoint unless that has been finished. */
+void *gradd_job_record(const gradd_job *job, uint64_t *size);
+
+/* ---- Checkpoints (docs/checkpoints.md). A null `directory` is the job's checkpoint_dir. ---- */
+
+typedef struct gradd_checkpoints {
+    uint64_t started, finished, failed; /* `finished` includes those that failed */
+    uint64_t step;                      /* of the newest whole one */
+    char path[4096];                    /* likewise */
+    char failure[1020];                 /* why the last one to fail did */
+    uint64_t reserved[8];
+} gradd_checkpoints;
+
+/* Brought up to date in place by each step and by the next two calls. */
+const gradd_checkpoints *gradd_job_checkpoints(const gradd_job *job);
+
+/* Starts writing a checkpoint in the background, after the last has finished. Training may go on.
+ * A null `record` is the last step's. */
+gradd_code gradd_job_checkpoint(gradd_job *job, const char *directory, const void *record,
+                                uint64_t record_size, gradd_error *error);
+
+/* With `wait`, returns once no checkpoint is being written. A failed one is no error here. */
+gradd_code gradd_job_await_checkpoint(gradd_job *job, bool wait, gradd_error *error);
+
+typedef struct gradd_found {
+    uint64_t completed_steps;
+    const void *record; /* valid until the next call on the job; null if it has none */
+    uint64_t record_size;
+    char path[4096];
+    char skipped[1020]; /* what is wrong with newer ones: tell the user */
+    uint64_t reserved[8];
+} gradd_found;
+
+/* Finds the newest whole checkpoint in `directory`, or checks the one that it is. It needs no
+ * tensors yet. GRADD_NOT_FOUND means that there is none, whole or not. */
+gradd_code gradd_job_find_checkpoint(gradd_job *job, const char *directory, gradd_found *out,
+                                     gradd_error *error);
+
+/* Replaces the weights, state, progress and record, all or none. The job must have the checkpoint's
+ * rule and tensors, and groups that need all of its state. */
+gradd_code gradd_job_load_checkpoint(gradd_job *job, const gradd_found *found, gradd_error *error);
 
 /* ---- Tensors on a GPU ----
  *
@@ -232,7 +295,9 @@ gradd_code gradd_job_restore(gradd_job *job, const gradd_progress *progress, gra
  *
  * The daemon chooses between two arrangements, once for the job (gradd_gpu.pooled):
  * - Pooled. Each tensor's "weights" and "gradient" have `device_data`, which you use as your own.
- * - Offloaded. They have none: keep both in your own GPU memory, and call gradd_job_bind(). */
+ * - Offloaded. They have none: keep both in your own GPU memory, and call gradd_job_bind(). The
+ *   `data` of "weights" is the host's copy, which each step brings up to date. It is what resuming
+ *   and checkpoints use: fill it in at first, and copy it to the GPU after a resume or a load. */
 gradd_code gradd_job_declare_on_gpu(gradd_job *job, int device, const gradd_tensor *tensors,
                                     size_t count, gradd_error *error);
 

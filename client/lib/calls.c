@@ -161,22 +161,38 @@ gradd_code client_call(gradd_client *client, const char *method, const ProtobufC
     return code;
 }
 
+/* Greets the daemon on a connection of its own, and waits for the answer. */
+static gradd_code greet(gradd_client *client, const char *magic, const uint8_t ticket[TICKET_SIZE],
+                        const int *fds, size_t count, int *fd, gradd_error *error) {
+    TRY(socket_connect(client->path, fd, error));
+    struct handover_request request;
+    memcpy(request.magic, magic, sizeof request.magic);
+    memcpy(request.ticket, ticket, TICKET_SIZE);
+    if (socket_send(*fd, &request, sizeof request, fds, count) != sizeof request)
+        return client_lost(client, error);
+    struct pollfd answer = {.fd = *fd, .events = POLLIN};
+    for (uint64_t ticks = 1; poll(&answer, 1, TICK_MS) != 1; ticks++)
+        if ((double)ticks >= client->timeout * TICKS_PER_SECOND) {
+            client->timed_out = true;
+            return client_lost(client, error);
+        }
+    return GRADD_OK;
+}
+
+gradd_code client_hand_back(gradd_client *client, const uint8_t id[TICKET_SIZE], const int *fds,
+                            size_t count, gradd_error *error) {
+    AUTO_CLOSE int fd = -1;
+    TRY(greet(client, HAND_BACK_MAGIC, id, fds, count, &fd, error));
+    char answer[1 + sizeof error->message] = "";
+    if (recv(fd, answer, sizeof answer - 1, 0) < 1)
+        return client_lost(client, error);
+    return *answer == GRADD_OK ? GRADD_OK : FAIL(error, (gradd_code)*answer, "%s", answer + 1);
+}
+
 gradd_code client_fetch_files(gradd_client *client, const uint8_t ticket[TICKET_SIZE], int *fds,
                               size_t count, gradd_error *error) {
     AUTO_CLOSE int fd = -1;
-    TRY(socket_connect(client->path, &fd, error));
-    struct handover_request request;
-    memcpy(request.magic, HANDOVER_MAGIC, sizeof request.magic);
-    memcpy(request.ticket, ticket, TICKET_SIZE);
-    if (send(fd, &request, sizeof request, MSG_NOSIGNAL) != sizeof request)
-        return client_lost(client, error);
-    struct pollfd answer = {.fd = fd, .events = POLLIN};
-    for (uint64_t ticks = 1; poll(&answer, 1, TICK_MS) != 1; ticks++) {
-        if (is_interrupted(client, ticks))
-            return interrupted(client, error);
-        if ((double)ticks >= client->timeout * TICKS_PER_SECOND)
-            break;
-    }
+    TRY(greet(client, HANDOVER_MAGIC, ticket, NULL, 0, &fd, error));
     if (!socket_receive_fds(fd, fds, count))
         return FAIL(error, GRADD_UNAVAILABLE,
                     "the daemon at %s did not hand over the job's memory; see its log and your "

@@ -59,15 +59,36 @@ static gradd_code find_daemon(const char *path, gradd_client *client, gradd_erro
     return code;
 }
 
+/* gRPC gets its own copy of the fd, because it may close that at any time. */
+static gradd_code copy_fd(int own_fd, int *grpc_fd, gradd_error *error) {
+    if ((*grpc_fd = fcntl(own_fd, F_DUPFD_CLOEXEC, 0)) >= 0)
+        return GRADD_OK;
+    error_set(error, GRADD_RESOURCE_EXHAUSTED, "cannot open a connection: %m; see `ulimit -n`");
+    close(own_fd);
+    return GRADD_RESOURCE_EXHAUSTED;
+}
+
 static gradd_code open_socket(const char *path, gradd_client *client, gradd_error *error) {
     TRY(read_timeout(&client->timeout, error));
     TRY(find_daemon(path, client, error));
-    client->socket.grpc_fd = fcntl(client->socket.own_fd, F_DUPFD_CLOEXEC, 0);
-    if (client->socket.grpc_fd >= 0)
-        return GRADD_OK;
-    error_set(error, GRADD_RESOURCE_EXHAUSTED, "cannot open a connection: %m; see `ulimit -n`");
+    return copy_fd(client->socket.own_fd, &client->socket.grpc_fd, error);
+}
+
+static void open_channel(gradd_client *client) {
+    forks_guard(&client->socket);
+    grpc_channel_credentials *credentials = grpc_insecure_credentials_create();
+    client->channel = grpc_channel_create_from_fd("gradd", client->socket.grpc_fd, credentials,
+                                                  wire_channel_args());
+    grpc_channel_credentials_release(credentials);
+    client->connections++;
+}
+
+static void close_channel(gradd_client *client) {
+    shutdown(client->socket.own_fd, SHUT_RDWR);
+    client_end_probe(client);
+    forks_forget(&client->socket);
     close(client->socket.own_fd);
-    return GRADD_RESOURCE_EXHAUSTED;
+    grpc_channel_destroy(client->channel);
 }
 
 gradd_code gradd_connect(const char *socket_path, gradd_client **out, gradd_error *error) {
@@ -80,28 +101,37 @@ gradd_code gradd_connect(const char *socket_path, gradd_client **out, gradd_erro
         free(client);
         return code;
     }
-    forks_guard(&client->socket);
     grpc_init();
     client->queue = grpc_completion_queue_create_for_pluck(NULL);
-    grpc_channel_credentials *credentials = grpc_insecure_credentials_create();
-    client->channel = grpc_channel_create_from_fd("gradd", client->socket.grpc_fd, credentials,
-                                                  wire_channel_args());
-    grpc_channel_credentials_release(credentials);
+    open_channel(client);
     *out = client;
+    return GRADD_OK;
+}
+
+gradd_code client_reconnect(gradd_client *client, gradd_error *error) {
+    struct guarded_socket socket = {0};
+    TRY(socket_connect(client->path, &socket.own_fd, error));
+    TRY(copy_fd(socket.own_fd, &socket.grpc_fd, error));
+    close_channel(client);
+    client->socket = socket;
+    open_channel(client);
     return GRADD_OK;
 }
 
 void gradd_disconnect(gradd_client *client) {
     if (client && !forks_in_child()) {
-        shutdown(client->socket.own_fd, SHUT_RDWR);
-        client_end_probe(client);
-        forks_forget(&client->socket);
-        close(client->socket.own_fd);
-        grpc_channel_destroy(client->channel);
+        close_channel(client);
         grpc_completion_queue_destroy(client->queue);
         grpc_shutdown_blocking();
     }
     free(client);
+}
+
+const char *gradd_socket_path(const gradd_client *client) { return client->path; }
+
+void gradd_set_reviver(gradd_client *client, void (*revive)(void *context), void *context) {
+    client->revive = revive;
+    client->revive_context = context;
 }
 
 void gradd_set_interrupt(gradd_client *client, int (*interrupted)(void *context), void *context) {

@@ -25,7 +25,13 @@ struct gradd_client {
     struct unary probe; /* asks for a sign of life during a long wait */
     int (*interrupted)(void *context);
     void *context;
+    void (*revive)(void *context);
+    void *revive_context;
+    uint64_t connections; /* rises with each new one */
 };
+
+/* Replaces the connection with a new one to the same path. If that fails, the old one stays. */
+gradd_code client_reconnect(gradd_client *client, gradd_error *error);
 
 grpc_call *client_new_call(gradd_client *client, const char *method);
 
@@ -53,6 +59,10 @@ gradd_code client_lost(const gradd_client *client, gradd_error *error);
 gradd_code client_call(gradd_client *client, const char *method, const ProtobufCMessage *request,
                        const ProtobufCMessageDescriptor *type, struct wire_arena *arena,
                        const ProtobufCMessage **response, gradd_error *error);
+
+/* Gives a job's files to a daemon that does not have it. */
+gradd_code client_hand_back(gradd_client *client, const uint8_t id[TICKET_SIZE], const int *fds,
+                            size_t count, gradd_error *error);
 
 /* Trades a ticket for a job's files. */
 gradd_code client_fetch_files(gradd_client *client, const uint8_t ticket[TICKET_SIZE], int *fds,

@@ -6,17 +6,25 @@
 #include <string.h>
 #include <sys/socket.h>
 
+#include "common/text.h"
+
 #define PIECE_BYTES MIB
 
-static void take_progress(gradd_progress *out, const Gradd__V1__Progress *progress) {
+static gradd_code take_progress(gradd_job *job, const Gradd__V1__Progress *progress,
+                                gradd_error *error) {
+    gradd_progress *out = &job->progress;
     if (!progress)
-        return;
+        return GRADD_OK;
     out->completed_steps = progress->completed_steps;
     out->completed_updates = progress->completed_updates;
     out->loss_scale = progress->loss_scale;
     out->good_updates = progress->good_updates;
     out->accumulated_steps = progress->accumulated_steps;
     out->accumulated_overflow = progress->accumulated_overflow;
+    const Gradd__V1__Span *record = progress->record;
+    job->records.committed =
+        record ? (struct span){record->offset, record->size} : (struct span){0};
+    return records_reach(job, job->records.committed, error);
 }
 
 /* Applies a response to the handle. It is apart from the call that asked, which may have been
@@ -28,9 +36,16 @@ static gradd_code absorb(gradd_job *job, gradd_error *error) {
     if (response->kind_case == GRADD__V1__RESPONSE__KIND_DECLARED)
         return layout_add(&job->layout, response->declared, &job->session.arena, error);
     if (response->kind_case == GRADD__V1__RESPONSE__KIND_RESTORED)
-        take_progress(&job->progress, response->restored);
+        return take_progress(job, response->restored, error);
+    if (response->kind_case == GRADD__V1__RESPONSE__KIND_RESERVED) {
+        job->records.room = (struct span){response->reserved->offset, response->reserved->size};
+        return records_reach(job, job->records.room, error);
+    }
+    if (response->kind_case == GRADD__V1__RESPONSE__KIND_CHECKPOINTS)
+        job_take_checkpoints(job, response->checkpoints);
     if (response->kind_case == GRADD__V1__RESPONSE__KIND_STEPPED) {
-        take_progress(&job->progress, response->stepped->progress);
+        TRY(take_progress(job, response->stepped->progress, error));
+        job_take_checkpoints(job, response->stepped->checkpoints);
         job->reloaded_count = 0;
         job->progress.updated = response->stepped->updated;
         job->progress.skipped = response->stepped->skipped;
@@ -50,7 +65,7 @@ gradd_code job_fail(gradd_job *job, const gradd_error *cause, gradd_error *error
 /* The end of a request, which `cause` describes unless `code` is GRADD_OK. */
 static gradd_code conclude(gradd_job *job, gradd_code code, gradd_error *cause,
                            gradd_error *error) {
-    job->session.errand.run = NULL;
+    session_forget(&job->session);
     job->unplaced =
         code == GRADD_OK && job->response->kind_case == GRADD__V1__RESPONSE__KIND_UNPLACED;
     if (code == GRADD_OK && !job->unplaced && absorb(job, cause) != GRADD_OK)
@@ -70,7 +85,10 @@ gradd_code gradd_job_wait(gradd_job *job, gradd_error *error) {
     if (!job->session.request)
         return GRADD_OK;
     gradd_error cause;
-    const gradd_code code = session_receive(&job->session, &job->response, &cause);
+    gradd_code code = session_receive(&job->session, &job->response, &cause);
+    while (code == GRADD_UNAVAILABLE && job_can_recover(job) &&
+           (code = job_recover(job, &cause)) == GRADD_OK)
+        code = session_receive(&job->session, &job->response, &cause);
     return code == GRADD_INTERRUPTED ? job_fail(job, &cause, error)
                                      : conclude(job, code, &cause, error);
 }
@@ -105,15 +123,20 @@ static gradd_code check_reserved(const uint64_t *words, size_t count, gradd_erro
 static gradd_code equip(gradd_job *job, const Gradd__V1__Opened *opened, bool stream,
                         gradd_error *error) {
     TRY(groups_init(&job->groups, opened->hypers, opened->n_hypers, error));
-    if (stream)
-        return GRADD_OK;
-    if (opened->ticket.len != TICKET_SIZE)
-        return FAIL(error, GRADD_ABORTED, "job \"%s\" ended as it was opened", job->name);
-    int fds[REGION_COUNT + 1];
-    TRY(client_fetch_files(job->session.client, opened->ticket.data, fds, COUNT_OF(fds), error));
-    memcpy(job->layout.fds, fds, sizeof job->layout.fds);
-    job->door = fds[REGION_COUNT];
-    return GRADD_OK;
+    if (!stream)
+        TRY(job_fetch_files(job, opened, error));
+    job->progress.resumed = opened->resumed;
+    return take_progress(job, opened->progress, error);
+}
+
+/* The daemon may not have seen yet that this very process has freed the job's last handle. */
+static gradd_code send_open(gradd_job *job, Gradd__V1__Open *message, gradd_error *error) {
+    for (int attempts = 25;; attempts--) {
+        const gradd_code code = EXCHANGE(job, OPEN, open, message, OPENED, error);
+        if (code != GRADD_ALREADY_EXISTS || !attempts)
+            return code;
+        nanosleep(&(struct timespec){.tv_nsec = 10000000}, NULL);
+    }
 }
 
 static gradd_code open_job(gradd_job *job, const gradd_job_options *options, gradd_error *error) {
@@ -124,12 +147,16 @@ static gradd_code open_job(gradd_job *job, const gradd_job_options *options, gra
     message.config = or_empty(options->config);
     message.share_memory = !options->stream;
     message.offload = (Gradd__V1__Offload)(job->offload = options->offload);
-    TRY(EXCHANGE(job, OPEN, open, &message, OPENED, error));
+    message.start_afresh = options->start_afresh;
+    char here[PATH_MAX];
+    if (getcwd(here, sizeof here) && text_is_utf8(here))
+        message.directory = here;
+    TRY(send_open(job, &message, error));
     const Gradd__V1__Opened *opened = job->response->opened;
     (void)snprintf(job->name, sizeof job->name, "%s", opened->name);
-    take_progress(&job->progress, opened->progress);
+    const bool resumed = opened->resumed;
     const gradd_code code = equip(job, opened, options->stream, error);
-    if (code != GRADD_OK && code != GRADD_INTERRUPTED)
+    if (code != GRADD_OK && !resumed)
         gradd_job_close(job, NULL); /* or a named job would stay, and keep its name taken */
     return code;
 }
@@ -141,7 +168,7 @@ gradd_code gradd_job_open(gradd_client *client, const gradd_job_options *options
     if (!job)
         return FAIL_NO_MEMORY(error);
     job->session.client = client;
-    job->door = -1;
+    job->door = job->control_fd = -1;
     layout_init(&job->layout);
     const gradd_code code = open_job(job, options, error);
     if (code == GRADD_OK)
@@ -173,6 +200,8 @@ void gradd_job_free(gradd_job *job) {
         shutdown(job->door, SHUT_RDWR); /* forked children would keep it open */
     link_free(job->link);
     cleanup_close(&job->door);
+    cleanup_close(&job->control_fd);
+    records_free(&job->records);
     layout_free(&job->layout);
     groups_free(&job->groups);
     free(job->numbers);
@@ -219,6 +248,8 @@ static gradd_code declare(gradd_job *job, const gradd_tensor *tensors, size_t co
         messages[i].dtype = (Gradd__V1__Dtype)tensors[i].dtype;
         messages[i].gradient_dtype = (Gradd__V1__Dtype)tensors[i].gradient_dtype;
         messages[i].group = tensors[i].group;
+        messages[i].n_order = tensors[i].order ? tensors[i].dimensions : 0;
+        messages[i].order = (uint32_t *)tensors[i].order;
     }
     message.n_groups = job->groups.count;
     message.groups = job->groups.list;
@@ -323,6 +354,9 @@ gradd_code gradd_job_step(gradd_job *job, const gradd_step *step, gradd_error *e
     message.overflow = step->overflow;
     message.n_reloaded = job->reloaded_count;
     message.reloaded = job->reloaded;
+    Gradd__V1__Span record;
+    TRY(records_write(job, step->record, step->record_size, &record, error));
+    message.record = record.size ? &record : NULL;
     if (job_is_on_gpu(job))
         return job_step_on_gpu(job, &message, step, error);
     return EXCHANGE(job, STEP, step, &message, STEPPED, error);

@@ -4,6 +4,13 @@
 #include "client/lib/gpu/link.h"
 #include "client/lib/groups.h"
 #include "client/lib/session.h"
+#include "common/job_memory.h"
+
+/* Spans of the state region. */
+struct records {
+    struct span room, committed;
+    gradd_mapping *window; /* maps both */
+};
 
 struct gradd_job {
     struct session session;
@@ -17,6 +24,10 @@ struct gradd_job {
     uint32_t *reloaded, reloaded_count; /* with room for every tensor */
     gradd_progress progress;
 
+    struct records records;
+    gradd_checkpoints checkpoints;
+    uint8_t id[JOB_ID_SIZE];
+    int control_fd; /* held only to be locked and handed back */
     int door;
     gradd_offload offload;
     struct link *link; /* null until a GPU is first asked for */
@@ -43,6 +54,27 @@ gradd_code job_exchange(gradd_job *job, const Gradd__V1__Request *request,
 /* `message` has what is special about the declaration, if anything. */
 gradd_code job_declare(gradd_job *job, const gradd_tensor *tensors, size_t count,
                        Gradd__V1__Declare message, gradd_error *error);
+
+/* ---- recovery.c ---- */
+
+gradd_code job_fetch_files(gradd_job *job, const Gradd__V1__Opened *opened, gradd_error *error);
+
+/* After the connection is lost: waits for a daemon, gives it the job, and repeats the request.
+ * `error` must not be null. */
+bool job_can_recover(const gradd_job *job);
+gradd_code job_recover(gradd_job *job, gradd_error *error);
+
+/* ---- checkpoints.c ---- */
+
+/* Makes the window cover this span too. */
+gradd_code records_reach(gradd_job *job, struct span span, gradd_error *error);
+/* Copies a record, which may be null, to where it harms no other. */
+gradd_code records_write(gradd_job *job, const void *record, uint64_t size, Gradd__V1__Span *out,
+                         gradd_error *error);
+void records_free(struct records *records);
+
+/* Accepts null. */
+void job_take_checkpoints(gradd_job *job, const Gradd__V1__Checkpoints *message);
 
 /* ---- gpu/calls.c ---- */
 

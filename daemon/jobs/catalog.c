@@ -22,6 +22,8 @@ void catalog_free(struct catalog *catalog) {
     free(catalog->tensors);
     catalog->tensors = NULL;
     catalog->count = 0;
+    free(catalog->extents);
+    catalog->extents = NULL;
     cuts_free(&catalog->cuts);
 }
 
@@ -106,27 +108,22 @@ static void lay_out(struct catalog *catalog) {
     }
 }
 
-static gradd_code stage_tensor(struct catalog *catalog, struct groups groups,
-                               const struct tensor_spec *spec, gradd_error *error) {
+gradd_code catalog_stage_record(struct catalog *catalog, const struct tensor_record *record,
+                                const char *name, uint64_t *bytes, gradd_error *error) {
     struct extent *extent = &catalog->staged;
-    TRY(cuts_add(&catalog->cuts, spec->elements,
+    TRY(cuts_add(&catalog->cuts, record->elements,
                  extent->home == HOME_HOST ? 0 : catalog->segment_elements,
                  extent->tensor_count == 0, error));
-    char *name = strdup(spec->label.name);
-    if (!name)
+    char *copy = strdup(name);
+    if (!copy)
         return FAIL_NO_MEMORY(error);
     catalog->tensors[catalog->count + extent->tensor_count++] =
-        (struct tensor){.record = describe(catalog, groups, spec), .name = name};
+        (struct tensor){.record = *record, .name = copy};
+    *bytes += cost(record, record->in_use) + BOOKKEEPING;
     return GRADD_OK;
 }
 
-gradd_code catalog_stage(struct catalog *catalog, struct groups groups, enum home home,
-                         const struct tensor_spec *specs, uint32_t count, uint64_t *bytes,
-                         gradd_error *error) {
-    *bytes = 0;
-    catalog->staged = (struct extent){.first_tensor = catalog->count, .home = home};
-    if (count == 0)
-        return GRADD_OK;
+gradd_code catalog_make_room(struct catalog *catalog, uint32_t count, gradd_error *error) {
     if (catalog->count + count > MAX_TENSORS)
         return FAIL(error, GRADD_RESOURCE_EXHAUSTED,
                     "a job holds at most %d tensors; split the model between jobs", MAX_TENSORS);
@@ -139,14 +136,30 @@ gradd_code catalog_stage(struct catalog *catalog, struct groups groups, enum hom
     if (!tensors)
         return FAIL_NO_MEMORY(error);
     catalog->tensors = tensors;
+    struct extent *extents =
+        reallocarray(catalog->extents, catalog->extent_count + 1, sizeof *extents);
+    if (!extents)
+        return FAIL_NO_MEMORY(error);
+    catalog->extents = extents;
+    return GRADD_OK;
+}
+
+gradd_code catalog_stage(struct catalog *catalog, struct groups groups, enum home home,
+                         const struct tensor_spec *specs, uint32_t count, uint64_t *bytes,
+                         gradd_error *error) {
+    *bytes = 0;
+    catalog->staged = (struct extent){.first_tensor = catalog->count, .home = home};
+    if (count == 0)
+        return GRADD_OK;
+    TRY(catalog_make_room(catalog, count, error));
     for (uint32_t i = 0; i < count; i++) {
-        const gradd_code code = stage_tensor(catalog, groups, &specs[i], error);
+        const struct tensor_record record = describe(catalog, groups, &specs[i]);
+        const gradd_code code =
+            catalog_stage_record(catalog, &record, specs[i].label.name, bytes, error);
         if (code != GRADD_OK) {
             catalog_discard(catalog);
             return code;
         }
-        const struct tensor_record *record = &tensors[catalog->count + i].record;
-        *bytes += cost(record, record->in_use) + BOOKKEEPING;
     }
     lay_out(catalog);
     catalog->version += home == HOME_POOL;
@@ -162,7 +175,7 @@ void catalog_commit(struct catalog *catalog) {
             catalog->group_count = catalog->tensors[catalog->count].record.group + 1;
     for (enum region region = 0; region < REGION_COUNT; region++)
         catalog->region_end[region] = extent->span[region].offset + extent->span[region].size;
-    catalog->extent_count++;
+    catalog->extents[catalog->extent_count++] = *extent;
     catalog->committed_cuts = catalog->cuts.count;
 }
 
@@ -268,6 +281,12 @@ void catalog_note_write(struct catalog *catalog, uint32_t tensor, enum buffer bu
         written->weights_written = end;
 }
 
+void catalog_note_loaded(struct catalog *catalog) {
+    for (struct tensor *tensor = catalog->tensors; tensor < catalog->tensors + catalog->count;
+         tensor++)
+        tensor->weights_written = buffer_size(&tensor->record, BUFFER_WEIGHTS);
+}
+
 static gradd_code check_whole(const struct catalog *catalog, const struct tensor *tensor,
                               enum buffer buffer, uint64_t written, gradd_error *error) {
     const uint64_t size = buffer_size(&tensor->record, buffer);
@@ -307,6 +326,7 @@ struct catalog_totals catalog_totals(const struct catalog *catalog) {
     for (uint32_t i = 0; i < catalog->count; i++) {
         const struct tensor_record *record = &catalog->tensors[i].record;
         totals.parameters += record->elements;
+        totals.weight_bytes += buffer_size(record, BUFFER_WEIGHTS);
         for (enum buffer buffer = BUFFER_MASTER; buffer < BUFFER_COUNT; buffer++)
             totals.state_bytes +=
                 buffer_in(record->in_use, buffer) ? buffer_size(record, buffer) : 0;

@@ -35,6 +35,7 @@ struct catalog {
 
     struct tensor *tensors; /* `count`, then those of `staged` */
     uint32_t count, group_count, extent_count;
+    struct extent *extents;
     struct extent staged; /* the declaration in progress, or the last one */
     uint64_t region_end[REGION_COUNT];
     uint64_t listings;
@@ -52,6 +53,16 @@ gradd_code catalog_stage(struct catalog *catalog, struct groups groups, enum hom
                          gradd_error *error);
 void catalog_commit(struct catalog *catalog);
 void catalog_discard(struct catalog *catalog);
+
+/* Commits the next extent of a job that is being adopted, if all of it lies within files of these
+ * sizes, and adds its cost to `bytes`. */
+gradd_code catalog_adopt(struct catalog *catalog, const struct job_control *control,
+                         const uint64_t *file_sizes, uint64_t *bytes, gradd_error *error);
+
+/* The two halves of catalog_stage() that adoption shares. */
+gradd_code catalog_make_room(struct catalog *catalog, uint32_t count, gradd_error *error);
+gradd_code catalog_stage_record(struct catalog *catalog, const struct tensor_record *record,
+                                const char *name, uint64_t *bytes, gradd_error *error);
 
 /* What the state costs that these groups need and the committed tensors lack. */
 gradd_code catalog_missing_state(const struct catalog *catalog, struct groups groups,
@@ -79,6 +90,9 @@ gradd_code catalog_locate(const struct catalog *catalog, struct place place, boo
                           enum buffer *out, gradd_error *error);
 void catalog_note_write(struct catalog *catalog, uint32_t tensor, enum buffer buffer, uint64_t end);
 
+/* Every tensor has its weights. */
+void catalog_note_loaded(struct catalog *catalog);
+
 gradd_code catalog_check_number(const struct catalog *catalog, uint32_t tensor, gradd_error *error);
 
 /* Checks that each listed tensor exists, is listed once, and has arrived whole. */
@@ -87,7 +101,7 @@ gradd_code catalog_check_ready(struct catalog *catalog, const uint32_t *ready, s
 void catalog_forget_gradients(struct catalog *catalog);
 
 struct catalog_totals {
-    uint64_t parameters, state_bytes;
+    uint64_t parameters, weight_bytes, state_bytes;
 };
 
 struct catalog_totals catalog_totals(const struct catalog *catalog);

@@ -3,6 +3,9 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "common/crash.h"
+#include "daemon/jobs/checkpoints.h"
+
 /* Makes these the job's groups, with any state that they newly need, if that and `extra_bytes`
  * fit the pool. */
 static gradd_code apply_groups(struct job *job, struct groups groups, uint64_t extra_bytes,
@@ -31,7 +34,9 @@ static void finish_declare(struct job *job, bool succeeded, const void *data, si
     if (succeeded) {
         residence_commit(job);
         catalog_commit(&job->catalog);
-        job->control->description.tensor_count = job->catalog.count;
+        crash_point("declaring");
+        job->control->description.extent_count = job->known_extents = job->catalog.extent_count;
+        crash_point("declared");
     } else {
         residence_discard(job);
         catalog_discard(&job->catalog);
@@ -57,6 +62,8 @@ gradd_code job_declare(struct job *job, const struct declaration *declaration,
                        struct waiter *waiter, gradd_error *error) {
     struct catalog *catalog = &job->catalog;
     const uint32_t count = declaration->count;
+    if (count && job->known_extents < catalog->extent_count)
+        return job_redeclare(job, declaration, waiter, error);
     enum home home = HOME_HOST;
     if (count)
         TRY(residence_choose(job, declaration->gpu, &home, error));
@@ -121,6 +128,7 @@ static void finish_step(struct job *job, bool succeeded, const void *data, size_
         undo_groups(job);
         return;
     }
+    crash_point("answering");
     job->last_decision = job->control->decision;
     job->progress = job->last_decision.after;
     job->last_step_seconds = monotonic_seconds() - job->step_started;
@@ -155,6 +163,8 @@ gradd_code job_step(struct job *job, const struct step_spec *step, struct waiter
                     "the job has %s, but no tensor on a GPU; move the model there, or leave the "
                     "setting out",
                     setting);
+    TRY(job_check_declared(job, error));
+    TRY(job_check_record(job, step->request.record, error));
     TRY(check_marks(job, step, error));
     TRY(apply_groups(job, step->groups, 0, error));
     if (residence_admit_state(job, error) != GRADD_OK) {
@@ -165,12 +175,16 @@ gradd_code job_step(struct job *job, const struct step_spec *step, struct waiter
         return GRADD_OK;
     job->control->request = step->request;
     write_marks(job, step);
+    if (job->config.checkpoint_interval && step->number % job->config.checkpoint_interval == 0)
+        job_grant_checkpoint_buffer(job);
+    crash_point("requested");
     job->step_started = monotonic_seconds();
     job_send(job, &(struct command){.kind = COMMAND_STEP}, NULL, finish_step, waiter);
     return GRADD_OK;
 }
 
-gradd_code job_restore(struct job *job, struct progress progress, gradd_error *error) {
+static gradd_code check_progress(const struct job *job, struct progress progress,
+                                 gradd_error *error) {
     if (progress.completed_steps >= MAX_STEPS ||
         progress.completed_updates > progress.completed_steps)
         return FAIL(error, GRADD_INVALID_ARGUMENT,
@@ -182,13 +196,53 @@ gradd_code job_restore(struct job *job, struct progress progress, gradd_error *e
                     "the saved job had accumulated %u steps, but accumulation_steps is %" PRIu64
                     "; use the saved job's value",
                     progress.accumulated_steps, job->config.accumulation_steps);
-    if (job->config.loss_scale != LOSS_SCALE_DYNAMIC)
-        progress.loss_scale = job->progress.loss_scale;
-    else if (!(progress.loss_scale >= LEAST_LOSS_SCALE && progress.loss_scale <= MOST_LOSS_SCALE))
+    if (!(progress.loss_scale >= LEAST_LOSS_SCALE && progress.loss_scale <= MOST_LOSS_SCALE))
         return FAIL(error, GRADD_INVALID_ARGUMENT,
                     "loss_scale must be from 2^-60 to 2^60, not %g; load a valid state",
                     progress.loss_scale);
-    job->control->progress = job->progress = progress;
-    job->last_decision = (struct decision){0};
+    return GRADD_OK;
+}
+
+static bool same_counts(const struct progress *a, const struct progress *b) {
+    return a->completed_steps == b->completed_steps &&
+           a->completed_updates == b->completed_updates && a->loss_scale == b->loss_scale &&
+           a->good_updates == b->good_updates && a->accumulated_steps == b->accumulated_steps &&
+           a->accumulated_overflow == b->accumulated_overflow;
+}
+
+static void finish_restore(struct job *job, bool succeeded, const void *data, size_t size) {
+    (void)data;
+    (void)size;
+    if (!succeeded)
+        return;
+    job->control->progress.resumable = false; /* first: its state is about to be overwritten */
+    atomic_signal_fence(memory_order_seq_cst);
+    job->control->checkpoints.saved_step = 0;
+    job->control->decision = job->last_decision = (struct decision){0};
+    job->control->progress = job->progress = job->restoring;
+}
+
+gradd_code job_restore(struct job *job, struct progress progress, struct waiter *waiter,
+                       gradd_error *error) {
+    if (job->config.loss_scale != LOSS_SCALE_DYNAMIC)
+        progress.loss_scale = job->progress.loss_scale;
+    TRY(check_progress(job, progress, error));
+    job->restoring = progress;
+    /* Through the runner, which may be starting, or be writing a checkpoint. */
+    job_send(job, &(struct command){.kind = COMMAND_NOTHING}, NULL,
+             same_counts(&progress, &job->progress) ? NULL : finish_restore, waiter);
+    return GRADD_OK;
+}
+
+gradd_code job_take_progress(struct job *job, gradd_error *error) {
+    const struct progress progress = job->control->progress;
+    const struct decision decision = job->control->decision;
+    atomic_signal_fence(memory_order_seq_cst); /* so that the copies are what is checked */
+    TRY(check_progress(job, progress, error));
+    TRY(job_check_record(job, progress.record, error));
+    job->progress = progress;
+    /* A decision that never came to its commit is the next step's. */
+    job->last_decision = same_counts(&decision.after, &progress) ? decision : (struct decision){0};
+    job->last_decision.after.record = progress.record;
     return GRADD_OK;
 }

@@ -18,6 +18,10 @@ struct declaration {
 gradd_code job_declare(struct job *job, const struct declaration *declaration,
                        struct waiter *waiter, gradd_error *error);
 
+/* The same for a declaration that a resumed job already has. */
+gradd_code job_redeclare(struct job *job, const struct declaration *declaration,
+                         struct waiter *waiter, gradd_error *error);
+
 gradd_code job_write(struct job *job, struct place place, const void *data, struct waiter *waiter,
                      gradd_error *error);
 gradd_code job_read(struct job *job, struct place place, struct waiter *waiter, gradd_error *error);
@@ -38,4 +42,5 @@ bool job_has_answer(const struct job *job, uint64_t number);
 gradd_code job_step(struct job *job, const struct step_spec *step, struct waiter *waiter,
                     bool *unplaced, gradd_error *error);
 
-gradd_code job_restore(struct job *job, struct progress progress, gradd_error *error);
+gradd_code job_restore(struct job *job, struct progress progress, struct waiter *waiter,
+                       gradd_error *error);

@@ -1,10 +1,12 @@
 /* The table of jobs, and a job's life. The loop's thread only.
  *
  *     attached ──the trainer leaves──▶ detached (named jobs only) ──retention──▶ ended
+ *         ◀────────a trainer resumes it────────┘
  *
- * At any point a job can be ended, or fail because its runner died. Either way its memory is then
- * released. A failed job stays in the table to say why. The struct lives until the job has ended,
- * been released, and lost its trainer. */
+ * At any point a job can be ended, or fail because its state can no longer be trusted. Either way
+ * its memory is then released. A failed job stays in the table to say why. When gradd stops, jobs
+ * end for it alone: their files stay good for whoever else holds them. The struct lives until the
+ * job has ended, been released, and lost its trainer. */
 #pragma once
 
 #include "common/sockets.h"
@@ -40,33 +42,44 @@ struct job {
     struct jobs *jobs;
     struct job *next;
     char name[MAX_JOB_NAME + 1];
+    uint8_t id[JOB_ID_SIZE];
     struct caller owner;
+    gid_t stored_gid; /* the first trainer's, under which systemd has the files */
     struct started started;
     struct job_config config;
     bool named, attached, ended, released;
+    bool abandoned;   /* its trainer is dead, but the session has not ended yet */
+    bool resumed;     /* by its present trainer */
     gradd_error fate; /* GRADD_OK while the job works; then why it does not */
 
     struct catalog catalog;
+    uint32_t known_extents; /* to the trainer; it must repeat the declarations of the others */
     struct residence residence;
     uint64_t charged; /* in the host's pool */
-    int control_fd, region_fds[REGION_COUNT];
-    int runner_door,
-        trainer_door; /* a socket's two ends; the trainer's is kept until it is fetched */
+    int fds[FILE_COUNT];
+    int runner_door, trainer_door; /* a socket's ends; the trainer's is kept until it is fetched */
     struct job_control *control;
     uint8_t ticket[TICKET_SIZE];
     bool ticket_valid;
 
-    struct progress progress;
+    struct progress progress, restoring;
     struct decision last_decision;
     double step_started, last_step_seconds, total_step_seconds;
+    struct span records; /* the newest room for them */
+    uint64_t records_size, checkpoint_buffer, logged_failures;
 
     struct process *runner;
+    bool starting;              /* the runner is not ready for a command */
+    bool adopted;               /* and will first say how far the job has got */
+    uint32_t retries, restarts; /* of runners: without progress, and in all */
     /* The command in flight. `finish` sees its result before `waiter` does. */
+    struct command command;
+    const void *payload;
     struct waiter *waiter;
     void (*finish)(struct job *job, bool succeeded, const void *data, size_t size);
     uint64_t last_charge; /* refunded if the command fails */
 
-    struct waiter *awaiting_release;
+    struct waiter *awaiting_release, *awaiting_news;
     uv_timer_t retention;
     uv_work_t release;
 };
@@ -76,13 +89,13 @@ struct job_spec {
     const char *name; /* empty for an unnamed job */
     const struct rule *rule;
     struct job_config config;
-    bool streamed;
+    bool streamed, start_afresh;
 };
 
-/* Admits a job and starts its runner. On success the caller is attached, whatever `waiter` is
- * told, until job_detach(). */
-gradd_code job_open(struct jobs *jobs, const struct caller *caller, const struct job_spec *spec,
-                    struct waiter *waiter, struct job **out, gradd_error *error);
+gradd_code job_check_name(const char *name, gradd_error *error);
+
+/* A user's job of this name or this id, either of which may be null. */
+struct job *jobs_find(const struct jobs *jobs, uid_t uid, const char *name, const uint8_t *id);
 
 /* Sends the job's files to its trainer, once. */
 void job_hand_over(struct job *job, int socket);
@@ -97,10 +110,44 @@ void job_detach(struct job *job);
  * already released; otherwise `waiter`, which may be null, is told when it is. */
 bool job_end(struct job *job, const char *why, struct waiter *waiter);
 
-/* Ends every job, and admits no more. */
+/* Lets go of every job, after a last checkpoint where it has a checkpoint_dir, and admits no more.
+ */
 void jobs_close(struct jobs *jobs);
 
-/* For commands.c: sends a command to a job that works and has none in flight. */
+/* ---- For the other files of jobs/ ---- */
+
+gradd_code jobs_check_open(const struct jobs *jobs, gradd_error *error);
+
+/* A job is created, given its files and a door, and launched: listed, with a runner. If `code` or
+ * the launch is a failure, the job is freed instead. */
+gradd_code job_create(struct jobs *jobs, const struct caller *owner, const struct job_spec *spec,
+                      struct job **out, gradd_error *error);
+gradd_code job_map_control(struct job *job, gradd_error *error);
+gradd_code job_make_door(struct job *job, gradd_error *error);
+gradd_code job_launch(struct job *job, gradd_code code, gradd_error *error);
+
+/* Starts the time for which a job without a trainer is kept. */
+void job_retain(struct job *job);
+
+/* Gives a job that works its fate; the caller stops the runner. `cause` completes "failed: ...". */
+void job_fail(struct job *job, const char *cause);
+/* The last runner is gone. */
+void job_release(struct job *job);
+/* Tells those in `awaiting_news` that the job has changed. */
+void job_announce(struct job *job);
+
+gradd_code job_start_runner(struct job *job, gradd_error *error);
+
+/* Sends a command to a job that works and has none in flight. If the runner dies, its successor
+ * gets the command, so it must be one that can be repeated. */
 void job_send(struct job *job, const struct command *command, const void *payload,
               void (*finish)(struct job *, bool succeeded, const void *data, size_t size),
               struct waiter *waiter);
+
+/* Makes the progress and the stored answer in the control file the job's, if they are sound. */
+gradd_code job_take_progress(struct job *job, gradd_error *error);
+
+/* Refuses a resumed job whose trainer has not repeated all of its declarations. */
+gradd_code job_check_declared(const struct job *job, gradd_error *error);
+/* Completes `error`, which holds a difference between the job and what its new trainer wants. */
+gradd_code job_refuse_resume(const struct job *job, gradd_error *error);

@@ -3,6 +3,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "common/sockets.h"
+
 /* Time is counted in ticks, so that a daemon that was itself suspended blames no runner. */
 enum { TICK_MS = 500, STOPPING_TICKS = 4 };
 
@@ -57,7 +59,7 @@ static void close_handles(struct process *process) {
 static void on_tick(uv_timer_t *timer) {
     struct process *process = timer->data;
     const uint64_t heartbeat = atomic_load(process->options.heartbeat);
-    const bool progressed = process->busy && heartbeat != process->last_heartbeat;
+    const bool progressed = heartbeat != process->last_heartbeat;
     process->idle_ticks = progressed ? 0 : process->idle_ticks + 1;
     process->last_heartbeat = heartbeat;
     if (process->stopping && process->idle_ticks >= STOPPING_TICKS)
@@ -172,6 +174,8 @@ void process_send(struct process *process, const struct command *command, const 
         return;
     }
     sending->command = *command;
+    const int *door = command->kind == COMMAND_ATTACH ? payload : NULL;
+    payload = door ? NULL : payload;
     const uv_buf_t parts[] = {
         uv_buf_init((char *)&sending->command, sizeof *command),
         uv_buf_init((char *)payload, payload ? (unsigned)command->copy.size : 0),
@@ -179,6 +183,9 @@ void process_send(struct process *process, const struct command *command, const 
     if (uv_write(&sending->request, (uv_stream_t *)&process->channel, parts, payload ? 2 : 1,
                  on_written) != 0)
         free(sending);
+    int fd; /* an idle runner's channel is empty, so the command has gone out already */
+    if (door && uv_fileno((uv_handle_t *)&process->channel, &fd) == 0)
+        socket_send_fds(fd, door, 1);
 }
 
 void process_stop(struct process *process) {
@@ -216,7 +223,7 @@ static int spawn(struct process *process) {
 gradd_code process_start(const struct process_options *options, struct process **out,
                          gradd_error *error) {
     struct process *process = calloc(1, sizeof *process);
-    if (!process || !reserve_inbox(process, sizeof error->message)) {
+    if (!process || !reserve_inbox(process, sizeof(struct found_checkpoint))) {
         free(process);
         return FAIL_NO_MEMORY(error);
     }

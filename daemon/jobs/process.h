@@ -28,7 +28,8 @@ struct process_options {
 gradd_code process_start(const struct process_options *options, struct process **out,
                          gradd_error *error);
 
-/* One command at a time. A COMMAND_WRITE's `payload` must stay valid until the next callback. */
+/* One command at a time. A COMMAND_WRITE's `payload` must stay valid until the next callback. A
+ * COMMAND_ATTACH's is the door's fd. */
 void process_send(struct process *process, const struct command *command, const void *payload);
 
 /* Lets the command in flight finish, so that no trainer is left with half-updated weights. */

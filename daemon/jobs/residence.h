@@ -63,6 +63,12 @@ gradd_code residence_place(struct job *job, bool on_host, struct waiter *waiter,
 /* Takes in what the runner measured during a step. */
 void residence_observe(struct job *job, bool updated);
 
+/* Makes an adopted or resumed job an offloaded one, on that GPU. */
+void residence_adopt(struct residence *residence, const char *gpu);
+
+/* Whether all of the job's state is in the regions now. */
+bool residence_is_fetched(const struct job *job);
+
 /* Refuses a buffer that is not in the regions now. */
 gradd_code residence_check_on_host(const struct job *job, uint32_t tensor, enum buffer buffer,
                                    gradd_error *error);

@@ -6,13 +6,15 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 
+#include "daemon/jobs/adoption.h"
+#include "daemon/jobs/store.h"
 #include "daemon/lock.h"
 #include "daemon/log.h"
 #include "daemon/rpc/identity.h"
 
 enum { GREETING_TIMEOUT_MS = 60000, PAUSE_MS = 200 };
 
-/* A connection that has not yet shown whether it speaks gRPC or wants a job's files. */
+/* A connection that has not yet shown whether it speaks gRPC or wants, or brings, a job's files. */
 struct greeting {
     struct listener *listener;
     struct greeting *next, **link;
@@ -22,6 +24,8 @@ struct greeting {
     int open_handles;
     struct handover_request request;
     size_t received;
+    int fds[MAX_PASSED_FDS];
+    size_t fd_count;
 };
 
 static void on_greeting_closed(uv_handle_t *handle) {
@@ -30,21 +34,47 @@ static void on_greeting_closed(uv_handle_t *handle) {
         free(greeting);
 }
 
+static void drop_fds(struct greeting *greeting) {
+    while (greeting->fd_count)
+        close(greeting->fds[--greeting->fd_count]);
+}
+
 /* Returns the connection, which the loop no longer watches. */
 static int end_greeting(struct greeting *greeting) {
     *greeting->link = greeting->next;
     if (greeting->next)
         greeting->next->link = greeting->link;
+    drop_fds(greeting);
     greeting->open_handles = 2;
     uv_close((uv_handle_t *)&greeting->poll, on_greeting_closed);
     uv_close((uv_handle_t *)&greeting->timeout, on_greeting_closed);
     return greeting->fd;
 }
 
-static void hand_over(const struct greeting *greeting) {
+static void take_back(struct greeting *greeting, const struct caller *caller) {
+    gradd_error error = {GRADD_OK, ""};
+    struct job *job;
+    if (greeting->fd_count != FILE_COUNT) {
+        error_set(&error, GRADD_INVALID_ARGUMENT, "a job has %d files, and %zu arrived", FILE_COUNT,
+                  greeting->fd_count);
+    } else {
+        greeting->fd_count = 0;
+        if (job_adopt(greeting->listener->jobs, caller, greeting->fds, &job, &error) == GRADD_OK)
+            store_keep(job);
+    }
+    char answer[1 + sizeof error.message];
+    const int size = snprintf(answer, sizeof answer, "%c%s", error.code, error.message);
+    send(greeting->fd, answer, (size_t)size, MSG_NOSIGNAL);
+}
+
+static void answer_greeting(struct greeting *greeting) {
+    const char *magic = greeting->request.magic;
     struct caller caller;
-    if (memcmp(greeting->request.magic, HANDOVER_MAGIC, sizeof greeting->request.magic) != 0 ||
-        identify_socket(greeting->fd, &caller, NULL) != GRADD_OK)
+    if (identify_socket(greeting->fd, &caller, NULL) != GRADD_OK)
+        return;
+    if (memcmp(magic, HAND_BACK_MAGIC, sizeof greeting->request.magic) == 0)
+        take_back(greeting, &caller);
+    if (memcmp(magic, HANDOVER_MAGIC, sizeof greeting->request.magic) != 0)
         return;
     for (struct job *job = greeting->listener->jobs->first; job; job = job->next) {
         if (job->ticket_valid && job->owner.uid == caller.uid &&
@@ -62,13 +92,16 @@ static void on_greeting_readable(uv_poll_t *poll, int status, int events) {
         server_add_connection(greeting->listener->server, end_greeting(greeting));
         return;
     }
-    const ssize_t count = recv(greeting->fd, (char *)&greeting->request + greeting->received,
-                               sizeof greeting->request - greeting->received, 0);
+    char *rest = (char *)&greeting->request + greeting->received;
+    const size_t wanted = sizeof greeting->request - greeting->received;
+    const ssize_t count = greeting->fd_count ? recv(greeting->fd, rest, wanted, 0)
+                                             : socket_receive(greeting->fd, rest, wanted,
+                                                              greeting->fds, &greeting->fd_count);
     if (status == 0 && count < 0 && errno == EAGAIN)
         return;
     greeting->received += count > 0 ? (size_t)count : 0;
     if (greeting->received == sizeof greeting->request)
-        hand_over(greeting);
+        answer_greeting(greeting);
     else if (status == 0 && count > 0)
         return;
     close(end_greeting(greeting));

@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "daemon/jobs/checkpoints.h"
 #include "daemon/rpc/identity.h"
 #include "daemon/rpc/services.h"
 
@@ -56,6 +57,7 @@ struct description {
     Gradd__V1__JobInfo info;
     Gradd__V1__JobInfo__BytesByLevelEntry level[LEVEL_KINDS], *levels[LEVEL_KINDS];
     struct number uid;
+    struct checkpoint_news news;
 };
 
 static void add_level(struct description *out, struct pool *pool, uint64_t bytes) {
@@ -102,6 +104,12 @@ static void describe(struct job *job, struct description *out) {
     info->runner_pid = job->runner ? (uint32_t)process_id(job->runner) : 0;
     info->isa = (char *)isa_name(job->jobs->isa);
     info->threads = job->started.threads;
+    info->retention_seconds =
+        job->attached ? 0 : (double)uv_timer_get_due_in(&job->retention) / 1000;
+    info->runner_restarts = job->restarts;
+    job_checkpoint_news(job, &out->news);
+    info->checkpoint = out->news.path;
+    info->checkpoint_failure = out->news.failure;
     info->last_step_seconds = job->last_step_seconds;
     info->total_step_seconds = job->total_step_seconds;
 }

@@ -6,14 +6,25 @@
 
 #include "common/text.h"
 
-static gradd_code check_job_name(const char *name, gradd_error *error) {
-    if (strlen(name) > MAX_JOB_NAME || *name == '@' || strchr(name, '/') ||
-        !text_is_printable(name))
+static gradd_code resolve_checkpoint_dir(const Gradd__V1__Open *message, char *directory,
+                                         gradd_error *error) {
+    if (*directory && !*message->name)
         return FAIL(error, GRADD_INVALID_ARGUMENT,
-                    "\"%.200s\" cannot name a job: use up to %d bytes, without \"/\" or control "
-                    "characters, and do not start with \"@\"",
-                    name, MAX_JOB_NAME);
+                    "only a named job can resume from a checkpoint_dir; give it a name with job=");
+    if (!*directory || *directory == '/')
+        return GRADD_OK;
+    char whole[PATH_MAX - 128];
+    if (*message->directory != '/' || !text_is_printable(message->directory) ||
+        snprintf(whole, sizeof whole, "%s/%s", message->directory, directory) >= (int)sizeof whole)
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "cannot tell where checkpoint_dir \"%.200s\" is; make it an absolute path",
+                    directory);
+    memcpy(directory, whole, strlen(whole) + 1);
     return GRADD_OK;
+}
+
+struct span check_span(const Gradd__V1__Span *message) {
+    return message ? (struct span){message->offset, message->size} : (struct span){0};
 }
 
 gradd_code check_open(const Gradd__V1__Open *message, struct job_spec *out, gradd_error *error) {
@@ -21,8 +32,9 @@ gradd_code check_open(const Gradd__V1__Open *message, struct job_spec *out, grad
         .name = message->name,
         .rule = rule_find(message->rule),
         .streamed = !message->share_memory,
+        .start_afresh = message->start_afresh,
     };
-    TRY(check_job_name(message->name, error));
+    TRY(job_check_name(message->name, error));
     if (!out->rule) {
         char known[256] = "";
         for (size_t i = 0; rule_at(i); i++)
@@ -33,6 +45,7 @@ gradd_code check_open(const Gradd__V1__Open *message, struct job_spec *out, grad
     const gradd_code code = settings_parse(&job_settings, message->config, &out->config, error);
     if (code != GRADD_OK)
         return FAIL(error, code, "the job's config: %s", error->message);
+    TRY(resolve_checkpoint_dir(message, out->config.checkpoint_dir, error));
     out->config.gpu.offload = message->offload; /* both enums have the same numbers */
     return gpu_config_check(&out->config.gpu, error);
 }
@@ -145,6 +158,20 @@ static gradd_code check_shape(const Gradd__V1__Tensor *message, struct tensor_sp
     return GRADD_OK;
 }
 
+static gradd_code check_order(const Gradd__V1__Tensor *message, struct tensor_label *label,
+                              gradd_error *error) {
+    unsigned seen = 0;
+    for (size_t i = 0; i < label->dimensions; i++) {
+        const size_t dimension = i < message->n_order ? message->order[i] : i;
+        label->order[i] = (uint8_t)dimension;
+        seen |= dimension < label->dimensions ? 1U << dimension : 0;
+    }
+    if ((message->n_order && message->n_order != label->dimensions) ||
+        seen + 1 != 1U << label->dimensions)
+        return FAIL(error, GRADD_INVALID_ARGUMENT, "its order must list each dimension once");
+    return GRADD_OK;
+}
+
 static gradd_code check_tensor(const Gradd__V1__Tensor *message, size_t group_count,
                                struct tensor_spec *out, gradd_error *error) {
     if (strlen(message->name) > MAX_TENSOR_NAME)
@@ -158,7 +185,8 @@ static gradd_code check_tensor(const Gradd__V1__Tensor *message, size_t group_co
     TRY(check_dtype(message->dtype, &out->dtype, error));
     TRY(check_dtype(message->gradient_dtype ? message->gradient_dtype : message->dtype,
                     &out->gradient_dtype, error));
-    return check_shape(message, out, error);
+    TRY(check_shape(message, out, error));
+    return check_order(message, &out->label, error);
 }
 
 gradd_code check_tensors(const Gradd__V1__Declare *message, uint32_t first,
@@ -191,7 +219,8 @@ gradd_code check_step(const struct rule *rule, const Gradd__V1__Step *message,
         .ready_count = message->n_ready,
         .reloaded = message->reloaded,
         .reloaded_count = message->n_reloaded,
-        .request = {message->max_grad_norm, message->gradient_scale, message->overflow},
+        .request = {message->max_grad_norm, message->gradient_scale, message->overflow,
+                    check_span(message->record)},
     };
     if (!(message->max_grad_norm >= 0))
         return FAIL(error, GRADD_INVALID_ARGUMENT,

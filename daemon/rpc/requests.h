@@ -7,6 +7,9 @@
 
 gradd_code check_open(const Gradd__V1__Open *message, struct job_spec *out, gradd_error *error);
 
+/* Only the job can tell whether it is in range. `message` may be null. */
+struct span check_span(const Gradd__V1__Span *message);
+
 /* Holds checked groups from one request to the next, so that a step need not allocate. Zero it
  * first, and free `values` in the end. */
 struct group_store {

@@ -1,6 +1,10 @@
 #include "daemon/rpc/responses.h"
 
 #include <grpc/support/alloc.h>
+#include <string.h>
+
+#include "common/text.h"
+#include "daemon/jobs/checkpoints.h"
 
 #define RESPOND(call, KIND, kind, message)                                                         \
     do {                                                                                           \
@@ -28,8 +32,19 @@ void respond_data(struct call *call, const void *data, size_t size) {
     RESPOND(call, DATA, data, &message);
 }
 
-static Gradd__V1__Progress progress_message(const struct progress *progress) {
+static Gradd__V1__Span span_message(struct span span) {
+    Gradd__V1__Span message = GRADD__V1__SPAN__INIT;
+    message.offset = span.offset;
+    message.size = span.size;
+    return message;
+}
+
+/* `record` is storage for the message to point at. */
+static Gradd__V1__Progress progress_message(const struct progress *progress,
+                                            Gradd__V1__Span *record) {
     Gradd__V1__Progress message = GRADD__V1__PROGRESS__INIT;
+    *record = span_message(progress->record);
+    message.record = record->size ? record : NULL;
     message.completed_steps = progress->completed_steps;
     message.completed_updates = progress->completed_updates;
     message.loss_scale = progress->loss_scale;
@@ -40,9 +55,12 @@ static Gradd__V1__Progress progress_message(const struct progress *progress) {
 }
 
 void respond_opened(struct call *call, const struct job *job) {
-    Gradd__V1__Progress progress = progress_message(&job->progress);
+    Gradd__V1__Span record;
+    Gradd__V1__Progress progress = progress_message(&job->progress, &record);
     Gradd__V1__Opened message = GRADD__V1__OPENED__INIT;
     message.name = (char *)job->name;
+    message.id = (ProtobufCBinaryData){JOB_ID_SIZE, (uint8_t *)job->id};
+    message.resumed = job->resumed;
     message.progress = &progress;
     char *hypers[RULE_MAX_HYPERS];
     message.hypers = hypers;
@@ -54,7 +72,8 @@ void respond_opened(struct call *call, const struct job *job) {
 }
 
 void respond_restored(struct call *call, const struct job *job) {
-    Gradd__V1__Progress progress = progress_message(&job->progress);
+    Gradd__V1__Span record;
+    Gradd__V1__Progress progress = progress_message(&job->progress, &record);
     RESPOND(call, RESTORED, restored, &progress);
 }
 
@@ -69,10 +88,51 @@ void respond_unplaced(struct call *call) {
     RESPOND(call, UNPLACED, unplaced, &message);
 }
 
-void respond_stepped(struct call *call, const struct job *job) {
+void respond_reserved(struct call *call, const struct job *job) {
+    Gradd__V1__Span message = span_message(job->records);
+    RESPOND(call, RESERVED, reserved, &message);
+}
+
+static Gradd__V1__Checkpoints checkpoints_message(struct job *job, struct checkpoint_news *news) {
+    job_checkpoint_news(job, news);
+    Gradd__V1__Checkpoints message = GRADD__V1__CHECKPOINTS__INIT;
+    message.started = news->started;
+    message.finished = news->finished;
+    message.failed = news->failed;
+    message.step = news->step;
+    message.path = news->path;
+    message.failure = news->failure;
+    return message;
+}
+
+void respond_checkpoints(struct call *call, struct job *job) {
+    struct checkpoint_news news;
+    Gradd__V1__Checkpoints message = checkpoints_message(job, &news);
+    RESPOND(call, CHECKPOINTS, checkpoints, &message);
+}
+
+void respond_found(struct call *call, const void *data, size_t size) {
+    struct found_checkpoint raw = {0};
+    struct found_checkpoint shown;
+    memcpy(&raw, data, min_u64(size, sizeof raw));
+    text_printable_from(shown.path, sizeof shown.path, raw.path, sizeof raw.path);
+    text_printable_from(shown.skipped, sizeof shown.skipped, raw.skipped, sizeof raw.skipped);
+    Gradd__V1__Found message = GRADD__V1__FOUND__INIT;
+    message.path = shown.path;
+    message.completed_steps = raw.completed_steps;
+    message.record_size = raw.record_size;
+    message.skipped = shown.skipped;
+    RESPOND(call, FOUND, found, &message);
+}
+
+void respond_stepped(struct call *call, struct job *job) {
     const struct decision *decision = &job->last_decision;
-    Gradd__V1__Progress progress = progress_message(&decision->after);
+    Gradd__V1__Span record;
+    Gradd__V1__Progress progress = progress_message(&decision->after, &record);
     Gradd__V1__Stepped message = GRADD__V1__STEPPED__INIT;
+    struct checkpoint_news news;
+    Gradd__V1__Checkpoints checkpoints = checkpoints_message(job, &news);
+    message.checkpoints = news.started ? &checkpoints : NULL;
     message.updated = decision->action == STEP_UPDATE;
     message.skipped = decision->action == STEP_SKIP;
     message.inspected = decision->inspected != 0;

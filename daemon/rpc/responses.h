@@ -10,7 +10,11 @@ void respond_opened(struct call *call, const struct job *job);
 void respond_restored(struct call *call, const struct job *job);
 void respond_placed(struct call *call, const struct job *job);
 void respond_unplaced(struct call *call);
+void respond_reserved(struct call *call, const struct job *job);
+void respond_checkpoints(struct call *call, struct job *job);
+/* `data` is from the runner, and should be a struct found_checkpoint. */
+void respond_found(struct call *call, const void *data, size_t size);
 /* Describes `job->catalog.staged`. */
 void respond_declared(struct call *call, const struct job *job);
 /* Describes `job->last_decision`. */
-void respond_stepped(struct call *call, const struct job *job);
+void respond_stepped(struct call *call, struct job *job);

@@ -1,6 +1,8 @@
 /* Trainer.Session: one stream that drives one job. */
 #include <sys/pidfd.h>
 
+#include "daemon/jobs/checkpoints.h"
+#include "daemon/jobs/opening.h"
 #include "daemon/rpc/requests.h"
 #include "daemon/rpc/responses.h"
 #include "daemon/rpc/services.h"
@@ -9,6 +11,7 @@ struct session {
     struct call *call;
     struct job *job; /* null before Open and after Close */
     Gradd__V1__Request__KindCase pending;
+    const Gradd__V1__Open *opening; /* valid while it is pending */
     struct group_store groups;
     /* A trainer's forked children keep its socket open, so its death must be watched for. */
     int trainer_fd;
@@ -21,39 +24,68 @@ static void detach(struct session *session) {
     session->job = NULL;
 }
 
-static void on_job_done(struct waiter *waiter, const gradd_error *error, const void *data,
-                        size_t size) {
-    struct call *call = CONTAINER_OF(waiter, struct call, waiter);
-    struct session *session = call->state;
-    if (error)
-        respond_error(call, error);
-    else if (session->pending == GRADD__V1__REQUEST__KIND_OPEN)
-        respond_opened(call, session->job);
-    else if (session->pending == GRADD__V1__REQUEST__KIND_DECLARE)
-        respond_declared(call, session->job);
-    else if (session->pending == GRADD__V1__REQUEST__KIND_READ)
-        respond_data(call, data, size);
-    else if (session->pending == GRADD__V1__REQUEST__KIND_STEP)
-        respond_stepped(call, session->job);
-    else if (session->pending == GRADD__V1__REQUEST__KIND_PLACE)
-        respond_placed(call, session->job);
-    else
-        respond_done(call);
-    if (session->pending == GRADD__V1__REQUEST__KIND_CLOSE ||
-        (session->pending == GRADD__V1__REQUEST__KIND_OPEN && error))
-        detach(session);
-}
-
-static gradd_code open_job(struct session *session, const Gradd__V1__Open *message,
-                           gradd_error *error) {
+static gradd_code open_job(struct session *session, gradd_error *error) {
+    const Gradd__V1__Open *message = session->opening;
+    struct call *call = session->call;
     if (session->job)
         return FAIL(error, GRADD_FAILED_PRECONDITION,
                     "this session already has job \"%s\"; open another in a session of its own",
                     session->job->name);
+    if (message->id.len && message->id.len != JOB_ID_SIZE)
+        return FAIL(error, GRADD_INVALID_ARGUMENT, "a job's id has %d bytes", JOB_ID_SIZE);
+    if (message->id.len)
+        return job_reopen(call->jobs, &call->caller, message->id.data, message->declarations,
+                          &call->waiter, &session->job, error);
     struct job_spec spec;
     TRY(check_open(message, &spec, error));
-    struct call *call = session->call;
     return job_open(call->jobs, &call->caller, &spec, &call->waiter, &session->job, error);
+}
+
+static void respond(struct session *session, const void *data, size_t size) {
+    struct call *call = session->call;
+    switch (session->pending) {
+    case GRADD__V1__REQUEST__KIND_OPEN:
+        return respond_opened(call, session->job);
+    case GRADD__V1__REQUEST__KIND_DECLARE:
+        return respond_declared(call, session->job);
+    case GRADD__V1__REQUEST__KIND_READ:
+        return respond_data(call, data, size);
+    case GRADD__V1__REQUEST__KIND_STEP:
+        return respond_stepped(call, session->job);
+    case GRADD__V1__REQUEST__KIND_PLACE:
+        return respond_placed(call, session->job);
+    case GRADD__V1__REQUEST__KIND_RESERVE:
+        return respond_reserved(call, session->job);
+    case GRADD__V1__REQUEST__KIND_CHECKPOINT:
+    case GRADD__V1__REQUEST__KIND_AWAIT_CHECKPOINT:
+        return respond_checkpoints(call, session->job);
+    case GRADD__V1__REQUEST__KIND_FIND:
+        return respond_found(call, data, size);
+    case GRADD__V1__REQUEST__KIND_RESTORE:
+    case GRADD__V1__REQUEST__KIND_LOAD:
+        return respond_restored(call, session->job);
+    default:
+        return respond_done(call);
+    }
+}
+
+static void on_job_done(struct waiter *waiter, const gradd_error *error, const void *data,
+                        size_t size) {
+    struct call *call = CONTAINER_OF(waiter, struct call, waiter);
+    struct session *session = call->state;
+    const bool opening = session->pending == GRADD__V1__REQUEST__KIND_OPEN;
+    gradd_error refusal;
+    if (opening && !session->job) { /* the job that was in its way has changed */
+        if (open_job(session, &refusal) != GRADD_OK)
+            respond_error(call, &refusal);
+        return;
+    }
+    if (error)
+        respond_error(call, error);
+    else
+        respond(session, data, size);
+    if (session->pending == GRADD__V1__REQUEST__KIND_CLOSE || (opening && error))
+        detach(session);
 }
 
 static gradd_code declare(struct session *session, const Gradd__V1__Declare *message,
@@ -94,9 +126,7 @@ static gradd_code restore(struct session *session, const Gradd__V1__Progress *me
         .accumulated_steps = message->accumulated_steps,
         .accumulated_overflow = message->accumulated_overflow,
     };
-    TRY(job_restore(session->job, progress, error));
-    respond_restored(session->call, session->job);
-    return GRADD_OK;
+    return job_restore(session->job, progress, &session->call->waiter, error);
 }
 
 /* On success the request has been answered, or will be by on_job_done(). */
@@ -107,10 +137,14 @@ static gradd_code dispatch(struct session *session, const Gradd__V1__Request *re
     session->pending = request->kind_case;
     if (request->kind_case == GRADD__V1__REQUEST__KIND__NOT_SET)
         return FAIL(error, GRADD_INVALID_ARGUMENT, "the request is empty; set one of its fields");
-    if (request->kind_case == GRADD__V1__REQUEST__KIND_OPEN)
-        return open_job(session, request->open, error);
+    if (request->kind_case == GRADD__V1__REQUEST__KIND_OPEN) {
+        session->opening = request->open;
+        return open_job(session, error);
+    }
     if (!job)
         return FAIL(error, GRADD_FAILED_PRECONDITION, "this session has no job; send Open first");
+    if (job->fate.code == GRADD_UNAVAILABLE) /* even Close is for the next daemon */
+        return FAIL(error, GRADD_UNAVAILABLE, "%s", job->fate.message);
     if (request->kind_case == GRADD__V1__REQUEST__KIND_CLOSE) {
         if (job_end(job, "was closed", waiter))
             on_job_done(waiter, NULL, NULL, 0);
@@ -135,6 +169,19 @@ static gradd_code dispatch(struct session *session, const Gradd__V1__Request *re
         return step(session, request->step, error);
     case GRADD__V1__REQUEST__KIND_PLACE:
         return residence_place(job, request->place->on_host, waiter, error);
+    case GRADD__V1__REQUEST__KIND_RESERVE:
+        return job_reserve(job, request->reserve->size, waiter, error);
+    case GRADD__V1__REQUEST__KIND_CHECKPOINT:
+        return job_checkpoint(job, request->checkpoint->directory,
+                              check_span(request->checkpoint->record), waiter, error);
+    case GRADD__V1__REQUEST__KIND_AWAIT_CHECKPOINT:
+        job_await_checkpoint(job, request->await_checkpoint->wait, waiter);
+        return GRADD_OK;
+    case GRADD__V1__REQUEST__KIND_FIND:
+        return job_find_checkpoint(job, request->find->directory, waiter, error);
+    case GRADD__V1__REQUEST__KIND_LOAD:
+        return job_load_checkpoint(job, request->load->path, check_span(request->load->record),
+                                   request->load->record_only, waiter, error);
     default:
         return restore(session, request->restore, error);
     }

@@ -41,6 +41,16 @@ static unsigned take_cpus(pid_t trainer) {
     return (unsigned)CPU_COUNT_S(sizeof cpus, cpus.sets);
 }
 
+void confine_to_cpus_of(pid_t trainer) {
+    const struct cpus cpus = cpus_of(trainer);
+    DIR *tasks = opendir("/proc/self/task");
+    if (!tasks)
+        return;
+    for (const struct dirent *task; (task = readdir(tasks));)
+        sched_setaffinity((pid_t)strtol(task->d_name, NULL, 10), sizeof cpus, cpus.sets);
+    closedir(tasks);
+}
+
 static gradd_code take_rights(uid_t uid, gid_t gid, gradd_error *error) {
     /* Root may use a user's daemon, and then gets no more than that user's rights. */
     if (uid == geteuid() || uid == 0)

@@ -78,7 +78,7 @@ static void count_chunks(struct cpu_pass *pass) {
 bool cpu_pass_run(struct cpu_pass *pass, enum pass_kind kind) {
     pass->kind = kind;
     pass->abandoned = false;
-    if (kind == PASS_UPDATE && pass->trainer->signals)
+    if (kind == PASS_UPDATE && pass->work->memory->cuts.count.segments)
         count_chunks(pass);
     workers_run(pass->workers, pass->work->on_cpu.chunk_count, CHUNKS_PER_CLAIM, visit_chunks,
                 pass);

@@ -29,6 +29,15 @@ static void close_gpu(struct device *device) {
 }
 
 /* The proof keeps a shared daemon from being a way to a GPU that the scheduler gave to another. */
+static gradd_code check_proof(const struct device *device, int proof, gradd_error *error) {
+    if (proof < 0 || !gpu_owns(device->gpu, proof))
+        return FAIL(error, GRADD_PERMISSION_DENIED,
+                    "the trainer has not shown that it may use %s; send an allocation on that GPU "
+                    "through the job's door first",
+                    gpu_info(device->gpu)->uuid);
+    return GRADD_OK;
+}
+
 static gradd_code open_gpu(struct device *device, int proof, gradd_error *error) {
     const char *uuid = device->memory->control->description.gpu;
     int ordinal;
@@ -38,18 +47,15 @@ static gradd_code open_gpu(struct device *device, int proof, gradd_error *error)
     device->stream = gpu_stream_create(device->gpu);
     device->started = gpu_event_create(device->gpu, true);
     device->ended = gpu_event_create(device->gpu, true);
-    if (proof < 0 || !gpu_owns(device->gpu, proof))
-        return FAIL(error, GRADD_PERMISSION_DENIED,
-                    "the trainer has not shown that it may use %s; send an allocation on that GPU "
-                    "through the job's door first",
-                    uuid);
+    TRY(check_proof(device, proof, error));
     return gpu_check(device->gpu, error);
 }
 
 static gradd_code share_blocks(struct device *device, uint32_t index, gradd_error *error) {
     const struct extent *extent = &device->memory->control->extents[index];
     struct gpu_block *blocks = device->shared[index];
-    int fds[REGION_STATE] = {-1, -1};
+    int *fds = device->shared_fds[index];
+    fds[REGION_WEIGHTS] = fds[REGION_GRADIENTS] = -1;
     gradd_code code = gpu_pass_reserve(device, error);
     for (enum region region = 0; region < REGION_STATE && code == GRADD_OK; region++) {
         struct gpu_block *block = &blocks[region];
@@ -60,20 +66,18 @@ static gradd_code share_blocks(struct device *device, uint32_t index, gradd_erro
     if (code == GRADD_OK)
         code = gpu_check(device->gpu, error);
     if (code == GRADD_OK)
-        code = trainer_send(device->trainer, fds, error);
-    for (enum region region = 0; region < REGION_STATE; region++) {
+        code = trainer_send(fds, error);
+    for (enum region region = 0; region < REGION_STATE && code != GRADD_OK; region++) {
         cleanup_close(&fds[region]);
-        if (code != GRADD_OK)
-            gpu_block_free(device->gpu, &blocks[region]);
+        gpu_block_free(device->gpu, &blocks[region]);
     }
     return code;
 }
 
 gradd_code device_add_extent(struct device *device, uint32_t index, gradd_error *error) {
     AUTO_CLOSE const int proof = trainer_take_proof();
-    TRY(trainer_prepare(device->trainer, error));
     if (device->memory->control->extents[index].home != HOME_POOL)
-        return trainer_send(device->trainer, NULL, error);
+        return GRADD_OK;
     const bool first = !device->gpu;
     gradd_code code = first ? open_gpu(device, proof, error) : GRADD_OK;
     if (code == GRADD_OK)
@@ -81,6 +85,33 @@ gradd_code device_add_extent(struct device *device, uint32_t index, gradd_error 
     if (code != GRADD_OK && first && device->gpu)
         close_gpu(device); /* a context takes memory, which an offloaded job would want */
     return code;
+}
+
+gradd_code device_share_extent(struct device *device, uint32_t index, gradd_error *error) {
+    AUTO_CLOSE const int proof = trainer_take_proof();
+    const struct extent *extents = device->memory->control->extents;
+    if (extents[index].home != HOME_POOL)
+        return GRADD_OK;
+    uint32_t first = 0;
+    while (extents[first].home != HOME_POOL)
+        first++;
+    if (index == first)
+        TRY(check_proof(device, proof, error));
+    return trainer_send(device->shared_fds[index], error);
+}
+
+void device_return_weights(struct device *device, const struct slice *updated) {
+    const struct tensor_record *tensor = &device->memory->control->tensors[updated->tensor];
+    if (tensor->home != HOME_POOL)
+        return;
+    const uint64_t size = dtype_size(tensor->dtype);
+    gpu_upload(device->gpu, device->stream,
+               device->shared[tensor->extent][REGION_WEIGHTS].base +
+                   tensor->offset[BUFFER_WEIGHTS] + updated->first * size,
+               memory_at(device->memory, tensor, BUFFER_WEIGHTS, updated->first),
+               updated->count * size);
+    gpu_stream_finish(device->gpu, device->stream);
+    atomic_fetch_add(&device->memory->control->heartbeat, 1);
 }
 
 struct buffers device_buffers(const struct device *device, const struct slice *slice) {

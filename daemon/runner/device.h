@@ -22,6 +22,9 @@ struct device {
     gpu_event started, ended;
     struct gpu_table table; /* of a step's pieces and sums */
     struct gpu_block shared[MAX_EXTENTS][REGION_STATE];
+    int shared_fds[MAX_EXTENTS][REGION_STATE]; /* kept for the next trainer */
+    /* The last command was an update, whose weights on the host may not be back in the pool. */
+    bool owes_weights;
     struct resident_state segments[MAX_SEGMENTS];
     uint32_t resident, placed; /* as in jobs/residence.h */
 };
@@ -29,6 +32,12 @@ struct device {
 /* Gives the trainer what it needs for a new extent on a GPU, whose tensors are in `memory->cuts`.
  * If it fails, nothing has changed. */
 gradd_code device_add_extent(struct device *device, uint32_t index, gradd_error *error);
+
+/* Gives the trainer of a resumed job an old extent's blocks. */
+gradd_code device_share_extent(struct device *device, uint32_t index, gradd_error *error);
+
+/* Returns the weights of `updated`, a slice of the last step, for a trainer that died first. */
+void device_return_weights(struct device *device, const struct slice *updated);
 
 /* COMMAND_TO_GPU, which stops early on a full GPU, and COMMAND_TO_HOST. */
 gradd_code device_move_in(struct device *device, const struct move_command *move, uint32_t *reached,

@@ -1,6 +1,7 @@
 #include "daemon/runner/memory.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 
@@ -19,20 +20,25 @@ gradd_code memory_open(struct memory *memory, gradd_error *error) {
         !(memory->rule = rule_find(description->rule)))
         return FAIL(error, GRADD_INTERNAL,
                     "the job's memory is not in this runner's format; restart gradd");
+    /* The last runner has been killed, or is writing a last checkpoint. */
+    const struct flock lock = {.l_type = F_WRLCK, .l_start = RUNNER_LOCK, .l_len = 1};
+    if (fcntl(RUNNER_CONTROL_FD, F_SETLKW, &lock) != 0)
+        return FAIL(error, GRADD_INTERNAL, "cannot lock the job's memory: %m");
+    TRY(settings_parse(&job_settings, description->config, &memory->config, error));
+    memory->config.gpu.offload = description->offload;
     return GRADD_OK;
 }
 
 /* The runner grows the files, because a client can keep a file's lock busy and gradd must not wait.
  */
-static gradd_code grow_and_map(enum region region, struct span span, void **out,
-                               gradd_error *error) {
+gradd_code memory_grow(enum region region, struct span span, gradd_error *error) {
     const int fd = RUNNER_REGION_FD + (int)region;
     const off_t end = (off_t)(span.offset + span.size);
     struct stat info;
     if (fstat(fd, &info) != 0 || (info.st_size < end && ftruncate(fd, end) != 0))
         return FAIL(error, GRADD_RESOURCE_EXHAUSTED,
                     "cannot grow the job's memory: %m; see the daemon's `ulimit -f`");
-    return region_map(fd, span, out, error);
+    return GRADD_OK;
 }
 
 /* Bytes [begin, end) of a mapping. */
@@ -157,18 +163,30 @@ void memory_drop_slice(struct memory *memory, const struct slice *slice) {
     }
 }
 
-gradd_code memory_add_extent(struct memory *memory, uint32_t index, struct workers *workers,
-                             gradd_error *error) {
+gradd_code memory_map_extent(struct memory *memory, uint32_t index, gradd_error *error) {
     const struct job_control *control = memory->control;
     const struct extent *extent = &control->extents[index];
     const uint64_t segment_elements =
-        extent->home == HOME_HOST ? 0 : control->description.config.gpu.segment_elements;
-    const uint32_t first_slice = memory->cuts.count.slices;
+        extent->home == HOME_HOST ? 0 : memory->config.gpu.segment_elements;
     for (uint32_t i = 0; i < extent->tensor_count; i++)
         TRY(cuts_add(&memory->cuts, control->tensors[extent->first_tensor + i].elements,
                      segment_elements, i == 0, error));
+    for (enum region region = 0; region < REGION_COUNT; region++) {
+        TRY(memory_grow(region, extent->span[region], error));
+        TRY(region_map(RUNNER_REGION_FD + (int)region, extent->span[region],
+                       &memory->extents[index][region], error));
+    }
+    return GRADD_OK;
+}
+
+gradd_code memory_add_extent(struct memory *memory, uint32_t index, struct workers *workers,
+                             gradd_error *error) {
+    const struct extent *extent = &memory->control->extents[index];
+    const uint32_t first_slice = memory->cuts.count.slices;
+    TRY(memory_map_extent(memory, index, error));
+    /* A declaration that a crash cut short may have left something here. */
     for (enum region region = 0; region < REGION_COUNT; region++)
-        TRY(grow_and_map(region, extent->span[region], &memory->extents[index][region], error));
+        madvise(memory->extents[index][region], extent->span[region].size, MADV_REMOVE);
     const bool pooled = extent->home == HOME_POOL;
     for (enum buffer buffer = 0; buffer < BUFFER_COUNT; buffer++)
         if ((!pooled || buffer_is_count(buffer)) && !touch_buffers(memory, index, buffer, workers))
@@ -179,7 +197,6 @@ gradd_code memory_add_extent(struct memory *memory, uint32_t index, struct worke
     return GRADD_OK;
 }
 
-/* gradd will give the next declaration the same place, and expects zeros there. */
 void memory_drop_extent(struct memory *memory, uint32_t index, struct cut_counts before) {
     memory->cuts.count = before;
     for (enum region region = 0; region < REGION_COUNT; region++) {

@@ -7,6 +7,7 @@
 struct memory {
     struct job_control *control;
     const struct rule *rule;
+    struct job_config config;
     void *extents[MAX_EXTENTS][REGION_COUNT];
     struct cuts cuts;
 };
@@ -16,8 +17,14 @@ struct buffers {
     char *at[BUFFER_COUNT];
 };
 
-/* Maps the control file and checks its version. */
+/* Maps the control file, checks its version, and waits until no other runner has it. */
 gradd_code memory_open(struct memory *memory, gradd_error *error);
+
+/* Maps and cuts an extent that an earlier runner has made. */
+gradd_code memory_map_extent(struct memory *memory, uint32_t index, gradd_error *error);
+
+/* Makes a region's file reach the end of this span. */
+gradd_code memory_grow(enum region region, struct span span, gradd_error *error);
 
 /* Maps and cuts a newly declared extent. Unless it is pooled, takes its pages now rather than in
  * the middle of a step, and gives its state the rule's initial value. Even after a failure,

@@ -1,6 +1,7 @@
 #include "daemon/runner/runner.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <pwd.h>
 #include <signal.h>
 #include <stdio.h>
@@ -8,6 +9,8 @@
 #include <sys/socket.h>
 
 #include "common/channel.h"
+#include "common/sockets.h"
+#include "daemon/runner/checkpoint/checkpoint.h"
 #include "daemon/runner/confine.h"
 #include "daemon/runner/step.h"
 
@@ -49,6 +52,35 @@ static bool report(gradd_code code, const gradd_error *error) {
     return reply(code, error->message, code == GRADD_OK ? 0 : strlen(error->message));
 }
 
+static void checkpoint_if_due(void) {
+    const struct progress *progress = &memory.control->progress;
+    const uint64_t interval = memory.config.checkpoint_interval;
+    if (interval && progress->resumable && progress->completed_steps % interval == 0 &&
+        memory.control->checkpoints.saved_step != progress->completed_steps)
+        checkpoint_start(&device, memory.config.checkpoint_dir, progress->record,
+                         CHECKPOINT_AT_COMMIT);
+}
+
+/* Goes on from where the job's last runner, if it had one, was stopped. */
+static gradd_code take_over(gradd_error *error) {
+    struct job_control *control = memory.control;
+    control->checkpoint_at_exit = false;
+    struct checkpoint_report *report = &control->checkpoints;
+    const bool was_writing = report->finished != report->started;
+    if (was_writing) {
+        (void)snprintf(report->failure, sizeof report->failure, "its runner died while writing it");
+        report->failed++;
+        report->finished = report->started;
+    }
+    for (uint32_t i = 0; i < control->description.extent_count; i++)
+        TRY(memory_map_extent(&memory, i, error));
+    TRY(work_reserve(&work, error));
+    TRY(trainer_prepare(&trainer, error));
+    TRY(stepper_recover(&stepper, error));
+    checkpoint_if_due();
+    return GRADD_OK;
+}
+
 static gradd_code start(const struct start_command *command, gradd_error *error) {
     unsigned cpus;
     TRY(confine(command, &cpus, error));
@@ -61,7 +93,46 @@ static gradd_code start(const struct start_command *command, gradd_error *error)
     cpu.work = &work;
     cpu.isa = command->isa;
     const unsigned threads = command->threads ? command->threads : min_u64(cpus, MAX_THREADS);
-    return workers_start(&workers, threads, memory.control, error);
+    TRY(workers_start(&workers, threads, memory.control, error));
+    return take_over(error);
+}
+
+static gradd_code attach(pid_t process, gradd_error *error) {
+    AUTO_CLOSE int door = -1;
+    if (!socket_receive_fds(RUNNER_CHANNEL_FD, &door, 1) || dup2(door, RUNNER_DOOR_FD) < 0)
+        return FAIL(error, GRADD_RESOURCE_EXHAUSTED, "the runner got no door; see `ulimit -n`");
+    confine_to_cpus_of(process);
+    if (!device.gpu)
+        return GRADD_OK;
+    for (uint32_t i = 0; i < work.on_cpu.count && device.owes_weights; i++)
+        device_return_weights(&device, work.on_cpu.all[i].slice);
+    device.owes_weights = false;
+    return gpu_check(device.gpu, error);
+}
+
+static gradd_code step(gradd_error *error) {
+    TRY(stepper_step(&stepper, error));
+    device.owes_weights = memory.control->decision.action == STEP_UPDATE;
+    checkpoint_if_due();
+    return GRADD_OK;
+}
+
+static bool find(bool own) {
+    gradd_error error;
+    struct found_checkpoint found = {0};
+    const gradd_code code = checkpoint_find(&device, memory.control->path, own, &found, &error);
+    return code == GRADD_OK ? reply(code, &found, sizeof found) : report(code, &error);
+}
+
+static void finish_checkpoints(void) {
+    const struct job_control *control = memory.control;
+    checkpoint_wait();
+    if (control->checkpoint_at_exit && control->progress.resumable &&
+        control->checkpoints.saved_step != control->progress.completed_steps) {
+        checkpoint_start(&device, memory.config.checkpoint_dir, control->progress.record,
+                         CHECKPOINT_AT_EXIT);
+        checkpoint_wait();
+    }
 }
 
 static gradd_code map(uint32_t index, gradd_error *error) {
@@ -91,7 +162,31 @@ static char *locate(const struct copy_command *copy) {
 /* gradd has checked the command. Returns false if the channel is gone. */
 static bool serve(const struct command *command) {
     gradd_error error;
+    const struct load_command *load = &command->load;
+    if (command->kind != COMMAND_AWAIT && command->kind != COMMAND_READ)
+        checkpoint_release();
+    /* Any other command is from a trainer that has seen the last step to its end. */
+    device.owes_weights &= command->kind == COMMAND_ATTACH;
     switch (command->kind) {
+    case COMMAND_ATTACH:
+        return report(attach(command->start.trainer, &error), &error);
+    case COMMAND_SHARE:
+        return report(device_share_extent(&device, command->extent, &error), &error);
+    case COMMAND_GROW:
+        return report(memory_grow(REGION_STATE, command->span, &error), &error);
+    case COMMAND_CHECKPOINT:
+        checkpoint_start(&device, memory.control->path, load->record, CHECKPOINT_ON_DEMAND);
+        return reply(GRADD_OK, NULL, 0);
+    case COMMAND_AWAIT:
+        if (command->extent)
+            checkpoint_wait();
+        return reply(GRADD_OK, NULL, 0);
+    case COMMAND_FIND:
+        return find(load->own);
+    case COMMAND_LOAD:
+        return report(
+            checkpoint_load(&device, memory.control->path, load->record, load->record_only, &error),
+            &error);
     case COMMAND_MAP:
         return report(map(command->extent, &error), &error);
     case COMMAND_WRITE:
@@ -99,7 +194,7 @@ static bool serve(const struct command *command) {
     case COMMAND_READ:
         return reply(GRADD_OK, locate(&command->copy), command->copy.size);
     case COMMAND_STEP:
-        return report(stepper_step(&stepper, &error), &error);
+        return report(step(&error), &error);
     case COMMAND_TO_GPU:
         return move_to_gpu(&command->move);
     case COMMAND_TO_HOST:
@@ -137,5 +232,6 @@ int runner_main(void) {
     bool connected = reply(GRADD_OK, &started, sizeof started);
     while (connected)
         connected = receive(&command, sizeof command) && serve(&command);
+    finish_checkpoints();
     return 0;
 }

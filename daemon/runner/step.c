@@ -45,7 +45,7 @@ static void clear_master(struct device *device, const struct slice *slice) {
 
 static void clear_reloaded(struct device *device) {
     const struct job_control *control = device->memory->control;
-    for (uint32_t i = 0; i < control->description.tensor_count; i++)
+    for (uint32_t i = 0; i < device->memory->cuts.count.tensors; i++)
         if (control->marks[i] & MARK_RELOADED)
             FOR_EACH_SLICE_OF_TENSOR (slice, &device->memory->cuts, i)
                 clear_master(device, slice);
@@ -65,8 +65,7 @@ static gradd_code await_gradients(const struct stepper *stepper, gradd_error *er
 static gradd_code step(const struct stepper *stepper, gradd_error *error) {
     struct device *device = stepper->device;
     struct job_control *control = device->memory->control;
-    const struct step_inputs inputs = {control->description.config, control->progress,
-                                       control->request};
+    const struct step_inputs inputs = {device->memory->config, control->progress, control->request};
     TRY(work_gather(stepper->work, device->resident, error));
     stepper->work->unscale = decide_unscale(&inputs);
     control->gpu.gpu_seconds = control->gpu.cpu_seconds = 0;
@@ -78,6 +77,9 @@ static gradd_code step(const struct stepper *stepper, gradd_error *error) {
         TRY(inspect(stepper, &sum_squares, error));
 
     control->decision = decide(&inputs, sum_squares);
+    control->decision.after.resumable = true;
+    control->decision.after.extent_count = control->description.extent_count;
+    control->decision.after.record = control->request.record;
 
     const enum step_action action = control->decision.action;
     clear_reloaded(device);
@@ -85,6 +87,12 @@ static gradd_code step(const struct stepper *stepper, gradd_error *error) {
         TRY(run_pass(stepper, action == STEP_UPDATE ? PASS_UPDATE : PASS_ACCUMULATE, error));
     work_finish(stepper->work, action);
     control->progress = control->decision.after;
+    return GRADD_OK;
+}
+
+gradd_code stepper_recover(const struct stepper *stepper, gradd_error *error) {
+    (void)stepper;
+    (void)error;
     return GRADD_OK;
 }
 

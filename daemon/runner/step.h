@@ -12,3 +12,7 @@ struct stepper {
 /* Carries out the control file's request, and leaves the decision and the progress there. If it
  * fails with anything but GRADD_ABORTED, nothing has changed. */
 gradd_code stepper_step(const struct stepper *stepper, gradd_error *error);
+
+/* If an earlier runner died while `committing`, finishes its step, from the very element at which
+ * each of its workers stopped. */
+gradd_code stepper_recover(const struct stepper *stepper, gradd_error *error);

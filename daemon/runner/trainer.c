@@ -1,24 +1,15 @@
 #include "daemon/runner/trainer.h"
 
-#include <fcntl.h>
 #include <poll.h>
-#include <sys/mman.h>
 
 #include "common/channel.h"
 #include "common/sockets.h"
 
 gradd_code trainer_prepare(struct trainer *trainer, gradd_error *error) {
-    if (trainer->signals)
-        return GRADD_OK;
-    AUTO_CLOSE int fd = memfd_create("gradd-signals", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    if (fd < 0 || ftruncate(fd, sizeof *trainer->signals) != 0 ||
-        fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0)
-        return FAIL(error, GRADD_RESOURCE_EXHAUSTED,
-                    "cannot create shared memory: %m; see the daemon's `ulimit -n`");
     void *signals;
-    TRY(region_map(fd, (struct span){0, sizeof *trainer->signals}, &signals, error));
+    TRY(region_map(RUNNER_REGION_FD + REGION_STATE, (struct span){0, sizeof *trainer->signals},
+                   &signals, error));
     trainer->signals = signals;
-    trainer->signals_fd = take_fd(&fd);
     return GRADD_OK;
 }
 
@@ -29,9 +20,8 @@ int trainer_take_proof(void) {
     return proof;
 }
 
-gradd_code trainer_send(const struct trainer *trainer, const int *blocks, gradd_error *error) {
-    const int fds[] = {trainer->signals_fd, blocks ? blocks[0] : -1, blocks ? blocks[1] : -1};
-    if (!socket_send_fds(RUNNER_DOOR_FD, fds, blocks ? 3 : 1))
+gradd_code trainer_send(const int *blocks, gradd_error *error) {
+    if (!socket_send_fds(RUNNER_DOOR_FD, blocks, REGION_STATE))
         return FAIL(error, GRADD_FAILED_PRECONDITION,
                     "cannot pass files to the trainer: %m; keep the job's door open, and read it");
     return GRADD_OK;

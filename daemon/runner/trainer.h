@@ -8,17 +8,16 @@
 struct trainer {
     struct job_control *control;
     struct signals *signals;
-    int signals_fd;
 };
 
-/* Makes the signals, if they do not exist yet. The main thread only, like the next two. */
+/* Maps the signals. The main thread only, like the next two. */
 gradd_code trainer_prepare(struct trainer *trainer, gradd_error *error);
 
 /* The last file that has come through the door, which the caller closes; -1 if none has. */
 int trainer_take_proof(void);
 
-/* Sends the signals' file and, unless it is null, those of a new extent's two blocks. */
-gradd_code trainer_send(const struct trainer *trainer, const int *blocks, gradd_error *error);
+/* Sends the files of an extent's two blocks. */
+gradd_code trainer_send(const int *blocks, gradd_error *error);
 
 /* Waits until the trainer's GPU is done and has delivered this many segments. False if the trainer
  * has given up or died. Any thread. */

@@ -57,7 +57,7 @@ gradd_code work_gather(struct work *work, uint32_t resident, gradd_error *error)
     work->part_count = 0;
     work->on_cpu = (struct pieces){.all = work->on_cpu.all};
     work->on_gpu = (struct pieces){.all = work->on_gpu.all};
-    for (uint32_t i = 0; i < control->description.tensor_count; i++) {
+    for (uint32_t i = 0; i < work->memory->cuts.count.tensors; i++) {
         struct part part = {&control->tensors[i], .ready = control->marks[i] & MARK_READY};
         if (control->progress.accumulated_steps)
             TRY(read_count(work->memory, i, BUFFER_ACCUMULATED, &part.accumulated, error));

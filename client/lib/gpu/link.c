@@ -42,6 +42,11 @@ void link_forget_copies(struct link *link) {
         link->slices[i] = (struct link_slice){0};
 }
 
+void link_distrust_weights(struct link *link) {
+    for (uint32_t i = 0; i < link->cuts.count.slices; i++)
+        link->slices[i].mirrored = false;
+}
+
 static void close_gpu(struct link *link) {
     struct gpu *gpu = link->gpu;
     gpu_enter(gpu);
@@ -108,12 +113,12 @@ static bool extend(void *array, size_t count, size_t added, size_t size) {
     return larger != NULL;
 }
 
-static gradd_code start(struct link *link, const Gradd__V1__GpuLayout *layout, int signals_fd,
+static gradd_code start(struct link *link, const Gradd__V1__GpuLayout *layout, int state_fd,
                         gradd_error *error) {
     if (layout->stream_count < 1 || layout->stream_count > MAX_STREAMS)
         return FAIL(error, GRADD_INTERNAL, "the daemon asked for %u streams", layout->stream_count);
     void *signals;
-    TRY(region_map(signals_fd, (struct span){0, sizeof *link->signals}, &signals, error));
+    TRY(region_map(state_fd, (struct span){0, sizeof *link->signals}, &signals, error));
     link->signals = signals;
     link->facts->pooled = layout->pooled;
     link->facts->release_gradients = layout->release_gradients;
@@ -126,17 +131,18 @@ static gradd_code start(struct link *link, const Gradd__V1__GpuLayout *layout, i
     return gpu_check(link->gpu, error);
 }
 
-static gradd_code receive_files(struct link *link, const Gradd__V1__Declared *declared,
-                                struct link_extent *extent, gradd_error *error) {
-    int fds[1 + SIDES];
-    const size_t count = declared->gpu->pooled ? COUNT_OF(fds) : 1;
-    if (!socket_receive_fds(link->door, fds, count))
+static gradd_code receive_files(struct link *link, int state_fd,
+                                const Gradd__V1__Declared *declared, struct link_extent *extent,
+                                gradd_error *error) {
+    int fds[SIDES];
+    const size_t count = declared->gpu->pooled ? SIDES : 0;
+    if (count && !socket_receive_fds(link->door, fds, count))
         return FAIL(error, GRADD_RESOURCE_EXHAUSTED,
                     "the runner's files for the GPU did not arrive; see your `ulimit -n`");
-    gradd_code code = link->signals ? GRADD_OK : start(link, declared->gpu, fds[0], error);
-    for (size_t side = 0; side + 1 < count && code == GRADD_OK; side++) {
+    gradd_code code = link->signals ? GRADD_OK : start(link, declared->gpu, state_fd, error);
+    for (size_t side = 0; side < count && code == GRADD_OK; side++) {
         const struct span span = {declared->extents[side]->offset, declared->extents[side]->size};
-        code = mapping_of_block(link->gpu, fds[1 + side], span, &extent->blocks[side], error);
+        code = mapping_of_block(link->gpu, fds[side], span, &extent->blocks[side], error);
     }
     for (size_t i = 0; i < count; i++)
         close(fds[i]);
@@ -197,7 +203,7 @@ gradd_code link_add(struct link *link, const struct layout *layout,
         return FAIL_NO_MEMORY(error);
     struct link_extent *extent = &link->extents[link->extent_count];
     const struct cut_counts before = link->cuts.count;
-    gradd_code code = receive_files(link, declared, extent, error);
+    gradd_code code = receive_files(link, layout->fds[REGION_STATE], declared, extent, error);
     if (code == GRADD_OK)
         code = add_tensors(link, layout, declared, extent, error);
     if (code != GRADD_OK) {
@@ -282,6 +288,8 @@ gradd_code link_show_buffer(const struct link *link, uint32_t tensor, const char
                         name, tensor);
         return GRADD_OK;
     }
+    if (weights && !link->facts->pooled)
+        return GRADD_OK;
     const int side = weights ? WEIGHTS : GRADIENT;
     const uint64_t offset = buffer->offset;
     *buffer = (gradd_buffer){.size = buffer->size, .dtype = buffer->dtype, .fd = -1};

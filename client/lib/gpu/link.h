@@ -160,6 +160,9 @@ gradd_code link_prepare_copies(struct link *link, gradd_error *error);
 /* The state has moved, or may have: the host's copies are gone. */
 void link_forget_copies(struct link *link);
 
+/* The host's weights are about to be replaced. It needs no entering. */
+void link_distrust_weights(struct link *link);
+
 /* Tells the runner to stop waiting, if a CUDA call has failed, and returns that failure. */
 gradd_code link_check(struct link *link, gradd_error *error);
 

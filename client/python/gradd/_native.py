@@ -54,6 +54,7 @@ class JobOptions(ctypes.Structure):
         ("config", c_char_p),
         ("stream", c_bool),
         ("offload", c_int),
+        ("start_afresh", c_bool),
         ("reserved", c_uint64 * 8),
     )
 
@@ -66,6 +67,7 @@ class Tensor(ctypes.Structure):
         ("group", c_uint32),
         ("dtype", c_int),
         ("gradient_dtype", c_int),
+        ("order", POINTER(c_uint32)),
         ("reserved", c_uint64 * 4),
     )
 
@@ -91,6 +93,8 @@ class Step(ctypes.Structure):
         ("gradient_scale", c_double),
         ("overflow", c_bool),
         ("hold_state", c_bool),
+        ("record", c_void_p),
+        ("record_size", c_uint64),
         ("stream", c_void_p),
         ("reserved", c_uint64 * 8),
     )
@@ -108,6 +112,7 @@ class Progress(ctypes.Structure):
         ("skipped", c_bool),
         ("inspected", c_bool),
         ("grad_norm", c_double),
+        ("resumed", c_bool),
         ("reserved", c_uint64 * 8),
     )
 

@@ -12,6 +12,13 @@ static void note_reason(struct residence *own, const char *reason) {
     (void)snprintf(own->offload_reason, sizeof own->offload_reason, "%.255s", printable.message);
 }
 
+void residence_adopt(struct residence *own, const char *gpu) {
+    own->home = HOME_TRAINER;
+    text_printable(own->gpu, sizeof own->gpu, gpu);
+    if (!*own->offload_reason)
+        note_reason(own, "it was offloaded under an earlier daemon");
+}
+
 bool residence_fall_back(struct job *job, const char *reason) {
     if (job->residence.home != HOME_HOST || !may_offload(job) || gpu_required_by(&job->config.gpu))
         return false;

@@ -133,16 +133,20 @@ void residence_observe(struct job *job, bool updated) {
                         report.cpu_seconds);
 }
 
+bool residence_is_fetched(const struct job *job) {
+    const struct residence *own = &job->residence;
+    return own->home != HOME_POOL ||
+           (own->settled && own->held && own->version == job->catalog.version);
+}
+
 gradd_code residence_check_on_host(const struct job *job, uint32_t tensor, enum buffer buffer,
                                    gradd_error *error) {
-    const struct residence *own = &job->residence;
     const struct tensor *found = &job->catalog.tensors[tensor];
     if (found->record.home != HOME_HOST && buffer_region(buffer) != REGION_STATE)
         return FAIL(error, GRADD_FAILED_PRECONDITION,
                     "the weights and the gradient of \"%s\" are on the GPU; copy them with CUDA",
                     found->name);
-    const bool fetched = own->settled && own->held && own->version == job->catalog.version;
-    if (found->record.home == HOME_POOL && !buffer_is_count(buffer) && !fetched)
+    if (found->record.home == HOME_POOL && !buffer_is_count(buffer) && !residence_is_fetched(job))
         return FAIL(error, GRADD_FAILED_PRECONDITION,
                     "the state of \"%s\" may be on the GPU; fetch it first (Place, with on_host)",
                     found->name);

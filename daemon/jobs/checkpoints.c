@@ -1,0 +1,152 @@
+#include "daemon/jobs/checkpoints.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "common/signals.h"
+#include "common/text.h"
+#include "daemon/log.h"
+
+/* Room for a checkpoint's own name and its files'. */
+enum { LONGEST_PATH = PATH_MAX - 64 };
+
+static void finish_reserve(struct job *job, bool succeeded, const void *data, size_t size) {
+    (void)data;
+    (void)size;
+    const struct span room = job->command.span;
+    if (!succeeded) {
+        pool_refund(&job->jobs->pool, room.size);
+        job->charged -= room.size;
+        return;
+    }
+    job->records = room;
+    job->records_size += room.size;
+    job->catalog.region_end[REGION_STATE] = room.offset + room.size;
+    job->control->description.records_end = room.offset + room.size;
+    atomic_signal_fence(memory_order_seq_cst); /* a successor checks the size against the end */
+    job->control->description.records_size = job->records_size;
+}
+
+gradd_code job_reserve(struct job *job, uint64_t size, struct waiter *waiter, gradd_error *error) {
+    if (size <= job->records.size) {
+        job_send(job, &(struct command){.kind = COMMAND_NOTHING}, NULL, NULL, waiter);
+        return GRADD_OK;
+    }
+    TRY(pool_charge(&job->jobs->pool, size, error));
+    job->charged += size;
+    const struct span room = {round_up(job->catalog.region_end[REGION_STATE], HUGE_PAGE), size};
+    job_send(job, &(struct command){COMMAND_GROW, .span = room}, NULL, finish_reserve, waiter);
+    return GRADD_OK;
+}
+
+gradd_code job_check_record(const struct job *job, struct span record, gradd_error *error) {
+    const uint64_t end = job->catalog.region_end[REGION_STATE];
+    if (record.size && (record.size > job->records_size || record.offset < sizeof(struct signals) ||
+                        record.offset > end || record.size > end - record.offset))
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "a record of %" PRIu64 " bytes at offset %" PRIu64
+                    " is not in the job's memory; send Reserve first",
+                    record.size, record.offset);
+    return GRADD_OK;
+}
+
+void job_grant_checkpoint_buffer(struct job *job) {
+    struct pool *pool = &job->jobs->pool;
+    const struct catalog_totals totals = catalog_totals(&job->catalog);
+    const uint64_t wanted = min_u64(job->config.checkpoint_buffer_mb * MIB,
+                                    totals.state_bytes + totals.weight_bytes + job->records_size);
+    if (wanted > job->checkpoint_buffer) { /* half of what is free stays for jobs that need it */
+        const uint64_t more =
+            min_u64(wanted - job->checkpoint_buffer, (pool->capacity - pool->used) / 2);
+        pool_charge(pool, more, NULL);
+        job->charged += more;
+        job->checkpoint_buffer += more;
+    }
+    job->control->checkpoint_buffer_bytes = job->checkpoint_buffer;
+}
+
+static gradd_code write_path(struct job *job, const char *path, gradd_error *error) {
+    if (!*path && !*(path = job->config.checkpoint_dir))
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "the job has no fault_tolerance.checkpoint_dir; name a directory");
+    if (*path != '/' || strlen(path) > LONGEST_PATH || !text_is_printable(path))
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "\"%.200s\" must be an absolute path of up to %d printable bytes", path,
+                    LONGEST_PATH);
+    (void)snprintf(job->control->path, PATH_MAX, "%s", path);
+    return GRADD_OK;
+}
+
+gradd_code job_checkpoint(struct job *job, const char *directory, struct span record,
+                          struct waiter *waiter, gradd_error *error) {
+    TRY(job_check_record(job, record, error));
+    TRY(job_check_declared(job, error));
+    TRY(write_path(job, directory, error));
+    job_grant_checkpoint_buffer(job);
+    job_send(job, &(struct command){COMMAND_CHECKPOINT, .load = {.record = record}}, NULL, NULL,
+             waiter);
+    return GRADD_OK;
+}
+
+void job_await_checkpoint(struct job *job, bool wait, struct waiter *waiter) {
+    job_send(job, &(struct command){COMMAND_AWAIT, .extent = wait}, NULL, NULL, waiter);
+}
+
+gradd_code job_find_checkpoint(struct job *job, const char *directory, struct waiter *waiter,
+                               gradd_error *error) {
+    TRY(write_path(job, directory, error));
+    job_send(job, &(struct command){COMMAND_FIND, .load = {.own = !*directory}}, NULL, NULL,
+             waiter);
+    return GRADD_OK;
+}
+
+static void finish_load(struct job *job, bool succeeded, const void *data, size_t size) {
+    (void)data;
+    (void)size;
+    gradd_error error;
+    if (!succeeded || job->command.load.record_only)
+        return;
+    job->control->decision = (struct decision){0};
+    if (job_take_progress(job, &error) != GRADD_OK) {
+        job_fail(job, error.message);
+        process_stop(job->runner);
+        return;
+    }
+    catalog_note_loaded(&job->catalog);
+    log_event("job \"%s\" of user %u has loaded a checkpoint of step %" PRIu64, job->name,
+              job->owner.uid, job->progress.completed_steps);
+}
+
+gradd_code job_load_checkpoint(struct job *job, const char *path, struct span record,
+                               bool record_only, struct waiter *waiter, gradd_error *error) {
+    TRY(job_check_record(job, record, error));
+    if (!record_only) {
+        TRY(job_check_declared(job, error));
+        if (!residence_is_fetched(job))
+            return FAIL(error, GRADD_FAILED_PRECONDITION,
+                        "the job's state may be on the GPU; fetch it first (Place, with on_host)");
+    }
+    TRY(write_path(job, path, error));
+    job_send(job, &(struct command){COMMAND_LOAD, .load = {record, record_only, false}}, NULL,
+             finish_load, waiter);
+    return GRADD_OK;
+}
+
+void job_checkpoint_news(struct job *job, struct checkpoint_news *out) {
+    out->started = out->finished = out->failed = out->step = 0;
+    *out->path = *out->failure = '\0';
+    if (job->fate.code != GRADD_OK || !job->control->checkpoints.started)
+        return;
+    struct checkpoint_report *report = &job->control->checkpoints;
+    out->finished = report->finished;
+    out->failed = report->failed;
+    out->started = report->started;
+    out->step = report->step;
+    text_printable_from(out->path, sizeof out->path, report->path, sizeof report->path);
+    text_printable_from(out->failure, sizeof out->failure, report->failure, sizeof report->failure);
+    if (out->failed != job->logged_failures)
+        log_event("a checkpoint of job \"%s\" of user %u failed: %s", job->name, job->owner.uid,
+                  out->failure);
+    job->logged_failures = out->failed;
+}

@@ -1,0 +1,170 @@
+#include "daemon/jobs/opening.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/random.h>
+
+#include "common/signals.h"
+#include "daemon/jobs/store.h"
+#include "daemon/log.h"
+
+static gradd_code randomise(void *out, size_t size, gradd_error *error) {
+    if (getrandom(out, size, 0) != (ssize_t)size)
+        return FAIL(error, GRADD_INTERNAL, "cannot get random bytes: %m");
+    return GRADD_OK;
+}
+
+static gradd_code write_description(struct job *job, gradd_error *error) {
+    struct job_description *description = &job->control->description;
+    description->magic = JOB_MEMORY_MAGIC;
+    description->version = JOB_MEMORY_VERSION;
+    description->named = job->named;
+    description->streamed = job->catalog.streamed;
+    description->offload = (uint32_t)job->config.gpu.offload;
+    memcpy(description->id, job->id, JOB_ID_SIZE);
+    memcpy(description->name, job->name, sizeof job->name);
+    (void)snprintf(description->rule, sizeof description->rule, "%s", job->catalog.rule->name);
+    json_auto_t *config = settings_to_json(&job_settings, &job->config);
+    const size_t size = json_dumpb(config, description->config, CONFIG_TEXT_SIZE - 1, JSON_COMPACT);
+    return size && size < CONFIG_TEXT_SIZE ? GRADD_OK : FAIL_NO_MEMORY(error);
+}
+
+static gradd_code create_memory(struct job *job, gradd_error *error) {
+    static const struct {
+        const char *name;
+        uint64_t size;
+    } files[FILE_COUNT] = {{"gradd-weights", 0},
+                           {"gradd-gradients", 0},
+                           {"gradd-state", sizeof(struct signals)},
+                           {"gradd-control", sizeof(struct job_control)}};
+    for (int i = 0; i < FILE_COUNT; i++)
+        TRY(pool_create_file(files[i].name, files[i].size, &job->fds[i], error));
+    TRY(job_map_control(job, error));
+    TRY(randomise(job->id, JOB_ID_SIZE, error));
+    const double scale = job->config.loss_scale;
+    job->progress.loss_scale = scale == LOSS_SCALE_DYNAMIC ? FIRST_DYNAMIC_LOSS_SCALE
+                               : scale == LOSS_SCALE_NONE  ? 1
+                                                           : scale;
+    job->control->progress = job->progress;
+    return write_description(job, error);
+}
+
+static gradd_code welcome(struct job *job, const struct caller *caller, gradd_error *error) {
+    TRY(randomise(job->ticket, TICKET_SIZE, error));
+    TRY(job_make_door(job, error));
+    job->owner = *caller;
+    job->attached = true;
+    job->abandoned = false;
+    job->ticket_valid = !job->catalog.streamed;
+    return GRADD_OK;
+}
+
+static void finish_start(struct job *job, bool succeeded, const void *data, size_t size) {
+    (void)data;
+    (void)size;
+    if (!succeeded) {
+        job_end(job, "could not start", NULL);
+        return;
+    }
+    store_keep(job);
+    log_event("job \"%s\" of user %u started: %s on %u threads", job->name, job->owner.uid,
+              job->catalog.rule->name, job->started.threads);
+}
+
+static gradd_code open_new(struct jobs *jobs, const struct caller *caller,
+                           const struct job_spec *spec, struct waiter *waiter, struct job **out,
+                           gradd_error *error) {
+    const char *setting = gpu_required_by(&spec->config.gpu);
+    if (setting && jobs->gpus.count == 0)
+        return FAIL(error, GRADD_UNIMPLEMENTED, "the job has %s, but the daemon has no GPU: %.800s",
+                    setting, jobs->gpus.problem.message);
+    struct job *job;
+    TRY(job_create(jobs, caller, spec, &job, error));
+    gradd_code code = create_memory(job, error);
+    if (code == GRADD_OK)
+        code = welcome(job, caller, error);
+    TRY(job_launch(job, code, error));
+    job_send(job, &(struct command){.kind = COMMAND_NOTHING}, NULL, finish_start, waiter);
+    *out = job;
+    return GRADD_OK;
+}
+
+static gradd_code attach(struct job *job, const struct caller *caller, uint32_t known_extents,
+                         struct waiter *waiter, struct job **out, gradd_error *error) {
+    TRY(welcome(job, caller, error));
+    job->known_extents = known_extents;
+    catalog_forget_gradients(&job->catalog);
+    uv_timer_stop(&job->retention);
+    job_send(job, &(struct command){COMMAND_ATTACH, .start = {.trainer = caller->pid}}, NULL, NULL,
+             waiter);
+    *out = job;
+    return GRADD_OK;
+}
+
+static gradd_code find_difference(const struct job *job, const struct job_spec *spec,
+                                  gradd_error *error) {
+    static const char *const offloads[] = {"\"auto\"", "True", "False"};
+    if (spec->rule != job->catalog.rule)
+        return FAIL(error, GRADD_INVALID_ARGUMENT, "the rule is %s, but was %s", spec->rule->name,
+                    job->catalog.rule->name);
+    if (spec->config.gpu.offload != job->config.gpu.offload)
+        return FAIL(error, GRADD_INVALID_ARGUMENT, "offload is %s, but was %s",
+                    offloads[spec->config.gpu.offload], offloads[job->config.gpu.offload]);
+    if (spec->streamed != job->catalog.streamed)
+        return FAIL(error, GRADD_INVALID_ARGUMENT, "share_memory has changed");
+    return settings_compare(&job_settings, &spec->config, &job->config, error);
+}
+
+static gradd_code resume(struct job *job, const struct caller *caller, const struct job_spec *spec,
+                         struct waiter *waiter, struct job **out, gradd_error *error) {
+    if (find_difference(job, spec, error) != GRADD_OK)
+        return job_refuse_resume(job, error);
+    TRY(attach(job, caller, 0, waiter, out, error));
+    job->resumed = true;
+    log_event("job \"%s\" of user %u is resumed after %" PRIu64 " steps", job->name, job->owner.uid,
+              job->progress.completed_steps);
+    return GRADD_OK;
+}
+
+static gradd_code is_taken(const struct job *job, gradd_error *error) {
+    return FAIL(error, GRADD_ALREADY_EXISTS,
+                "you already have a job \"%s\", with a live trainer (pid %d); stop that trainer, "
+                "or choose another name",
+                job->name, job->owner.pid);
+}
+
+gradd_code job_open(struct jobs *jobs, const struct caller *caller, const struct job_spec *spec,
+                    struct waiter *waiter, struct job **out, gradd_error *error) {
+    *out = NULL;
+    struct job *old = jobs_find(jobs, caller->uid, spec->name, NULL);
+    if (old && old->attached && !old->abandoned)
+        return is_taken(old, error);
+    if (old && (old->attached || old->starting)) { /* its last step may still be running */
+        waiter->next = old->awaiting_news;
+        old->awaiting_news = waiter;
+        return GRADD_OK;
+    }
+    if (old && old->fate.code == GRADD_OK && old->progress.resumable && !spec->start_afresh)
+        return resume(old, caller, spec, waiter, out, error);
+    if (old && !job_end(old, "was replaced by a new job", waiter))
+        return GRADD_OK;
+    return open_new(jobs, caller, spec, waiter, out, error);
+}
+
+gradd_code job_reopen(struct jobs *jobs, const struct caller *caller, const uint8_t id[JOB_ID_SIZE],
+                      uint32_t declarations, struct waiter *waiter, struct job **out,
+                      gradd_error *error) {
+    TRY(jobs_check_open(jobs, error));
+    struct job *job = jobs_find(jobs, caller->uid, NULL, id);
+    if (!job)
+        return FAIL(error, GRADD_NOT_FOUND, "the daemon does not have this job; hand it back");
+    if (job->fate.code != GRADD_OK)
+        return FAIL(error, GRADD_ABORTED, "%s", job->fate.message);
+    if (job->attached)
+        return is_taken(job, error);
+    if (declarations > job->catalog.extent_count)
+        return FAIL(error, GRADD_INVALID_ARGUMENT, "job \"%s\" has had %u declarations, not %u",
+                    job->name, job->catalog.extent_count, declarations);
+    return attach(job, caller, declarations, waiter, out, error);
+}

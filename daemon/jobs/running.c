@@ -1,0 +1,131 @@
+/* A job's runner: starting it, its commands, and replacing it when it dies. */
+#include <stdio.h>
+#include <string.h>
+
+#include "daemon/jobs/job.h"
+#include "daemon/log.h"
+
+static void deliver(struct job *job, const gradd_error *error, const void *data, size_t size) {
+    struct waiter *waiter = job->waiter;
+    job->waiter = NULL;
+    if (job->finish)
+        job->finish(job, !error, data, size);
+    waiter->done(waiter, error, data, size);
+}
+
+static void transmit(struct job *job) {
+    const bool attaching = job->command.kind == COMMAND_ATTACH;
+    process_send(job->runner, &job->command, attaching ? &job->runner_door : job->payload);
+}
+
+void job_send(struct job *job, const struct command *command, const void *payload,
+              void (*finish)(struct job *, bool succeeded, const void *data, size_t size),
+              struct waiter *waiter) {
+    job->waiter = waiter;
+    job->finish = finish;
+    job->command = *command;
+    job->payload = payload;
+    if (!job->starting)
+        transmit(job);
+}
+
+/* Every command may be repeated, but for a step that the new runner has just finished. */
+static void go_on(struct job *job) {
+    if (!job->waiter)
+        job->retries = 0;
+    else if (job->command.kind == COMMAND_STEP &&
+             job->control->progress.completed_steps != job->progress.completed_steps)
+        deliver(job, NULL, NULL, 0);
+    else
+        transmit(job);
+}
+
+static void on_started(struct job *job, const gradd_error *error, const void *data, size_t size) {
+    gradd_error refusal;
+    job->starting = false;
+    if (!error) {
+        memcpy(&job->started, data, min_u64(size, sizeof job->started - 1));
+        if (job->adopted && job_take_progress(job, &refusal) != GRADD_OK)
+            error = &refusal;
+    }
+    const bool is_new = !job->adopted && !job->restarts;
+    job->adopted = false;
+    if (error) {
+        job_fail(job, error->message);
+        process_stop(job->runner);
+        if (job->waiter)
+            deliver(job, is_new ? error : &job->fate, NULL, 0);
+    } else {
+        go_on(job);
+    }
+    job_announce(job);
+}
+
+static void on_reply(void *context, const gradd_error *error, const void *data, size_t size) {
+    struct job *job = context;
+    if (job->starting) {
+        on_started(job, error, data, size);
+        return;
+    }
+    job->retries = 0;
+    if (error && error->code == GRADD_ABORTED) {
+        job_fail(job, error->message);
+        process_stop(job->runner);
+        error = &job->fate;
+    }
+    deliver(job, error, data, size);
+}
+
+static gradd_code replace_runner(struct job *job, const char *cause, gradd_error *error) {
+    if (job->residence.home == HOME_POOL)
+        return FAIL(error, GRADD_ABORTED, "its runner %s with the job's memory on the GPU", cause);
+    if (job->retries >= job->config.max_retries)
+        return FAIL(error, GRADD_ABORTED, "its runner %s, and max_retries (%u) are used up", cause,
+                    job->retries);
+    job->retries++;
+    job->restarts++;
+    log_event("the runner of job \"%s\" of user %u %s; starting another", job->name, job->owner.uid,
+              cause);
+    return job_start_runner(job, error);
+}
+
+static void on_runner_exit(void *context, const char *cause) {
+    struct job *job = context;
+    job->runner = NULL;
+    gradd_error error;
+    if (job->fate.code == GRADD_OK) {
+        if (replace_runner(job, cause, &error) == GRADD_OK)
+            return;
+        job_fail(job, error.message);
+    }
+    job->starting = false;
+    if (job->waiter)
+        deliver(job, &job->fate, NULL, 0);
+    job_release(job);
+    job_announce(job);
+}
+
+gradd_code job_start_runner(struct job *job, gradd_error *error) {
+    const struct jobs *jobs = job->jobs;
+    job->control->runner_timeout = jobs->config->runner_timeout;
+    const struct process_options options = {
+        .loop = jobs->loop,
+        .control_fd = job->fds[FILE_CONTROL],
+        .region_fds = job->fds,
+        .door_fd = job->runner_door,
+        .heartbeat = &job->control->heartbeat,
+        .timeout = jobs->config->runner_timeout,
+        .on_reply = on_reply,
+        .on_exit = on_runner_exit,
+        .context = job,
+    };
+    TRY(process_start(&options, &job->runner, error));
+    job->starting = true;
+    const struct command start = {
+        COMMAND_START,
+        .start = {job->owner.uid, job->owner.gid, job->owner.pid, (uint32_t)jobs->config->threads,
+                  jobs->isa},
+    };
+    process_send(job->runner, &start, NULL);
+    return GRADD_OK;
+}
