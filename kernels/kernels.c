@@ -3,6 +3,7 @@
 
 #include <string.h>
 
+#include "kernels/journal.h"
 #include "kernels/lanes.h"
 #include "kernels/variant.h"
 
@@ -47,19 +48,72 @@ enum isa isa_best(enum isa cap) {
     return cap;
 }
 
+/* One of the arrays that a call writes; its `element_size` is 0 if it does not. */
+struct row {
+    void *array;
+    size_t element_size;
+};
+
+/* Takes back a run that was cut short. Returns the first of `count` elements that is yet to do. */
+static size_t roll_back(struct bookmark bookmark, const struct row rows[JOURNAL_ROWS],
+                        size_t count) {
+    struct journal *journal = bookmark.journal;
+    const uint64_t marker = journal ? journal->marker : 0;
+    const uint64_t position = marker >> JOURNAL_LENGTH_BITS;
+    if (!journal || position < bookmark.origin)
+        return 0;
+    const size_t begin = position - bookmark.origin;
+    if (begin >= count)
+        return count;
+    const size_t length = marker % (1U << JOURNAL_LENGTH_BITS);
+    /* The bounds hold unless the journal was damaged, which must not reach beyond the arrays. */
+    if (length && length <= JOURNAL_RUN && length <= count - begin) {
+        for (unsigned i = 0; i < JOURNAL_ROWS; i++)
+            if (rows[i].element_size)
+                memcpy((char *)rows[i].array + begin * rows[i].element_size, journal->old[i],
+                       length * rows[i].element_size);
+        journal_mark(journal, position, 0);
+    }
+    return begin;
+}
+
+static size_t end_of_body(enum isa isa, size_t begin, size_t end) {
+    return begin + ((end - begin) & ~(variants[isa]->width - 1));
+}
+
+void kernel_update_once(enum isa isa, const struct rule *rule, const struct update *update,
+                        size_t count, struct bookmark bookmark) {
+    struct row rows[JOURNAL_ROWS] = {
+        [JOURNAL_WEIGHTS] = {update->weights, dtype_size(update->dtype)},
+        [JOURNAL_MASTER] = {update->master, master_size(update->dtype)},
+    };
+    for (unsigned s = 0; s < RULE_MAX_SLOTS; s++)
+        if (update->coefficients.slots >> s & 1)
+            rows[JOURNAL_SLOT + s] = (struct row){update->slots[s], sizeof(float)};
+    const size_t index = rule_index(rule);
+    const size_t begin = roll_back(bookmark, rows, count);
+    const size_t body = end_of_body(isa, begin, count);
+    variants[isa]->update[index](update, begin, body, bookmark);
+    if (body < count)
+        variant_scalar.update[index](update, body, count, bookmark);
+}
+
+void kernel_accumulate_once(enum isa isa, const struct gradient *gradient, float *sum, size_t count,
+                            struct bookmark bookmark) {
+    const struct row rows[JOURNAL_ROWS] = {{sum, sizeof *sum}};
+    const size_t begin = roll_back(bookmark, rows, count);
+    const size_t body = end_of_body(isa, begin, count);
+    variants[isa]->accumulate(gradient, sum, begin, body, bookmark);
+    variant_scalar.accumulate(gradient, sum, body, count, bookmark);
+}
+
 void kernel_update(enum isa isa, const struct rule *rule, const struct update *update,
                    size_t count) {
-    const size_t index = rule_index(rule);
-    const size_t body = count & ~(variants[isa]->width - 1);
-    variants[isa]->update[index](update, 0, body);
-    if (body < count)
-        variant_scalar.update[index](update, body, count);
+    kernel_update_once(isa, rule, update, count, (struct bookmark){0});
 }
 
 void kernel_accumulate(enum isa isa, const struct gradient *gradient, float *sum, size_t count) {
-    const size_t body = count & ~(variants[isa]->width - 1);
-    variants[isa]->accumulate(gradient, sum, 0, body);
-    variant_scalar.accumulate(gradient, sum, body, count);
+    kernel_accumulate_once(isa, gradient, sum, count, (struct bookmark){0});
 }
 
 double kernel_sum_squares(enum isa isa, const struct gradient *gradient, size_t count) {

@@ -48,6 +48,20 @@ void kernel_update(enum isa isa, const struct rule *rule, const struct update *u
 /* Stores the gradient in `sum`, which may be its own `accumulated`. */
 void kernel_accumulate(enum isa isa, const struct gradient *gradient, float *sum, size_t count);
 
+/* A call's place in a journal (journal.h): its element i has position `origin + i`. The calls that
+ * share a journal come in the order of their positions, which do not overlap. */
+struct bookmark {
+    struct journal *journal; /* null for none */
+    uint64_t origin;
+};
+
+/* The same two, applied once however often they are called: each does only what its journal has not
+ * seen done. So calls that were killed are finished by making them all again, on any `isa`. */
+void kernel_update_once(enum isa isa, const struct rule *rule, const struct update *update,
+                        size_t count, struct bookmark bookmark);
+void kernel_accumulate_once(enum isa isa, const struct gradient *gradient, float *sum, size_t count,
+                            struct bookmark bookmark);
+
 /* The sum of squares of one chunk (`count` <= CHUNK_ELEMENTS). It is finite exactly when every
  * element is, so it is the non-finite check too. */
 double kernel_sum_squares(enum isa isa, const struct gradient *gradient, size_t count);

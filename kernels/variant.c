@@ -1,7 +1,10 @@
 /* The loops, compiled once per instruction set with VEC_TARGET and VARIANT set by the build. */
 #include "kernels/variant.h"
 
+#include <string.h>
+
 #include "kernels/elements.h"
+#include "kernels/journal.h"
 #include "kernels/rules/list.h"
 
 typedef vf rule_body(const struct coefficients *, vf weight, vf gradient, vf *slots);
@@ -15,7 +18,7 @@ typedef vf rule_body(const struct coefficients *, vf weight, vf gradient, vf *sl
 #define FOR_EACH_SLOT _Pragma("GCC unroll 4") for (unsigned s = 0; s < RULE_MAX_SLOTS; s++)
 
 /* A vector variant works on one cache line of floats at a time. */
-enum { RUN = VEC_WIDTH == 1 ? 1 : 16, RUN_VECTORS = RUN / VEC_WIDTH };
+enum { RUN = VEC_WIDTH == 1 ? 1 : JOURNAL_RUN, RUN_VECTORS = RUN / VEC_WIDTH };
 #define FOR_EACH_VECTOR _Pragma("GCC unroll 4") for (size_t v = 0; v < RUN_VECTORS; v++)
 
 /* The square root and the division keep a core from looking far enough ahead by itself. */
@@ -26,10 +29,35 @@ VEC_INLINE void prefetch(const void *array, size_t i, size_t element_size) {
         __builtin_prefetch((const char *)array + i * element_size);
 }
 
+/* Keeps a run's old bytes. Unlike its new ones, they do not have to wait for the arithmetic. */
+VEC_INLINE void keep(struct journal *journal, unsigned row, const void *array, size_t run,
+                     size_t element_size) {
+    const size_t size = RUN * element_size;
+    if (size && size < sizeof(vf))
+        memcpy(journal->old[row], (const char *)array + run * element_size, size);
+    FOR_EACH_VECTOR {
+        if (v >= size / sizeof(vf))
+            break;
+        vf bytes; /* without it, GCC copies 16 at a time */
+        memcpy(&bytes, (const char *)array + run * element_size + v * sizeof bytes, sizeof bytes);
+        memcpy(journal->old[row] + v * sizeof bytes, &bytes, sizeof bytes);
+    }
+}
+
+VEC_INLINE void begin_run(struct bookmark bookmark, size_t run) {
+    journal_mark(bookmark.journal, bookmark.origin + run, RUN);
+}
+
+VEC_INLINE void end_run(struct bookmark bookmark, size_t run) {
+    if (bookmark.journal)
+        journal_mark(bookmark.journal, bookmark.origin + run + RUN, 0);
+}
+
 /* The whole step in one pass: unscale, clip, rule, cast. `u` is a copy, which no store can alias,
  * so it stays in registers. */
 VEC_INLINE void update_loop(enum dtype gradient_dtype, enum dtype dtype, rule_body *apply,
-                            const struct update u, size_t begin, size_t end) {
+                            const struct update u, size_t begin, size_t end,
+                            struct bookmark bookmark) {
     const unsigned used = u.coefficients.slots;
     const vf factor = v_set(u.coefficients.maximize ? -u.factor : u.factor);
     for (size_t run = begin; run < end; run += RUN) {
@@ -37,6 +65,16 @@ VEC_INLINE void update_loop(enum dtype gradient_dtype, enum dtype dtype, rule_bo
         prefetch(u.weights, run + UPDATE_AHEAD, dtype_size(dtype));
         prefetch(u.master, run + UPDATE_AHEAD, master_size(dtype));
         FOR_EACH_SLOT prefetch(u.slots[s], run + UPDATE_AHEAD, used >> s & 1 ? sizeof(float) : 0);
+
+        if (bookmark.journal) {
+            keep(bookmark.journal, JOURNAL_WEIGHTS, u.weights, run, dtype_size(dtype));
+            keep(bookmark.journal, JOURNAL_MASTER, u.master, run, master_size(dtype));
+            FOR_EACH_SLOT {
+                if (used >> s & 1)
+                    keep(bookmark.journal, JOURNAL_SLOT + s, u.slots[s], run, sizeof(float));
+            }
+            begin_run(bookmark, run);
+        }
 
         vf weights[RUN_VECTORS];
         vf slots[RUN_VECTORS][RULE_MAX_SLOTS];
@@ -66,35 +104,47 @@ VEC_INLINE void update_loop(enum dtype gradient_dtype, enum dtype dtype, rule_bo
                     v_store(u.slots[s] + i, slots[v][s]);
             }
         }
+        end_run(bookmark, run);
     }
 }
 
 /* A core's vector units are nearly as busy as its memory, so Adam's usual case gets a loop of its
  * own, in which the compiler knows the options and drops their tests. */
 VEC_INLINE void update_weights(enum dtype dtype, rule_body *apply, const struct update *update,
-                               size_t begin, size_t end) {
+                               size_t begin, size_t end, struct bookmark bookmark) {
     const struct update u = *update;
     if (VEC_WIDTH > 1 && u.gradient.dtype == dtype && u.gradient.values &&
         !u.gradient.accumulated && u.coefficients.slots == 3)
-        update_loop(dtype, dtype, apply, u, begin, end);
+        update_loop(dtype, dtype, apply, u, begin, end, bookmark);
     else
-        WITH_DTYPE(u.gradient.dtype, update_loop, dtype, apply, u, begin, end);
+        WITH_DTYPE(u.gradient.dtype, update_loop, dtype, apply, u, begin, end, bookmark);
 }
 
 #define DEFINE_UPDATE(name, body)                                                                  \
-    static void update_##name(const struct update *update, size_t begin, size_t end) {             \
-        WITH_DTYPE(update->dtype, update_weights, body##_apply, update, begin, end);               \
+    static void update_##name(const struct update *update, size_t begin, size_t end,               \
+                              struct bookmark bookmark) {                                          \
+        WITH_DTYPE(update->dtype, update_weights, body##_apply, update, begin, end, bookmark);     \
     }
 FOR_EACH_RULE(DEFINE_UPDATE)
 
 VEC_INLINE void accumulate_loop(enum dtype dtype, struct gradient gradient, float *sum,
-                                size_t begin, size_t end) {
-    for (size_t i = begin; i < end; i += VEC_WIDTH)
-        v_store(sum + i, canonical(load_gradient(dtype, &gradient, i)));
+                                size_t begin, size_t end, struct bookmark bookmark) {
+    for (size_t run = begin; run < end; run += RUN) {
+        if (bookmark.journal) {
+            keep(bookmark.journal, 0, sum, run, sizeof *sum);
+            begin_run(bookmark, run);
+        }
+        FOR_EACH_VECTOR {
+            const size_t i = run + v * VEC_WIDTH;
+            v_store(sum + i, canonical(load_gradient(dtype, &gradient, i)));
+        }
+        end_run(bookmark, run);
+    }
 }
 
-static void accumulate(const struct gradient *gradient, float *sum, size_t begin, size_t end) {
-    WITH_DTYPE(gradient->dtype, accumulate_loop, *gradient, sum, begin, end);
+static void accumulate(const struct gradient *gradient, float *sum, size_t begin, size_t end,
+                       struct bookmark bookmark) {
+    WITH_DTYPE(gradient->dtype, accumulate_loop, *gradient, sum, begin, end, bookmark);
 }
 
 VEC_INLINE void sum_squares_loop(enum dtype dtype, struct gradient gradient, float *lanes,
@@ -124,6 +174,6 @@ static void sum_squares(const struct gradient *gradient, float *lanes, size_t be
 }
 
 #define ROW(name, body) update_##name,
-static void (*const updates[])(const struct update *, size_t, size_t) = {FOR_EACH_RULE(ROW)};
+static update_function *const updates[] = {FOR_EACH_RULE(ROW)};
 
 const struct variant VARIANT = {RUN, updates, accumulate, sum_squares};

@@ -3,12 +3,16 @@
 
 #include "kernels/kernels.h"
 
+typedef void update_function(const struct update *update, size_t begin, size_t end,
+                             struct bookmark bookmark);
+
 /* Each function covers elements [begin, end), a multiple of `width` (of SUM_LANES for the vector
  * variants' `sum_squares`). The scalar variant finishes what is left. */
 struct variant {
     size_t width;
-    void (*const *update)(const struct update *update, size_t begin, size_t end); /* by rule */
-    void (*accumulate)(const struct gradient *gradient, float *sum, size_t begin, size_t end);
+    update_function *const *update; /* by rule */
+    void (*accumulate)(const struct gradient *gradient, float *sum, size_t begin, size_t end,
+                       struct bookmark bookmark);
     void (*sum_squares)(const struct gradient *gradient, float *lanes, size_t begin, size_t end);
 };
 
