@@ -23,6 +23,7 @@
 #include "common/regions.h"
 #include "gpu/gpu.h"
 #include "kernels/dtype.h"
+#include "kernels/journal.h"
 #include "kernels/rule.h"
 
 #define JOB_MEMORY_MAGIC UINT64_C(0x626f6a6464617267) /* "graddjob" */
@@ -139,6 +140,19 @@ struct checkpoint_report {
     char failure[1020];  /* of the last that failed */
 };
 
+/* A pass is cut into at most this many claims, each of which one worker carries out. */
+enum { MAX_CLAIMS = 1 << 14 };
+
+struct tensor_counts {
+    uint64_t step, accumulated;
+};
+
+/* What it takes, besides the decision, to finish a step. It means something while `committing`. */
+struct commit {
+    struct tensor_counts counts[MAX_TENSORS]; /* as they were before the step */
+    struct journal journals[MAX_CLAIMS];      /* by claim, so any number of threads can go on */
+};
+
 struct job_control {
     struct job_description description;
     struct step_request request;
@@ -163,6 +177,7 @@ struct job_control {
     struct extent extents[MAX_EXTENTS];
     struct tensor_record tensors[MAX_TENSORS];
     struct tensor_label labels[MAX_TENSORS];
+    struct commit commit;
 };
 
 static inline uint32_t job_tensor_count(const struct job_control *control) {

@@ -18,6 +18,10 @@ struct cpu_pass {
     _Atomic uint32_t chunks_left[MAX_SEGMENTS];
 };
 
+/* Empties the journals. Until the next reset, an update or an accumulation changes each element
+ * once, however often it is run, by this runner or by its successors. */
+void cpu_pass_reset(const struct cpu_pass *pass);
+
 /* Starts on each of a GPU's segments once the trainer has delivered it, and after an update tells
  * the trainer at once, so the copies both ways overlap the pass. False if the trainer gave up,
  * which leaves the pass half done. */

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "common/crash.h"
 #include "daemon/runner/decide.h"
 
 static gradd_code abandoned(bool decided, gradd_error *error) {
@@ -62,11 +63,36 @@ static gradd_code await_gradients(const struct stepper *stepper, gradd_error *er
     return GRADD_OK;
 }
 
+/* No store moves across this one, either way. */
+static void set_committing(struct job_control *control, bool committing) {
+    atomic_signal_fence(memory_order_seq_cst);
+    atomic_store_explicit(&control->committing, committing, memory_order_relaxed);
+    atomic_signal_fence(memory_order_seq_cst);
+}
+
+/* Carries out the decision. All of it may be repeated, so it is recovery too. */
+static gradd_code roll_forward(const struct stepper *stepper, gradd_error *error) {
+    struct job_control *control = stepper->device->memory->control;
+    const enum step_action action = control->decision.action;
+    crash_point("committed");
+    if (action != STEP_SKIP)
+        TRY(run_pass(stepper, action == STEP_UPDATE ? PASS_UPDATE : PASS_ACCUMULATE, error));
+    crash_point("applied");
+    work_finish(stepper->work, action);
+    crash_point("counted");
+    control->progress = control->decision.after;
+    crash_point("publishing");
+    set_committing(control, false);
+    crash_point("published");
+    return GRADD_OK;
+}
+
 static gradd_code step(const struct stepper *stepper, gradd_error *error) {
     struct device *device = stepper->device;
     struct job_control *control = device->memory->control;
     const struct step_inputs inputs = {device->memory->config, control->progress, control->request};
-    TRY(work_gather(stepper->work, device->resident, error));
+    TRY(work_save_counts(stepper->work, error));
+    work_gather(stepper->work, device->resident);
     stepper->work->unscale = decide_unscale(&inputs);
     control->gpu.gpu_seconds = control->gpu.cpu_seconds = 0;
     if (device->gpu)
@@ -80,20 +106,23 @@ static gradd_code step(const struct stepper *stepper, gradd_error *error) {
     control->decision.after.resumable = true;
     control->decision.after.extent_count = control->description.extent_count;
     control->decision.after.record = control->request.record;
+    clear_reloaded(device); /* a repeated request may do this again, but recovery must not */
+    cpu_pass_reset(stepper->cpu);
+    crash_point("decided");
 
-    const enum step_action action = control->decision.action;
-    clear_reloaded(device);
-    if (action != STEP_SKIP)
-        TRY(run_pass(stepper, action == STEP_UPDATE ? PASS_UPDATE : PASS_ACCUMULATE, error));
-    work_finish(stepper->work, action);
-    control->progress = control->decision.after;
-    return GRADD_OK;
+    set_committing(control, true);
+    return roll_forward(stepper, error);
 }
 
 gradd_code stepper_recover(const struct stepper *stepper, gradd_error *error) {
-    (void)stepper;
-    (void)error;
-    return GRADD_OK;
+    const struct job_control *control = stepper->device->memory->control;
+    if (!control->committing)
+        return GRADD_OK;
+    if (control->decision.action > STEP_SKIP)
+        return FAIL(error, GRADD_ABORTED, "the record of its last step is damaged");
+    work_gather(stepper->work, 0); /* a job with resident segments dies with its runner */
+    stepper->work->unscale = control->decision.unscale;
+    return roll_forward(stepper, error);
 }
 
 gradd_code stepper_step(const struct stepper *stepper, gradd_error *error) {

@@ -1,6 +1,14 @@
 #include "daemon/runner/work.h"
 
+#include <errno.h>
 #include <math.h>
+#include <sys/mman.h>
+
+#include "common/crash.h"
+
+/* In chunks: enough for the prefetchers to reach their stride, and few enough that the workers
+ * finish together. */
+enum { LEAST_CLAIM = 64 };
 
 static bool resize(void *array, uint64_t count, size_t size) {
     void *resized = reallocarray(*(void **)array, count + 1, size);
@@ -9,12 +17,23 @@ static bool resize(void *array, uint64_t count, size_t size) {
     return resized != NULL;
 }
 
+/* The control file is sparse. Before Linux 5.14, which says EINVAL, pages come on first use. */
+static bool take_pages(void *start, uint64_t size) {
+    const uintptr_t offset = (uintptr_t)start % (uintptr_t)sysconf(_SC_PAGESIZE);
+    return madvise((char *)start - offset, offset + size, MADV_POPULATE_WRITE) == 0 ||
+           errno == EINVAL;
+}
+
 gradd_code work_reserve(struct work *work, gradd_error *error) {
     const struct cuts *cuts = &work->memory->cuts;
     uint64_t chunks = 0;
     FOR_EACH_SLICE_BETWEEN (slice, cuts, 0, cuts->count.slices)
         chunks += divide_up(slice->count, CHUNK_ELEMENTS);
-    if (!resize(&work->parts, cuts->count.tensors, sizeof *work->parts) ||
+    struct commit *commit = &work->memory->control->commit;
+    const uint64_t claims = min_u64(divide_up(chunks, LEAST_CLAIM), MAX_CLAIMS);
+    if (!take_pages(commit->counts, cuts->count.tensors * sizeof *commit->counts) ||
+        !take_pages(commit->journals, claims * sizeof *commit->journals) ||
+        !resize(&work->parts, cuts->count.tensors, sizeof *work->parts) ||
         !resize(&work->on_cpu.all, cuts->count.slices, sizeof(struct piece)) ||
         !resize(&work->on_gpu.all, cuts->count.slices, sizeof(struct piece)) ||
         !resize(&work->chunk_sums, chunks, sizeof *work->chunk_sums))
@@ -35,11 +54,27 @@ static gradd_code read_count(const struct memory *memory, uint32_t index, enum b
     return GRADD_OK;
 }
 
-static void write_count(const struct memory *memory, const struct part *part, enum buffer buffer,
-                        uint64_t count) {
-    double *stored = memory_at(memory, part->tensor, buffer, 0);
+static void write_count(const struct memory *memory, const struct tensor_record *tensor,
+                        enum buffer buffer, uint64_t count) {
+    double *stored = memory_at(memory, tensor, buffer, 0);
     if (stored)
         *stored = (double)count;
+}
+
+gradd_code work_save_counts(const struct work *work, gradd_error *error) {
+    const struct memory *memory = work->memory;
+    struct job_control *control = memory->control;
+    for (uint32_t i = 0; i < memory->cuts.count.tensors; i++) {
+        struct tensor_counts counts = {0};
+        if (control->progress.accumulated_steps)
+            TRY(read_count(memory, i, BUFFER_ACCUMULATED, &counts.accumulated, error));
+        else /* a window starts empty, whatever was loaded */
+            write_count(memory, &control->tensors[i], BUFFER_ACCUMULATED, 0);
+        if (control->marks[i] & MARK_READY || counts.accumulated)
+            TRY(read_count(memory, i, BUFFER_STEP, &counts.step, error));
+        control->commit.counts[i] = counts;
+    }
+    return GRADD_OK;
 }
 
 static void add_pieces(struct work *work, const struct part *part, uint32_t tensor,
@@ -52,35 +87,33 @@ static void add_pieces(struct work *work, const struct part *part, uint32_t tens
     }
 }
 
-gradd_code work_gather(struct work *work, uint32_t resident, gradd_error *error) {
+void work_gather(struct work *work, uint32_t resident) {
     const struct job_control *control = work->memory->control;
     work->part_count = 0;
     work->on_cpu = (struct pieces){.all = work->on_cpu.all};
     work->on_gpu = (struct pieces){.all = work->on_gpu.all};
     for (uint32_t i = 0; i < work->memory->cuts.count.tensors; i++) {
-        struct part part = {&control->tensors[i], .ready = control->marks[i] & MARK_READY};
-        if (control->progress.accumulated_steps)
-            TRY(read_count(work->memory, i, BUFFER_ACCUMULATED, &part.accumulated, error));
-        else /* a window starts empty, whatever was loaded */
-            write_count(work->memory, &part, BUFFER_ACCUMULATED, 0);
+        const struct tensor_counts counts = control->commit.counts[i];
+        const struct part part = {&control->tensors[i], counts.step, counts.accumulated,
+                                  control->marks[i] & MARK_READY};
         if (!part.ready && !part.accumulated)
             continue;
-        TRY(read_count(work->memory, i, BUFFER_STEP, &part.step, error));
         work->parts[work->part_count] = part;
         add_pieces(work, &work->parts[work->part_count++], i, resident);
     }
-    return GRADD_OK;
+    work->claim_chunks = max_u64(LEAST_CLAIM, divide_up(work->on_cpu.chunk_count, MAX_CLAIMS));
 }
 
 void work_finish(const struct work *work, enum step_action action) {
     const struct memory *memory = work->memory;
     for (const struct part *part = work->parts; part < work->parts + work->part_count; part++) {
-        write_count(memory, part, BUFFER_ACCUMULATED,
+        write_count(memory, part->tensor, BUFFER_ACCUMULATED,
                     action == STEP_ACCUMULATE ? part->accumulated + part->ready : 0);
+        crash_point("counting");
         /* Only updates of state count, so that SGD knows the first step of a late momentum. */
         if (action == STEP_UPDATE &&
             memory->rule->slots_needed(memory->control->groups[part->tensor->group].value))
-            write_count(memory, part, BUFFER_STEP, part->step + 1);
+            write_count(memory, part->tensor, BUFFER_STEP, part->step + 1);
     }
 }
 

@@ -32,17 +32,23 @@ struct work {
     uint32_t part_count;
     struct pieces on_cpu, on_gpu;
     double *chunk_sums; /* in the tensors' order, wherever each is worked out */
+    /* The chunks of `on_cpu` that a worker claims at once. It depends on nothing but the pieces, so
+     * the next runner finds each claim's journal. */
+    uint64_t claim_chunks;
     float unscale;
 };
 
 /* Makes room for every tensor in `memory->cuts`, so that no step allocates. */
 gradd_code work_reserve(struct work *work, gradd_error *error);
 
-/* Lists the tensors that have a gradient, from this step or from earlier in its window. The first
- * `resident` segments go to the GPU. */
-gradd_code work_gather(struct work *work, uint32_t resident, gradd_error *error);
+/* Checks the tensors' counts, and copies them to the control file. */
+gradd_code work_save_counts(const struct work *work, gradd_error *error);
 
-/* Moves the tensors' counts on. */
+/* Lists the tensors that have a gradient, from this step or from earlier in its window, by the
+ * saved counts. The first `resident` segments go to the GPU. */
+void work_gather(struct work *work, uint32_t resident);
+
+/* Sets the tensors' counts to what follows the saved ones. It may be repeated. */
 void work_finish(const struct work *work, enum step_action action);
 
 /* The kernels' arguments, from `element` of a piece whose buffers start at these addresses. */
