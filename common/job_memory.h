@@ -135,9 +135,10 @@ struct decision {
 struct checkpoint_report {
     _Atomic uint64_t started, finished, failed; /* `finished` rises last, and counts the failed */
     uint64_t step;                              /* of the newest whole one */
-    uint64_t saved_step; /* of the newest in checkpoint_dir that this job wrote or loaded */
-    char path[PATH_MAX]; /* likewise */
-    char failure[1020];  /* of the last that failed */
+    uint64_t saved_step;  /* of the newest in checkpoint_dir that this job wrote or loaded */
+    char path[PATH_MAX];  /* likewise */
+    char failure[1020];   /* of the last that failed */
+    uint32_t half_loaded; /* a load has begun to change the job, and has not ended */
 };
 
 /* A pass is cut into at most this many claims, each of which one worker carries out. */
@@ -196,6 +197,26 @@ static inline enum region buffer_region(enum buffer buffer) {
  * like the rest of its optimizer's state. */
 static inline bool buffer_is_count(enum buffer buffer) {
     return buffer == BUFFER_STEP || buffer == BUFFER_ACCUMULATED;
+}
+
+static inline bool buffer_is_for_accumulation(enum buffer buffer) {
+    return buffer == BUFFER_ACCUMULATED || buffer == BUFFER_ACCUMULATOR;
+}
+
+/* Null for a buffer that such a tensor never has. */
+static inline const char *buffer_name(const struct rule *rule, const struct tensor_record *tensor,
+                                      enum buffer buffer) {
+    static const char *const masters[DTYPE_COUNT] = {NULL, "master_remainder", "master"};
+    static const char *const names[BUFFER_SLOT] = {
+        [BUFFER_WEIGHTS] = "weights",
+        [BUFFER_GRADIENT] = "gradient",
+        [BUFFER_STEP] = "step",
+        [BUFFER_ACCUMULATED] = "accumulated",
+        [BUFFER_ACCUMULATOR] = "accumulator",
+    };
+    if (buffer == BUFFER_MASTER)
+        return masters[tensor->dtype];
+    return buffer < BUFFER_SLOT ? names[buffer] : rule->slots[buffer - BUFFER_SLOT];
 }
 
 static inline uint64_t buffer_element_size(const struct tensor_record *tensor, enum buffer buffer) {

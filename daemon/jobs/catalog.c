@@ -29,24 +29,9 @@ void catalog_free(struct catalog *catalog) {
 
 const char *catalog_buffer_name(const struct catalog *catalog, const struct tensor_record *tensor,
                                 enum buffer buffer) {
-    switch (buffer) {
-    case BUFFER_WEIGHTS:
-        return "weights";
-    case BUFFER_GRADIENT:
-        return "gradient";
-    case BUFFER_STEP:
-        return "step";
-    case BUFFER_ACCUMULATED:
-        return catalog->accumulates ? "accumulated" : NULL;
-    case BUFFER_ACCUMULATOR:
-        return catalog->accumulates ? "accumulator" : NULL;
-    case BUFFER_MASTER:
-        return tensor->dtype == DTYPE_BF16  ? "master_remainder"
-               : tensor->dtype == DTYPE_F16 ? "master"
-                                            : NULL;
-    default:
-        return catalog->rule->slots[buffer - BUFFER_SLOT];
-    }
+    if (buffer_is_for_accumulation(buffer) && !catalog->accumulates)
+        return NULL;
+    return buffer_name(catalog->rule, tensor, buffer);
 }
 
 static uint64_t padded_size(const struct tensor_record *tensor, enum buffer buffer) {
