@@ -3,19 +3,20 @@
 #pragma once
 
 #include "common/channel.h"
-#include "daemon/runner/memory.h"
 #include "daemon/runner/trainer.h"
+#include "daemon/runner/work.h"
 
 struct resident_state {
     struct gpu_block block;
     struct block_layout layout;
 };
 
-/* Zero it, and set the first three members. */
+/* Zero it, and set the first four members. */
 struct device {
     struct memory *memory;
     struct workers *workers;
     struct trainer *trainer;
+    const struct work *work;
 
     struct gpu *gpu; /* null unless the job is pooled; the main thread has entered it */
     gpu_stream stream;

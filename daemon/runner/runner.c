@@ -90,7 +90,7 @@ static gradd_code start(const struct start_command *command, gradd_error *error)
     work.memory = device.memory = &memory;
     cpu.workers = device.workers = &workers;
     cpu.trainer = device.trainer = &trainer;
-    cpu.work = &work;
+    device.work = cpu.work = &work;
     cpu.isa = command->isa;
     const unsigned threads = command->threads ? command->threads : min_u64(cpus, MAX_THREADS);
     TRY(workers_start(&workers, threads, memory.control, error));

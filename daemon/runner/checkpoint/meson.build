@@ -1,1 +1,13 @@
-checkpoint_sources = files('stub.c')
+checkpoint_sources = files(
+  'directory.c',
+  'finding.c',
+  'image.c',
+  'input.c',
+  'loading.c',
+  'manifest.c',
+  'matching.c',
+  'output.c',
+  'ring.c',
+  'saved.c',
+  'writing.c',
+)

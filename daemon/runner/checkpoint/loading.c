@@ -1,0 +1,141 @@
+/* Replacing a job by a checkpoint. All that can be refused is, before the first byte changes. */
+#include <fcntl.h>
+#include <inttypes.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <xxhash.h>
+
+#include "common/crash.h"
+#include "daemon/runner/checkpoint/checkpoint.h"
+#include "daemon/runner/checkpoint/directory.h"
+#include "daemon/runner/checkpoint/input.h"
+#include "daemon/runner/checkpoint/matching.h"
+
+static gradd_code read_record(const struct saved *saved, struct span from, char *to,
+                              gradd_error *error) {
+    const char *name = data_file_name(STATE_FILE);
+    for (uint64_t done = 0; done < from.size; done += MIB) {
+        if (!input_read(saved->files[STATE_FILE], to + done, min_u64(from.size - done, MIB),
+                        from.offset + done))
+            return input_unreadable(saved->path, name, error);
+        atomic_fetch_add(&saved->device->memory->control->heartbeat, 1);
+    }
+    if (XXH3_64bits(to, from.size) != saved->manifest.record.checksum)
+        return input_damaged(saved->path, name, "its record's checksum does not match", error);
+    return GRADD_OK;
+}
+
+static gradd_code load_record(const struct saved *saved, struct span room, gradd_error *error) {
+    if (room.size != saved->manifest.record.size)
+        return FAIL(error, GRADD_FAILED_PRECONDITION,
+                    "the record of %.600s has %" PRIu64 " bytes, not %" PRIu64 "; find it again",
+                    saved->path, saved->manifest.record.size, room.size);
+    if (!room.size)
+        return GRADD_OK;
+    struct span from;
+    TRY(match_record(saved, &from, error));
+    const uint64_t before = room.offset % HUGE_PAGE;
+    void *window;
+    TRY(region_map(RUNNER_REGION_FD + REGION_STATE,
+                   (struct span){room.offset - before, before + room.size}, &window, error));
+    const gradd_code code = read_record(saved, from, (char *)window + before, error);
+    munmap(window, before + room.size);
+    return code;
+}
+
+static void start_afresh(struct memory *memory, const struct tensor_record *tensor,
+                         enum buffer buffer) {
+    void *values = memory_at(memory, tensor, buffer, 0);
+    const float first = buffer >= BUFFER_SLOT ? memory_initial_state(memory, tensor) : 0;
+    if (first == 0)
+        memset(values, 0, buffer_size(tensor, buffer));
+    else
+        for (uint64_t i = 0; i < tensor->elements; i++)
+            ((float *)values)[i] = first;
+    atomic_fetch_add(&memory->control->heartbeat, 1);
+}
+
+static gradd_code replace_buffers(const struct saved *saved, const struct targets *targets,
+                                  gradd_error *error) {
+    struct memory *memory = saved->device->memory;
+    for (enum data_file file = 0; file < DATA_FILES; file++)
+        TRY(saved_stream(saved, file, targets[file], error));
+    for (uint32_t i = 0; i < job_tensor_count(memory->control); i++) {
+        const struct tensor_record *tensor = &memory->control->tensors[i];
+        for (enum buffer buffer = 0; buffer < BUFFER_COUNT; buffer++)
+            if (buffer_is_saved(tensor, buffer) &&
+                !manifest_key(&saved->manifest, i, buffer_name(memory->rule, tensor, buffer)))
+                start_afresh(memory, tensor, buffer);
+    }
+    return saved->device->gpu ? gpu_check(saved->device->gpu, error) : GRADD_OK;
+}
+
+static bool is_own(const struct saved *saved) {
+    const struct memory *memory = saved->device->memory;
+    AUTO_CLOSE const int parent = openat(saved->directory, "..", O_PATH | O_CLOEXEC);
+    return parent >= 0 && directory_is(parent, memory->config.checkpoint_dir) &&
+           strcmp(saved->manifest.job, memory->control->description.name) == 0;
+}
+
+static gradd_code replace_job(const struct saved *saved, const struct targets *targets,
+                              struct span record, gradd_error *error) {
+    const struct memory *memory = saved->device->memory;
+    struct job_control *control = memory->control;
+    struct progress progress = saved->manifest.progress;
+    if (memory->config.loss_scale != LOSS_SCALE_DYNAMIC)
+        progress.loss_scale = control->progress.loss_scale;
+    progress.extent_count = control->description.extent_count;
+    progress.record = record;
+
+    /* The fences keep the order that a successor relies on. */
+    control->progress.resumable = false;
+    atomic_signal_fence(memory_order_seq_cst);
+    control->checkpoints.half_loaded = true;
+    atomic_signal_fence(memory_order_seq_cst);
+    TRY(replace_buffers(saved, targets, error));
+    crash_point("loading-progress");
+    control->progress = progress;
+    control->decision = (struct decision){0};
+    control->checkpoints.saved_step = is_own(saved) ? progress.completed_steps : 0;
+    atomic_signal_fence(memory_order_seq_cst);
+    control->checkpoints.half_loaded = false;
+    atomic_signal_fence(memory_order_seq_cst);
+    control->progress.resumable = true;
+    crash_point("loaded");
+    return GRADD_OK;
+}
+
+static gradd_code load(struct device *device, const char *path, struct span record,
+                       bool record_only, gradd_error *error) {
+    AUTO_SAVED struct saved saved;
+    TRY(saved_open(&saved, device, path, error));
+    if (!record_only)
+        TRY(match_job(&saved, error));
+    TRY(saved_verify(&saved, true, error));
+    TRY(load_record(&saved, record, error));
+    if (record_only)
+        return GRADD_OK;
+    if (device->resident || (device->gpu && device->placed < device->memory->cuts.count.segments))
+        return FAIL(error, GRADD_FAILED_PRECONDITION,
+                    "the job's state is not on the host; fetch it first (Place, with on_host)");
+    struct targets targets[DATA_FILES] = {0};
+    gradd_code code = GRADD_OK;
+    for (enum data_file file = 0; file < DATA_FILES && code == GRADD_OK; file++)
+        code = match_file(&saved, file, &targets[file], error);
+    crash_point("loading-verified");
+    if (code == GRADD_OK)
+        code = replace_job(&saved, targets, record, error);
+    for (enum data_file file = 0; file < DATA_FILES; file++)
+        free(targets[file].all);
+    return code;
+}
+
+gradd_code checkpoint_load(struct device *device, const char *path, struct span record,
+                           bool record_only, gradd_error *error) {
+    checkpoint_wait();
+    const gradd_code code = load(device, path, record, record_only, error);
+    /* This may be the repeat of a load in which an earlier runner died. */
+    if (code != GRADD_OK && device->memory->control->checkpoints.half_loaded)
+        return FAIL(error, GRADD_ABORTED, "a checkpoint was half loaded (%.500s)", error->message);
+    return code;
+}
