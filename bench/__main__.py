@@ -4,9 +4,9 @@ import argparse
 import json
 import sys
 
-from . import gpu, step
+from . import gpu, recovery, step
 
-BENCHMARKS = {"step": step, "gpu": gpu}
+BENCHMARKS = {"step": step, "recovery": recovery, "gpu": gpu}
 
 
 def main() -> None:

@@ -46,7 +46,7 @@ static const struct setting node_rows[] = {
     {"retention", &setting_duration, "\"24h\"", "how long a named job outlives its trainer",
      FIELD(node_config, retention, 0, TEN_YEARS)},
     {"runner_timeout", &setting_duration, "\"60s\"",
-     "fail a job whose runner makes no progress on a request for this long",
+     "replace a runner that makes no progress on a request for this long",
      FIELD(node_config, runner_timeout, 1, TEN_YEARS)},
     {"idle_exit", &setting_duration, "0", "exit after holding no job for this long; 0 for never",
      FIELD(node_config, idle_exit, 0, TEN_YEARS)},

@@ -75,11 +75,14 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--model", default="distilbert/distilgpt2", help="a causal model's name or folder")
     add("--text", type=Path, help="a UTF-8 file (default: Python's language reference)")
-    add("--steps", type=positive, default=30)
+    add("--crash", action="store_true", help="kill the trainer and the daemon on the way instead")
+    add("--steps", type=positive, help="default: 30, or 9 with --crash")
     add("--batch", type=positive, default=2, help="windows per step")
     add("--length", type=positive, default=128, help="tokens per window")
     add("--lr", type=float, default=1e-4)
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    arguments.steps = arguments.steps or (9 if arguments.crash else 30)
+    return arguments
 
 
 def read_text(path: Path | None) -> str:
@@ -140,13 +143,22 @@ def compare(label: str, ours: list[float], theirs: list[float]) -> None:
     print(f"{label:31}{own * 1e3:8.1f} {other * 1e3:8.1f}   gradd runs at {other / own:.2f}x")
 
 
-def main() -> None:
-    arguments = parse_arguments()
+def prepare(arguments: argparse.Namespace) -> tuple[Any, torch.Tensor, torch.Tensor]:
+    """The model, the windows to train on, and those held out."""
     text = read_text(arguments.text)
     model, tokenizer = load(arguments.model)
     limit = getattr(model.config, "max_position_embeddings", arguments.length)
-    windows, held_out = cut(tokenizer(text)["input_ids"], min(arguments.length, limit))
+    return model, *cut(tokenizer(text)["input_ids"], min(arguments.length, limit))
 
+
+def main() -> None:
+    arguments = parse_arguments()
+    if arguments.crash:
+        import crash
+
+        crash.main(arguments)
+        return
+    model, windows, held_out = prepare(arguments)
     twin = copy.deepcopy(model)
     # The one changed line:
     optimizer = gradd.AdamW(model.named_parameters(), lr=arguments.lr, max_grad_norm=MAX_NORM)

@@ -18,7 +18,10 @@ struct declaration {
 gradd_code job_declare(struct job *job, const struct declaration *declaration,
                        struct waiter *waiter, gradd_error *error);
 
-/* The same for a declaration that a resumed job already has. */
+/* The number that the trainer's next tensor gets. */
+uint32_t job_known_tensors(const struct job *job);
+
+/* job_declare() for a declaration that a resumed job already has. */
 gradd_code job_redeclare(struct job *job, const struct declaration *declaration,
                          struct waiter *waiter, gradd_error *error);
 

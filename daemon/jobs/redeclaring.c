@@ -84,6 +84,12 @@ gradd_code job_redeclare(struct job *job, const struct declaration *declaration,
     return GRADD_OK;
 }
 
+uint32_t job_known_tensors(const struct job *job) {
+    const struct catalog *catalog = &job->catalog;
+    return job->known_extents < catalog->extent_count ? catalog->extents[job->known_extents].first_tensor
+                                                      : catalog->count;
+}
+
 gradd_code job_check_declared(const struct job *job, gradd_error *error) {
     const struct catalog *catalog = &job->catalog;
     if (job->known_extents >= min_u64(job->progress.extent_count, catalog->extent_count))

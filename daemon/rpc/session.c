@@ -95,7 +95,7 @@ static gradd_code declare(struct session *session, const Gradd__V1__Declare *mes
     AUTO_FREE struct tensor_spec *specs = NULL;
     TRY(check_groups(catalog->rule, message->groups, message->n_groups, &session->groups,
                      &checked.groups, error));
-    TRY(check_tensors(message, catalog->count, &specs, error));
+    TRY(check_tensors(message, job_known_tensors(session->job), &specs, error));
     TRY(check_gpu(message, &checked.gpu, error));
     checked.specs = specs;
     return job_declare(session->job, &checked, &session->call->waiter, error);

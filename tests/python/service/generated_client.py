@@ -83,6 +83,16 @@ def fetch_files(path, greeting):
     return fds
 
 
+def hand_back(path, job_id, fds):
+    """The daemon's status and message."""
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(60)
+        connection.connect(path)
+        socket.send_fds(connection, [b"GRADDFD2" + job_id], fds)
+        answer = connection.recv(2048)
+    return next(code for code in Code if code.value[0] == answer[0]), answer[1:].decode()
+
+
 class Session:
     """A Trainer.Session stream. write() and read() use the job's memory if it is shared."""
 
@@ -112,15 +122,20 @@ class Session:
         self.send(raw, **kind)
         return self.receive()
 
-    def open(self, name="", rule="adamw", config=None, *, share=False):
+    def open(self, name="", rule="adamw", config=None, *, share=False, **fields):
         text = json.dumps(config) if config else ""
-        opened = self.call(open=pb.Open(name=name, rule=rule, config=text, share_memory=share))
-        self.name = opened.name
+        opened = self.call(
+            open=pb.Open(name=name, rule=rule, config=text, share_memory=share, **fields)
+        )
+        self.opened, self.name, self.steps = opened, opened.name, opened.progress.completed_steps
         if share:
-            *self.fds, door = fetch_files(self.path, MAGIC + opened.ticket)
+            *self.fds, self.control, door = fetch_files(self.path, MAGIC + opened.ticket)
             os.close(door)  # only tensors on a GPU need it
             assert len(self.fds) == len(pb.Region.keys())
         return self
+
+    def files(self):
+        return [*self.fds, self.control]
 
     def declare(self, *tensors):
         declared = self.call(declare=pb.Declare(groups=groups(*self.hypers), tensors=tensors))
@@ -186,8 +201,9 @@ class Session:
         self.responses.cancel()
         self.requests.put(None)
         self.channel.close()
-        while self.fds:
-            os.close(self.fds.pop())
+        for fd in self.files() if self.fds else ():
+            os.close(fd)
+        self.fds = []
 
 
 def noise(count, seed=0):

@@ -41,6 +41,13 @@ NODE = {
 } | pools({"name": "dram", "capacity_mb": 512}, {"name": "hbm", "capacity_mb": 64}, 0.5)
 JOB = {"strategy": "single", "precision": {"loss_scale": 128, "state": "fp32"}} | accumulation(4)
 JOB["gpu"] = GPU
+JOB["fault_tolerance"] = {
+    "checkpoint_dir": "runs/a",
+    "checkpoint_interval": 50,
+    "checkpoints_kept": 2,
+    "checkpoint_buffer_mb": 64,
+    "max_retries": 1,
+}
 
 
 @pytest.fixture
@@ -82,6 +89,13 @@ def test_defaults_are_filled_in(check):
             "stream_count": 4,
             "memory_limit_mb": 0,
             "segment_elements": 1 << 22,
+        },
+        "fault_tolerance": {
+            "checkpoint_dir": "",
+            "checkpoint_interval": "off",
+            "checkpoints_kept": 3,
+            "checkpoint_buffer_mb": 1024,
+            "max_retries": 3,
         },
     } | accumulation(1)
 
@@ -152,6 +166,7 @@ def test_other_spellings_mean_the_same(check, written, plain):
         ({"gpu": {"gpu_cpu_load_balance": 70}}, '"auto" or a number from 0 to 1, not 70'),
         ({"gpu": {"acceleration": "gpu", "release_gradients": True}}, "leave one out"),
         (pools({"name": "a"}, {"name": "a"}, 1), 'both named "a"'),
+        ({"fault_tolerance": {"checkpoint_interval": 100}}, "needs a checkpoint_dir"),
         (pools({}, {}, "auto"), "offload_threshold must be a number from 0 to 1"),
         ({"retention": "1h30m"}, "must be a duration"),
         ({"retention": -1}, "must be a duration"),
@@ -188,7 +203,7 @@ def test_mistakes_are_named(check, content, message):
         {"sparse": {"enabled": True}},
         {"communication": {"compression": {"method": "top_k"}}},
         {"gpu": {"tile_size": 32}},
-        {"fault_tolerance": {"checkpoint_interval": 100}},
+        {"fault_tolerance": {"min_ranks": 2}},
     ],
 )
 def test_what_is_not_built_is_refused(check, config):

@@ -83,7 +83,7 @@ def test_jobs_job_and_rm(start_daemon, new_session):
 
 
 def test_a_failed_job_says_why(daemon, new_session):
-    session = new_session().open("broken")
+    session = new_session().open("broken", config={"fault_tolerance": {"max_retries": 0}})
     os.kill(ask(daemon, "GetJob", "broken").runner_pid, signal.SIGKILL)
     session.send(declare=pb.Declare())
     assert next(session.responses).HasField("error")

@@ -120,7 +120,7 @@ def test_a_stuck_runner_does_not_delay_shutdown_for_ever(start_daemon, new_sessi
     session = fill(new_session().open())
     runner = begin_frozen_step(daemon, session)
     daemon.process.terminate()
-    with pytest.raises(Refused, match="gradd shut down"):
+    with pytest.raises(Refused, match="gradd is shutting down"):
         session.receive()
     assert daemon.process.wait(30) == 0
     assert state_of(runner) is None
@@ -208,23 +208,53 @@ def test_retention_spares_an_attached_job(start_daemon, new_session):
     assert attached.step().updated
 
 
-def test_runner_timeout_fails_a_stuck_job_but_not_an_idle_one(start_daemon, new_session):
+NO_RETRIES = {"fault_tolerance": {"max_retries": 0}}
+
+
+def test_runner_timeout_replaces_a_stuck_runner_but_not_an_idle_one(start_daemon, new_session):
     daemon = start_daemon(config={"runner_timeout": 2})
-    idle, stuck = fill(new_session().open()), fill(new_session().open())
+    idle, retried = fill(new_session().open()), fill(new_session().open())
+    stuck = fill(new_session().open(config=NO_RETRIES))
+    begin_frozen_step(daemon, retried)
     runner = begin_frozen_step(daemon, stuck)
+    assert retried.receive().updated
     with pytest.raises(Refused, match="no progress within runner_timeout") as refusal:
         stuck.receive()
     assert refusal.value.code == Code.ABORTED
     assert state_of(runner) is None
     assert idle.step().updated
+    assert [ask(daemon, "GetJob", each.name).runner_restarts for each in (idle, retried)] == [0, 1]
+
+
+@pytest.mark.parametrize("in_flight", ["step", "declare", "write", "read"])
+def test_a_killed_runner_is_replaced_unnoticed(start_daemon, new_session, in_flight):
+    daemon = start_daemon()
+    victim, twin = (fill(new_session().open(), 1 << 18) for _ in range(2))
+    request = {
+        "step": victim.next_step(),
+        "declare": pb.Declare(groups=[pb.Group()], tensors=[tensor(9)]),
+        "write": pb.Write(buffer="weights", data=bytes(1 << 20)),
+        "read": pb.Read(buffer="weights", size=1 << 20),
+    }[in_flight]
+    for _ in range(5):  # more than max_retries, but with progress in between
+        for session in victim, twin:
+            session.write(0, "gradient", session.read(0, "gradient"))
+        freeze(runner := runner_of(daemon, victim))
+        victim.send(**{in_flight: request})
+        answer = twin.call(**{in_flight: request})
+        os.kill(runner, signal.SIGKILL)
+        assert victim.receive() == answer
+        assert victim.contents() == twin.contents()
+        if in_flight == "step":
+            request.number += 1
 
 
 @pytest.mark.parametrize("in_flight", [None, "step", "declare", "write"])
-def test_a_killed_runner_fails_only_its_job(start_daemon, new_session, in_flight):
+def test_a_runner_that_is_not_replaced_fails_only_its_job(start_daemon, new_session, in_flight):
     daemon = start_daemon()
     bystander = fill(new_session().open())
     before = pool_use(daemon)
-    victim = fill(new_session().open("victim"), 1 << 19)
+    victim = fill(new_session().open("victim", config=NO_RETRIES), 1 << 19)
     runner = runner_of(daemon, victim)
     freeze(runner)
     requests = {

@@ -36,10 +36,10 @@ def test_a_cut_stream_leaves_a_named_job_as_it_was(start_daemon, new_session):
 
     wait_until(lambda: ask(daemon, "GetJob", "kept").state == "detached", "the job to detach")
     before.state, before.trainer_pid = "detached", 0
-    assert ask(daemon, "GetJob", "kept") == before
+    after = ask(daemon, "GetJob", "kept")
+    before.retention_seconds = after.retention_seconds
+    assert after == before
     assert [bytes(each) for each in session.maps] == memory
-    with pytest.raises(Refused, match="cannot resume"):
-        new_session().open("kept")
 
 
 def test_a_cut_stream_ends_an_unnamed_job(start_daemon, new_session):
@@ -91,11 +91,11 @@ def test_a_ticket_works_once_and_only_when_right(daemon, new_session):
     ticket = new_session().call(open=pb.Open(rule="sgd", share_memory=True)).ticket
     assert len(ticket) == 16
     assert fetch_files(daemon.socket, MAGIC + ticket[:-1] + bytes([ticket[-1] ^ 1])) == []
-    assert fetch_files(daemon.socket, b"GRADDFD2" + ticket) == []
+    assert fetch_files(daemon.socket, b"GRADDFD9" + ticket) == []
     fds = fetch_files(daemon.socket, MAGIC + ticket)
     for fd in fds:
         os.close(fd)
-    assert len(fds) == 4
+    assert len(fds) == 5
     assert fetch_files(daemon.socket, MAGIC + ticket) == []
 
 

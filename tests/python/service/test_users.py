@@ -98,7 +98,7 @@ def test_a_ticket_is_useless_to_another_user(new_session, new_trainer):
     prelude = "from generated_client import fetch_files\n"
     fetch = f"len(fetch_files(sys.argv[1], {greeting!r}))"
     assert evaluate(new_trainer("", prelude + become(BOB)), fetch) == "0"
-    assert evaluate(new_trainer("", prelude), fetch) == "4"
+    assert evaluate(new_trainer("", prelude), fetch) == "5"
 
 
 @needs_root
