@@ -35,7 +35,9 @@ static void finish_declare(struct job *job, bool succeeded, const void *data, si
         residence_commit(job);
         catalog_commit(&job->catalog);
         crash_point("declaring");
-        job->control->description.extent_count = job->known_extents = job->catalog.extent_count;
+        job->control->description.extent_count = job->catalog.extent_count;
+        if (job->catalog.staged.tensor_count) /* with none, it repeats no earlier declaration */
+            job->known_extents = job->catalog.extent_count;
         crash_point("declared");
     } else {
         residence_discard(job);
