@@ -125,7 +125,9 @@ def main(arguments: argparse.Namespace) -> None:
         third = arguments.steps // 3
         try:
             print("With crashes:")
-            crashed = run(arguments, "crashed", {third + 1: kill_trainer, 2 * third + 1: kill_daemon})
+            crashed = run(
+                arguments, "crashed", {third + 1: kill_trainer, 2 * third + 1: kill_daemon}
+            )
             print("\nWithout:")
             calm = run(arguments, "calm", {})
         finally:

@@ -86,8 +86,9 @@ gradd_code job_redeclare(struct job *job, const struct declaration *declaration,
 
 uint32_t job_known_tensors(const struct job *job) {
     const struct catalog *catalog = &job->catalog;
-    return job->known_extents < catalog->extent_count ? catalog->extents[job->known_extents].first_tensor
-                                                      : catalog->count;
+    return job->known_extents < catalog->extent_count
+               ? catalog->extents[job->known_extents].first_tensor
+               : catalog->count;
 }
 
 gradd_code job_check_declared(const struct job *job, gradd_error *error) {

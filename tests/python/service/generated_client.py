@@ -83,6 +83,18 @@ def fetch_files(path, greeting):
     return fds
 
 
+def written_spans(fd):
+    """The parts of a sparse file that are not holes."""
+    end = 0
+    while True:
+        try:
+            start = os.lseek(fd, end, os.SEEK_DATA)
+        except OSError:
+            return
+        end = os.lseek(fd, start, os.SEEK_HOLE)
+        yield start, end
+
+
 def hand_back(path, job_id, fds):
     """The daemon's status and message."""
     with socket.socket(socket.AF_UNIX) as connection:

@@ -17,6 +17,7 @@ from generated_client import (
     pb,
     pool_use,
     tensor,
+    written_spans,
 )
 
 from daemons import wait_until
@@ -43,21 +44,10 @@ def copy_files(session):
         copies.append(copy := os.memfd_create("copy", os.MFD_ALLOW_SEALING))
         size = os.fstat(fd).st_size
         os.ftruncate(copy, size)
-        for start, end in written(fd):
+        for start, end in written_spans(fd):
             os.pwrite(copy, os.pread(fd, end - start, start), start)
         fcntl.fcntl(copy, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
     return copies
-
-
-def written(fd):
-    end = 0
-    while True:
-        try:
-            start = os.lseek(fd, end, os.SEEK_DATA)
-        except OSError:
-            return
-        end = os.lseek(fd, start, os.SEEK_HOLE)
-        yield start, end
 
 
 @pytest.mark.parametrize("name", ["run", ""])
@@ -135,7 +125,7 @@ def test_damaged_memory_harms_nobody_else(start_daemon, new_session):
     # Only the bytes that are in use, or nearly every change would fall on nothing.
     places = [
         start + i
-        for start, end in written(control)
+        for start, end in written_spans(control)
         for i, byte in enumerate(os.pread(control, end - start, start))
         if byte and not 0x20 < byte < 0x7F
     ]

@@ -44,7 +44,9 @@ def train(job, total):
         os.write(1, f"step {step + 1}\n".encode())
 
     digest = hashlib.sha256(repr((scheduler.state_dict(), random.random())).encode())
-    state = [value for entry in optimizer.state_dict()["state"].values() for value in entry.values()]
+    state = [
+        value for entry in optimizer.state_dict()["state"].values() for value in entry.values()
+    ]
     for tensor in (*model.state_dict().values(), *state, torch.rand(1)):
         digest.update(tensor.numpy().tobytes())
     return digest.hexdigest()

@@ -79,7 +79,10 @@ def kill_runners(daemon):
 def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits():
     draw = random.Random(SEED)
     victims = collections.Counter()
-    with Service(sanitized=False) as service, contextlib.closing(Trainer(service.socket)) as trainer:
+    with (
+        Service(sanitized=False) as service,
+        contextlib.closing(Trainer(service.socket)) as trainer,
+    ):
         trainer.restart("killed", ENDLESS)
         for _ in range(KILLS):
             if draw.random() < 0.6:  # the other kills land in the recovery from the last one
