@@ -58,9 +58,9 @@ struct row {
 static size_t roll_back(struct bookmark bookmark, const struct row rows[JOURNAL_ROWS],
                         size_t count) {
     struct journal *journal = bookmark.journal;
-    const uint64_t marker = journal ? journal->marker : 0;
+    const uint64_t marker = journal->marker;
     const uint64_t position = marker >> JOURNAL_LENGTH_BITS;
-    if (!journal || position < bookmark.origin)
+    if (position < bookmark.origin)
         return 0;
     const size_t begin = position - bookmark.origin;
     if (begin >= count)
@@ -107,13 +107,18 @@ void kernel_accumulate_once(enum isa isa, const struct gradient *gradient, float
     variant_scalar.accumulate(gradient, sum, body, count, bookmark);
 }
 
+/* These two keep a journal that nobody reads, so that there is one set of loops to test. */
 void kernel_update(enum isa isa, const struct rule *rule, const struct update *update,
                    size_t count) {
-    kernel_update_once(isa, rule, update, count, (struct bookmark){0});
+    struct journal journal;
+    journal_reset(&journal);
+    kernel_update_once(isa, rule, update, count, (struct bookmark){&journal, 0});
 }
 
 void kernel_accumulate(enum isa isa, const struct gradient *gradient, float *sum, size_t count) {
-    kernel_accumulate_once(isa, gradient, sum, count, (struct bookmark){0});
+    struct journal journal;
+    journal_reset(&journal);
+    kernel_accumulate_once(isa, gradient, sum, count, (struct bookmark){&journal, 0});
 }
 
 double kernel_sum_squares(enum isa isa, const struct gradient *gradient, size_t count) {

@@ -51,7 +51,7 @@ void kernel_accumulate(enum isa isa, const struct gradient *gradient, float *sum
 /* A call's place in a journal (journal.h): its element i has position `origin + i`. The calls that
  * share a journal come in the order of their positions, which do not overlap. */
 struct bookmark {
-    struct journal *journal; /* null for none */
+    struct journal *journal;
     uint64_t origin;
 };
 

@@ -25,7 +25,7 @@ enum { RUN = VEC_WIDTH == 1 ? 1 : JOURNAL_RUN, RUN_VECTORS = RUN / VEC_WIDTH };
 enum { UPDATE_AHEAD = 256 /* elements */, NORM_AHEAD_BYTES = 2048 };
 
 VEC_INLINE void prefetch(const void *array, size_t i, size_t element_size) {
-    if (VEC_WIDTH > 1 && array && element_size)
+    if (VEC_WIDTH > 1 && element_size)
         __builtin_prefetch((const char *)array + i * element_size);
 }
 
@@ -44,15 +44,6 @@ VEC_INLINE void keep(struct journal *journal, unsigned row, const void *array, s
     }
 }
 
-VEC_INLINE void begin_run(struct bookmark bookmark, size_t run) {
-    journal_mark(bookmark.journal, bookmark.origin + run, RUN);
-}
-
-VEC_INLINE void end_run(struct bookmark bookmark, size_t run) {
-    if (bookmark.journal)
-        journal_mark(bookmark.journal, bookmark.origin + run + RUN, 0);
-}
-
 /* The whole step in one pass: unscale, clip, rule, cast. `u` is a copy, which no store can alias,
  * so it stays in registers. */
 VEC_INLINE void update_loop(enum dtype gradient_dtype, enum dtype dtype, rule_body *apply,
@@ -61,20 +52,19 @@ VEC_INLINE void update_loop(enum dtype gradient_dtype, enum dtype dtype, rule_bo
     const unsigned used = u.coefficients.slots;
     const vf factor = v_set(u.coefficients.maximize ? -u.factor : u.factor);
     for (size_t run = begin; run < end; run += RUN) {
-        prefetch(u.gradient.values, run + UPDATE_AHEAD, dtype_size(gradient_dtype));
+        if (u.gradient.values)
+            prefetch(u.gradient.values, run + UPDATE_AHEAD, dtype_size(gradient_dtype));
         prefetch(u.weights, run + UPDATE_AHEAD, dtype_size(dtype));
         prefetch(u.master, run + UPDATE_AHEAD, master_size(dtype));
         FOR_EACH_SLOT prefetch(u.slots[s], run + UPDATE_AHEAD, used >> s & 1 ? sizeof(float) : 0);
 
-        if (bookmark.journal) {
-            keep(bookmark.journal, JOURNAL_WEIGHTS, u.weights, run, dtype_size(dtype));
-            keep(bookmark.journal, JOURNAL_MASTER, u.master, run, master_size(dtype));
-            FOR_EACH_SLOT {
-                if (used >> s & 1)
-                    keep(bookmark.journal, JOURNAL_SLOT + s, u.slots[s], run, sizeof(float));
-            }
-            begin_run(bookmark, run);
+        keep(bookmark.journal, JOURNAL_WEIGHTS, u.weights, run, dtype_size(dtype));
+        keep(bookmark.journal, JOURNAL_MASTER, u.master, run, master_size(dtype));
+        FOR_EACH_SLOT {
+            if (used >> s & 1)
+                keep(bookmark.journal, JOURNAL_SLOT + s, u.slots[s], run, sizeof(float));
         }
+        journal_mark(bookmark.journal, bookmark.origin + run, RUN);
 
         vf weights[RUN_VECTORS];
         vf slots[RUN_VECTORS][RULE_MAX_SLOTS];
@@ -104,7 +94,7 @@ VEC_INLINE void update_loop(enum dtype gradient_dtype, enum dtype dtype, rule_bo
                     v_store(u.slots[s] + i, slots[v][s]);
             }
         }
-        end_run(bookmark, run);
+        journal_mark(bookmark.journal, bookmark.origin + run + RUN, 0);
     }
 }
 
@@ -112,12 +102,17 @@ VEC_INLINE void update_loop(enum dtype gradient_dtype, enum dtype dtype, rule_bo
  * own, in which the compiler knows the options and drops their tests. */
 VEC_INLINE void update_weights(enum dtype dtype, rule_body *apply, const struct update *update,
                                size_t begin, size_t end, struct bookmark bookmark) {
-    const struct update u = *update;
-    if (VEC_WIDTH > 1 && u.gradient.dtype == dtype && u.gradient.values &&
-        !u.gradient.accumulated && u.coefficients.slots == 3)
+    struct update u = *update;
+    const bool usual = VEC_WIDTH > 1 && apply == adam_apply && u.gradient.dtype == dtype &&
+                       u.gradient.values && !u.gradient.accumulated && u.coefficients.slots == 3;
+    if (usual && u.coefficients.value[ADAM_C_L2] == 0) {
+        u.coefficients.value[ADAM_C_L2] = 0; /* to the compiler, it could still have been -0 */
         update_loop(dtype, dtype, apply, u, begin, end, bookmark);
-    else
+    } else if (usual) {
+        update_loop(dtype, dtype, apply, u, begin, end, bookmark);
+    } else {
         WITH_DTYPE(u.gradient.dtype, update_loop, dtype, apply, u, begin, end, bookmark);
+    }
 }
 
 #define DEFINE_UPDATE(name, body)                                                                  \
@@ -130,15 +125,13 @@ FOR_EACH_RULE(DEFINE_UPDATE)
 VEC_INLINE void accumulate_loop(enum dtype dtype, struct gradient gradient, float *sum,
                                 size_t begin, size_t end, struct bookmark bookmark) {
     for (size_t run = begin; run < end; run += RUN) {
-        if (bookmark.journal) {
-            keep(bookmark.journal, 0, sum, run, sizeof *sum);
-            begin_run(bookmark, run);
-        }
+        keep(bookmark.journal, 0, sum, run, sizeof *sum);
+        journal_mark(bookmark.journal, bookmark.origin + run, RUN);
         FOR_EACH_VECTOR {
             const size_t i = run + v * VEC_WIDTH;
             v_store(sum + i, canonical(load_gradient(dtype, &gradient, i)));
         }
-        end_run(bookmark, run);
+        journal_mark(bookmark.journal, bookmark.origin + run + RUN, 0);
     }
 }
 
@@ -154,7 +147,7 @@ VEC_INLINE void sum_squares_loop(enum dtype dtype, struct gradient gradient, flo
     for (size_t v = 0; v < VECTORS; v++)
         sums[v] = v_load(lanes + v * VEC_WIDTH);
     for (size_t i = begin; i < end; i += SUM_LANES) {
-        for (size_t line = 0; line < SUM_LANES; line += 64 / dtype_size(dtype))
+        for (size_t line = 0; gradient.values && line < SUM_LANES; line += 64 / dtype_size(dtype))
             prefetch(gradient.values, i + line + NORM_AHEAD_BYTES / dtype_size(dtype),
                      dtype_size(dtype));
 #pragma GCC unroll 16
