@@ -178,6 +178,11 @@ gradd_code gradd_job_open(gradd_client *client, const gradd_job_options *options
     return code;
 }
 
+static void mark_closed(gradd_job *job) {
+    error_set(&job->fate, GRADD_FAILED_PRECONDITION, "job \"%s\" is closed; open a new one",
+              job->name);
+}
+
 gradd_code gradd_job_close(gradd_job *job, gradd_error *error) {
     TRY(forks_check(error));
     if (gradd_job_wait(job, error) == GRADD_INTERRUPTED)
@@ -186,10 +191,14 @@ gradd_code gradd_job_close(gradd_job *job, gradd_error *error) {
         return GRADD_OK;
     if (job->fate.code == GRADD_UNAVAILABLE)
         return job_check_usable(job, error);
-    error_set(&job->fate, GRADD_FAILED_PRECONDITION, "job \"%s\" is closed; open a new one",
-              job->name);
+    mark_closed(job);
     Gradd__V1__Close message = GRADD__V1__CLOSE__INIT;
-    return EXCHANGE(job, CLOSE, close, &message, DONE, error);
+    const gradd_code code = EXCHANGE(job, CLOSE, close, &message, DONE, error);
+    /* An unnamed job has gone with its daemon, unless it is handed back. */
+    if (code != GRADD_UNAVAILABLE || *job->name != '@' || job->session.client->timed_out)
+        return code;
+    mark_closed(job);
+    return GRADD_OK;
 }
 
 void gradd_job_free(gradd_job *job) {
