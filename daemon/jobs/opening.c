@@ -52,7 +52,10 @@ static gradd_code create_memory(struct job *job, gradd_error *error) {
 
 static gradd_code welcome(struct job *job, const struct caller *caller, gradd_error *error) {
     TRY(randomise(job->ticket, TICKET_SIZE, error));
-    TRY(job_make_door(job, error));
+    /* An adopted job's door is still unused, and its runner may be waiting for gradients to finish
+     * a step with. It would take a new door for the trainer's end. */
+    if (job->trainer_door < 0 || job->abandoned)
+        TRY(job_make_door(job, error));
     job->owner = *caller;
     job->attached = true;
     job->abandoned = false;
