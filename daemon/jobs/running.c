@@ -31,13 +31,15 @@ void job_send(struct job *job, const struct command *command, const void *payloa
 
 /* Every command may be repeated, but for a step that the new runner has just finished. */
 static void go_on(struct job *job) {
-    if (!job->waiter)
-        job->retries = 0;
-    else if (job->command.kind == COMMAND_STEP &&
-             job->control->progress.completed_steps != job->progress.completed_steps)
-        deliver(job, NULL, NULL, 0);
-    else
+    const bool finished = job->waiter && job->command.kind == COMMAND_STEP &&
+                          job->control->progress.completed_steps != job->progress.completed_steps;
+    if (job->waiter && !finished) {
         transmit(job);
+        return;
+    }
+    job->retries = 0;
+    if (finished)
+        deliver(job, NULL, NULL, 0);
 }
 
 static void on_started(struct job *job, const gradd_error *error, const void *data, size_t size) {
