@@ -25,4 +25,17 @@ if not get_option('kernels_only')
     suite: 'client',
     timeout: 180,
   )
+
+  test(
+    'commit',
+    executable(
+      'test_commit',
+      'test_commit.c',
+      link_with: kernel_fixtures,
+      dependencies: [client, kernels, cmocka, dependency('threads')],
+    ),
+    args: gradd,
+    suite: 'daemon',
+    timeout: 300,
+  )
 endif

@@ -20,7 +20,7 @@ executable(
   dependencies: kernels,
 )
 
-foreach name : ['bounds', 'dispatch', 'gradients', 'masters', 'rules']
+foreach name : ['bounds', 'dispatch', 'gradients', 'journal', 'masters', 'rules']
   test(
     name,
     executable(
