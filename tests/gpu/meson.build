@@ -28,7 +28,16 @@ training = declare_dependency(
   ],
   dependencies: [client, gpu, kernels, jansson, cmocka, libm],
 )
-foreach name : ['deaths', 'failed_calls', 'full_gpu', 'offload', 'pools', 'refusals', 'same_bits']
+foreach name : [
+  'commit',
+  'deaths',
+  'failed_calls',
+  'full_gpu',
+  'offload',
+  'pools',
+  'refusals',
+  'same_bits',
+]
   program = executable('test_gpu_' + name, 'test_@0@.c'.format(name), dependencies: training)
   gpu_tests += program
   test(name, on_sim, args: [sim_directory, program, gradd], depends: sim, suite: 'gpu', timeout: 300)

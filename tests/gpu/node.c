@@ -138,13 +138,22 @@ static void write_config(struct node node) {
     assert_int_equal(json_dump_file(config, node_path("config"), 0), 0);
 }
 
-pid_t node_start(struct node node) {
+static void spawn_daemon(struct node node) {
     write_config(node);
     char *gradd = arguments[1] ? arguments[1] : "gradd";
     char config[PATH_MAX];
     (void)snprintf(config, sizeof config, "%s", node_path("config"));
     daemon_pid = spawn(gradd, (char *[]){gradd, "--config", config, NULL},
                        (const char *[]){node.variable, NULL}, "daemon");
+}
+
+void node_replace(struct node node) {
+    assert_true(kill(daemon_pid, SIGKILL) == 0 && waitpid(daemon_pid, NULL, 0) == daemon_pid);
+    spawn_daemon(node);
+}
+
+pid_t node_start(struct node node) {
+    spawn_daemon(node);
     assert_soon(gradd_connect(node_path("socket"), &client, NULL) == GRADD_OK);
     return daemon_pid;
 }

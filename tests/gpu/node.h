@@ -56,6 +56,8 @@ struct node {
 
 /* Starts it, and connects `client`. */
 pid_t node_start(struct node node);
+/* Kills it and starts another, which `client` is left to find. */
+void node_replace(struct node node);
 /* Connects a child's `client` to its parent's daemon. */
 void node_join(void);
 /* Asserts that it exits cleanly, having been told to. */

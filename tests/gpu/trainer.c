@@ -189,7 +189,7 @@ static uint64_t elements_of(gradd_buffer buffer) {
 static char *find_place(const struct trainer *trainer, uint32_t tensor, const char *name,
                         char **next) {
     const gradd_buffer buffer = buffer_of(trainer->job, tensor, name);
-    assert_null(buffer.data);
+    assert_int_equal(buffer.data != NULL, !trainer->facts->pooled && strcmp(name, "weights") == 0);
     assert_int_equal(buffer.device_data != NULL, trainer->facts->pooled);
     if (trainer->facts->pooled)
         return buffer.device_data;
