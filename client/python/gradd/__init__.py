@@ -6,7 +6,8 @@ Replace ``torch.optim.AdamW(...)`` with ``gradd.AdamW(...)``; the rest of the sc
 import importlib
 from types import ModuleType
 
-from ._errors import Error, InvalidArgumentError, JobLostError, UnavailableError
+from ._checkpoints import Checkpoint
+from ._errors import CheckpointError, Error, InvalidArgumentError, JobLostError, UnavailableError
 from ._optimizer import Optimizer, StepResult
 from ._rules import SGD, Adagrad, Adam, AdamW, Lion
 
@@ -17,6 +18,8 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "Checkpoint",
+    "CheckpointError",
     "Error",
     "InvalidArgumentError",
     "JobLostError",

@@ -50,6 +50,8 @@ def _on_gradient(reference: "weakref.ref[Binding]") -> Any:
     def hook(parameter: torch.Tensor) -> None:
         binding = reference()
         if binding is not None and binding.is_newest() and parameter.grad is not None:
+            if binding.job.before_gradient and (listener := binding.job.before_gradient()):
+                listener()
             binding.offer_gradient(parameter.grad)
 
     return hook
@@ -74,7 +76,7 @@ class Binding(abc.ABC):
         self.master = MASTERS.get(declared.dtype)
         self.version = parameter._version
         self._moved = False
-        self._rewritten = False
+        self.rewritten = False
         self.master_is_loaded = False
         self.copied = False
         _newest[id(parameter)] = self
@@ -127,9 +129,9 @@ class Binding(abc.ABC):
         below the weights' own rounding.
         """
         written = self._moved or self.parameter._version != self.version
-        if written and not (self._rewritten or self.master_is_loaded):
+        if written and not (self.rewritten or self.master_is_loaded):
             self.job.reloaded(self.number)
-            self._rewritten = self.job.progress.completed_updates > 0
+            self.rewritten = self.job.progress.completed_updates > 0
         self._moved = self.master_is_loaded = False
         self.version = self.parameter._version
 
@@ -153,6 +155,32 @@ class Binding(abc.ABC):
                 f"{tuple(gradient.shape)}, but gradd needs a dense one of "
                 f"{self.declared.gradient_dtype}, {self.declared.layout.shape}; {advice}"
             )
+
+    def load_weights(self) -> None:
+        """Give the parameter the job's weights, whose low bits then belong to it."""
+        weights = self.buffer("weights")
+        if self.parameter.data_ptr() != weights.address:
+            self.parameter.data.copy_(weights.view())
+        torch.autograd.graph.increment_version(self.parameter)
+        self.version = self.parameter._version
+        self.master_is_loaded = True
+
+    def borrow(self, view: torch.Tensor) -> bool:
+        """Move the parameter to a private view of the job's weights, if it can be."""
+        return False
+
+    def settle_weights(self, *, changed: bool) -> None:
+        """End the loan of a resumed job's weights."""
+        self._moved, self.master_is_loaded = changed, not changed
+        self.version = -1 if changed else self.parameter._version
+
+    @abc.abstractmethod
+    def move_in(self) -> None:
+        """Give a new tensor its first weights."""
+
+    @abc.abstractmethod
+    def save_weights(self) -> torch.Tensor | None:
+        """Give the job the parameter's weights. Returns any that must be put back before a step."""
 
     @abc.abstractmethod
     def bring_weights(self) -> None:

@@ -27,5 +27,22 @@ def as_bytes(memory: Any, gpu: int) -> torch.Tensor:
     return torch.as_tensor(memory, device=device(gpu))
 
 
+def random_states() -> list[torch.Tensor]:
+    """Each GPU's, unless this process has not used any."""
+    return torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+
+
+def set_random_states(states: list[torch.Tensor]) -> None:
+    if states and torch.cuda.is_available():
+        torch.cuda.init()  # or torch would put this off, and a seed given earlier would follow it
+        torch.cuda.set_rng_state_all(states[: torch.cuda.device_count()])
+
+
+def synchronize() -> None:
+    """Wait for torch's work, before another process reads or writes the same memory."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
 def return_cached_memory() -> None:
     torch.cuda.empty_cache()

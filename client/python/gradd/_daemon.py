@@ -6,11 +6,12 @@ import shutil
 import subprocess
 import threading
 import time
+from collections.abc import Callable
 from ctypes import c_void_p
 from pathlib import Path
 
 from . import _native
-from ._errors import UnavailableError
+from ._errors import Error, UnavailableError
 
 IDLE_EXIT_SECONDS = 30.0
 _START_SECONDS = 45.0  # the daemon gives the NVIDIA driver 30
@@ -67,11 +68,35 @@ def _spawn(socket: bytes, log: Path) -> subprocess.Popen[bytes]:
     return daemon
 
 
-def _start() -> c_void_p:
+def _user_socket() -> tuple[bytes, Path]:
+    """With the log of the private daemon that listens there."""
     pointer = c_void_p()
     _native.call(_native.library().gradd_user_socket, pointer)
     socket = _native.take_string(pointer)
-    log = Path(os.fsdecode(socket)).with_suffix(".log")
+    return socket, Path(os.fsdecode(socket)).with_suffix(".log")
+
+
+def reviver(client: c_void_p, caught: list[BaseException]) -> Callable[[object], None]:
+    """What a job calls while it waits for a new daemon. A signal's exception goes to ``caught``."""
+    socket = _native.library().gradd_socket_path(client) if may_start() else None
+    started: subprocess.Popen[bytes] | None = None
+
+    def revive(_: object) -> None:
+        nonlocal started
+        try:
+            if socket and (started is None or started.returncode is not None):
+                own, log = _user_socket()
+                started = _spawn(own, log) if own == socket else None
+        except Error:
+            pass  # someone else may start one, or else the wait ends with an error of its own
+        except BaseException as exception:
+            caught.append(exception)
+
+    return revive
+
+
+def _start() -> c_void_p:
+    socket, log = _user_socket()
     daemon = _spawn(socket, log)
     deadline = time.monotonic() + _START_SECONDS
     while time.monotonic() < deadline:

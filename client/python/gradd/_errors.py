@@ -1,4 +1,8 @@
-"""The errors that gradd raises."""
+"""The errors that gradd raises, and its log."""
+
+import logging
+
+log = logging.getLogger("gradd")
 
 
 class Error(RuntimeError):
@@ -13,6 +17,18 @@ class UnsupportedError(InvalidArgumentError):
     """Something that this version, this build or this machine cannot do."""
 
 
+class NotFoundError(Error):
+    """There is no such job or checkpoint."""
+
+
+class TakenError(Error):
+    """The job has a live trainer."""
+
+
+class CheckpointError(Error):
+    """A checkpoint could not be written. The job, and earlier checkpoints, are unharmed."""
+
+
 class FullError(Error):
     """A pool or a GPU is full, or a limit was reached. Nothing has changed."""
 
@@ -22,4 +38,4 @@ class UnavailableError(Error):
 
 
 class JobLostError(Error):
-    """The job was removed, or its runner died."""
+    """The job was removed, or has failed for good."""

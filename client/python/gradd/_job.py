@@ -1,26 +1,37 @@
 """A job in the daemon: libgradd's handle, with Python's lifetimes, errors and signals."""
 
 import array
+import contextlib
+import ctypes
+import gc
 import json
 import os
 import threading
 import warnings
 import weakref
-from collections.abc import Generator, Mapping, Sequence
-from ctypes import c_uint64, c_void_p
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from ctypes import c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from . import _cuda, _daemon, _native
-from ._errors import Error, FullError, InvalidArgumentError, JobLostError, UnavailableError
+from ._errors import (
+    Error,
+    FullError,
+    InvalidArgumentError,
+    JobLostError,
+    TakenError,
+    UnavailableError,
+)
 from ._memory import TRAINABLE, Buffer, Layout
 
 Config = Mapping[str, Any] | str | os.PathLike[str]
 
 _MAX_NAME_BYTES = 255
 _MAX_CONFIG_BYTES = 1 << 20
+_DESCRIBE_ATTEMPTS = 3
 
 
 @dataclass(frozen=True)
@@ -42,6 +53,7 @@ class Declaration:
             self.group,
             TRAINABLE[self.dtype],
             TRAINABLE[self.gradient_dtype],
+            (c_uint32 * len(shape))(*self.layout.order),
         )
 
 
@@ -80,6 +92,13 @@ def _catch_signals(caught: list[BaseException]) -> Generator[int, object, None]:
             caught.append(exception)
 
 
+def _path(directory: str | os.PathLike[str] | None) -> bytes | None:
+    path = None if directory is None else os.fsencode(directory)
+    if path and b"\0" in path:
+        raise InvalidArgumentError(f"{directory!r} is not a directory's path")
+    return path
+
+
 def _release(client: c_void_p, handle: c_void_p) -> None:
     library = _native.library()
     library.gradd_job_free(handle)
@@ -89,7 +108,9 @@ def _release(client: c_void_p, handle: c_void_p) -> None:
 class Job:
     """One job on a connection of its own. Its methods may be called from any thread."""
 
-    def __init__(self, rule: str, name: str | None, config: bytes, offload: object) -> None:
+    def __init__(
+        self, rule: str, name: str | None, config: bytes, offload: object, afresh: bool
+    ) -> None:
         self._library = _native.library()
         self._lock = threading.RLock()
         self._failure = _native.Failure()
@@ -99,16 +120,16 @@ class Job:
         self._interrupt = _native.Interrupt(signals.send)
         self._fate: Error | None = None
         self.interrupted = False
-        self._tensor_count = 0
-        self._declaring = 0  # tensors in a request that a signal has interrupted
+        self._on_success: Callable[[], None] | None = None  # of the request that was interrupted
+        self.reloads = 0
+        self.before_gradient: weakref.WeakMethod[Callable[[], None]] | None = None
         self.may_offload = offload is not False
         self._device: int | None = None
-        self._state_used = False
         self._live_views: list[weakref.ref[torch.UntypedStorage]] = []
 
         encoded = name.encode(errors="surrogatepass") if name else None
         options = _native.JobOptions(
-            rule.encode(), encoded, config, False, _native.OFFLOAD[offload]
+            rule.encode(), encoded, config, False, _native.OFFLOAD[offload], afresh
         )
         try:
             self._open(options)
@@ -117,9 +138,24 @@ class Job:
                 raise
             self._fate = None
             self._open(options)  # a private daemon may have been leaving for want of a job
-        self.name: str = self._library.gradd_job_name(self._handle).decode()
+        except TakenError:
+            if not gc.collect():  # its trainer may be an optimizer that only a cycle keeps alive
+                raise
+            self._open(options)
+        self._name = ""
         self.progress: _native.Progress = self._library.gradd_job_progress(self._handle).contents
         self.gpu: _native.Gpu = self._library.gradd_job_gpu(self._handle).contents
+        news = self._library.gradd_job_checkpoints(self._handle)
+        self.checkpoints: _native.Checkpoints = news.contents
+        self._state_used = bool(self.progress.resumed)
+
+    @property
+    def name(self) -> str:
+        """An unnamed job gets another from each new daemon."""
+        with self._lock:
+            if self._finalizer.alive:
+                self._name = self._library.gradd_job_name(self._handle).decode()
+            return self._name
 
     def _open(self, options: _native.JobOptions) -> None:
         self._client = _daemon.connect()
@@ -128,6 +164,8 @@ class Job:
         # At exit the daemon notices by itself, and other exit handlers may still use the job.
         self._finalizer.atexit = False
         self._library.gradd_set_interrupt(self._client, self._interrupt, None)
+        self._reviver = _native.Reviver(_daemon.reviver(self._client, self._caught))
+        self._library.gradd_set_reviver(self._client, self._reviver, None)
         try:
             self._call(self._library.gradd_job_open, self._client, options, self._handle)
         except BaseException:
@@ -157,21 +195,23 @@ class Job:
         self.interrupted = False
         try:
             self._call(self._library.gradd_job_wait, self._handle)
-        except Error:
-            self._tensor_count -= self._declaring
-            raise
+            if self._on_success:
+                self._on_success()
         finally:
             if not self.interrupted:
-                self._declaring = 0
+                self._on_success = None
 
     def set(self, group: int, name: str, value: float) -> None:
         self._call(self._library.gradd_job_set, self._handle, group, name.encode(), value)
 
-    def declare(self, declarations: Sequence[Declaration], gpu: int | None = None) -> int:
-        """Add up to MAX_DECLARED tensors, and return the first one's number."""
+    def declare(
+        self,
+        declarations: Sequence[Declaration],
+        gpu: int | None = None,
+        then: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Add up to MAX_DECLARED tensors. ``then`` follows, even if a signal comes between."""
         tensors = (_native.Tensor * len(declarations))(*(d.to_native() for d in declarations))
-        first = self._tensor_count
-        self._tensor_count += len(tensors)  # a signal does not stop the daemon from adding them
         try:
             if gpu is None:
                 self._call(self._library.gradd_job_declare, self._handle, tensors, len(tensors))
@@ -180,12 +220,9 @@ class Job:
                 declare = self._library.gradd_job_declare_on_gpu
                 self._call(declare, self._handle, gpu, tensors, len(tensors))
                 self._device = gpu
-        except Error:
-            self._tensor_count = first
-            raise
         finally:
-            self._declaring = len(tensors) if self.interrupted else 0
-        return first
+            self._on_success = then if self.interrupted else None
+        then()
 
     def buffer(self, tensor: int, name: str, layout: Layout) -> Buffer | None:
         """The tensor's buffer of that name, if it can have one."""
@@ -213,6 +250,7 @@ class Job:
 
     def reloaded(self, tensor: int) -> None:
         self._call(self._library.gradd_job_reloaded, self._handle, tensor)
+        self.reloads += 1
 
     @property
     def state_is_unplaced(self) -> bool:
@@ -241,11 +279,18 @@ class Job:
         return bool(self._live_views)
 
     def step(
-        self, ready: list[int], max_grad_norm: float, gradient_scale: float, overflow: bool
+        self,
+        ready: list[int],
+        max_grad_norm: float,
+        gradient_scale: float,
+        overflow: bool,
+        record: bytes,
     ) -> None:
         numbers = array.array("I", ready or [0])  # never a null pointer, which means every tensor
         address = numbers.buffer_info()[0]
         step = _native.Step(address, len(ready), max_grad_norm, gradient_scale, overflow)
+        if record:
+            step.record, step.record_size = record, len(record)
         if self._device is not None:
             step.hold_state, step.stream = self._holds_state(), self._stream()
         self._state_used = True
@@ -260,19 +305,70 @@ class Job:
     def restore(self, progress: _native.Progress) -> None:
         self._call(self._library.gradd_job_restore, self._handle, progress)
 
+    @contextlib.contextmanager
+    def record(self) -> Iterator[memoryview | None]:
+        """The committed record, in place, unless there is none or a request may be replacing it."""
+        size = c_uint64()
+        with self._lock:
+            usable = self._fate is None and not self.interrupted
+            address = usable and self._library.gradd_job_record(self._handle, size)
+            if not address:
+                yield None
+                return
+            yield memoryview((ctypes.c_char * size.value).from_address(address)).cast("B")
+
+    def checkpoint(self, directory: str | os.PathLike[str] | None, record: bytes) -> None:
+        start = self._library.gradd_job_checkpoint
+        self._call(start, self._handle, _path(directory), record, len(record))
+
+    def await_checkpoint(self, *, wait: bool) -> None:
+        self._call(self._library.gradd_job_await_checkpoint, self._handle, wait)
+
+    def find_checkpoint(
+        self, directory: str | os.PathLike[str] | None
+    ) -> tuple[_native.Found, bytes]:
+        found = _native.Found()
+        with self._lock:
+            self._call(
+                self._library.gradd_job_find_checkpoint, self._handle, _path(directory), found
+            )
+            return found, ctypes.string_at(found.record, found.record_size) if found.record else b""
+
+    def load_checkpoint(
+        self, found: _native.Found, then: Callable[[], None] = lambda: None
+    ) -> None:
+        """``then`` follows, even if a signal comes between."""
+        self._state_used = True
+        try:
+            self._call(self._library.gradd_job_load_checkpoint, self._handle, found)
+        finally:
+            self._on_success = then if self.interrupted else None
+        then()
+
     def describe(self) -> dict[str, Any]:
         text = c_void_p()
-        self._call(self._library.gradd_describe_job, self._client, self.name.encode(), text)
+        with self._lock:
+            for attempts_left in reversed(range(_DESCRIBE_ATTEMPTS)):
+                self.await_checkpoint(wait=False)  # which hands the job to a new daemon if need be
+                name = self.name.encode()
+                code = self._library.gradd_describe_job(self._client, name, text, self._failure)
+                if not code:
+                    break
+                error = self._caught.pop() if self._caught else self._failure.exception()
+                if not (attempts_left and isinstance(error, UnavailableError)):
+                    raise error
         description: dict[str, Any] = json.loads(_native.take_string(text))
         return description
 
-    def close(self) -> None:
-        """End the job, if its daemon is still there, and free the handle."""
+    def close(self, *, keep: bool = False) -> None:
+        """Free the handle. Without ``keep``, end the job first, if its daemon is still there."""
         with self._lock:
             if not self._finalizer.alive:
                 return
             self._fate = Error(f'job "{self.name}" is closed; make a new optimizer')
-            self._library.gradd_job_close(self._handle, None)
+            if not keep:
+                self._library.gradd_job_close(self._handle, None)
+            self.checkpoints = _native.Checkpoints.from_buffer_copy(self.checkpoints)
             self.progress = _native.Progress.from_buffer_copy(self.progress)
             self.gpu = _native.Gpu.from_buffer_copy(self.gpu)
             self._finalizer()

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import mmap
 import weakref
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,8 @@ from ._errors import Error
 DTYPES = {1: torch.float32, 2: torch.bfloat16, 3: torch.float16, 4: torch.int16, 5: torch.float64}
 TRAINABLE = {dtype: code for code, dtype in DTYPES.items() if code <= 3}
 
+_MAP_NORESERVE = 0x4000
+
 # Moves a storage, and so every tensor on it, to other memory. New in torch 2.12.
 _swap = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
 
@@ -21,6 +24,11 @@ _swap = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
 def is_on(tensor: torch.Tensor, gpu: int | None) -> bool:
     """Whether the tensor is on that GPU, or for None in host memory."""
     return tensor.is_cpu if gpu is None else _cuda.index(tensor) == gpu
+
+
+def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
+    bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}[a.itemsize]
+    return a.dtype == b.dtype and a.device == b.device and torch.equal(a.view(bits), b.view(bits))
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,13 @@ class Layout:
     def like(tensor: torch.Tensor) -> "Layout":
         """The tensor's own, such as channels-last, unless it has gaps or overlaps."""
         return Layout(tuple(tensor.shape), torch.empty_like(tensor, device="meta").stride())
+
+    @property
+    def order(self) -> list[int]:
+        """The dimensions as they lie in memory, outermost first. One of size 1 keeps its place."""
+        wide = [i for i, size in enumerate(self.shape) if size > 1 and 0 not in self.shape]
+        by_stride = iter(sorted(wide, key=lambda i: -self.stride[i]))
+        return [next(by_stride) if i in wide else i for i in range(len(self.shape))]
 
     def describes(self, tensor: torch.Tensor) -> bool:
         stride = tensor.stride()
@@ -100,9 +115,29 @@ class Buffer:
             return view.set_(flat.untyped_storage(), 0, self.layout.shape, self.layout.stride)
 
 
+def map_privately(buffers: list[Buffer]) -> list[torch.Tensor]:
+    """Copy-on-write views of buffers in one file. Until it is written, a page follows the job's."""
+    if not buffers:
+        return []
+    size = max(buffer.offset + buffer.size for buffer in buffers)
+    private = mmap.mmap(buffers[0].fd, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    return [buffer.layout.view(private, buffer.dtype, buffer.offset) for buffer in buffers]
+
+
 def _has_no_alias(storage: torch.UntypedStorage) -> bool:
     # One use is the tensor's, and one the Python object's.
     return bool(torch._C._storage_Use_Count(storage._cdata) == 2)
+
+
+def _move(tensor: torch.Tensor, view: torch.Tensor) -> torch.UntypedStorage:
+    """Put the tensor, and any that share its storage, on the view's memory."""
+    storage = tensor.untyped_storage()
+    if _swap is None or _has_no_alias(storage):
+        tensor.data = view
+        return view.untyped_storage()
+    _swap(storage, view.untyped_storage())
+    storage.__dict__.pop("_gradd_private", None)
+    return storage
 
 
 class Loan:
@@ -126,36 +161,41 @@ class Loan:
         self._reclaim()
         return self.buffer.view().copy_(tensor.detach())
 
-    def take(self, tensor: torch.Tensor, *, foreign: bool = False) -> bool:
+    def take(self, tensor: torch.Tensor, *, foreign: bool = False, copy: bool = True) -> bool:
         """Move the tensor in, unless that would part it from memory that it shares.
 
         Memory that torch did not allocate may have other owners, such as a NumPy array, so it is
-        left unless ``foreign`` is set.
+        left unless ``foreign`` is set. Without ``copy``, the tensor gets the buffer's values.
         """
+        if not self._can_move(tensor, foreign=foreign):
+            return False
+        storage = _move(tensor, self.fill(tensor) if copy else self.buffer.view())
+        self._borrower = weakref.ref(storage)
+        if self.buffer.gpu is not None and _swap is None:
+            self._tensor = weakref.ref(tensor)
+        return True
+
+    def stand_in(self, tensor: torch.Tensor, view: torch.Tensor) -> bool:
+        """Move the tensor to a private view of the buffer, from which `take` can move it on."""
+        if tensor.dtype is not view.dtype or not self._can_move(tensor, foreign=True):
+            return False
+        _move(tensor, view).__dict__["_gradd_private"] = True
+        return True
+
+    def _can_move(self, tensor: torch.Tensor, *, foreign: bool) -> bool:
         storage = tensor.untyped_storage()
         buffer = self.buffer
         fits = storage.nbytes() == buffer.size and buffer.layout.describes(tensor)
         if not (fits and is_on(tensor, buffer.gpu)):
             return False
-        own = storage.resizable()
+        own = storage.resizable() or "_gradd_private" in storage.__dict__
         if buffer.gpu is None:
             shared = storage.is_shared()
         else:  # what torch did not allocate on a GPU is most likely another process's
             shared = not (own or "_gradd_pooled" in storage.__dict__)
         if shared or not (own or foreign):
             return False
-        if _has_no_alias(storage):
-            view = self.fill(tensor)
-            tensor.data = view
-            storage = view.untyped_storage()
-        elif own and _swap is not None:
-            _swap(storage, self.fill(tensor).untyped_storage())
-        else:
-            return False
-        self._borrower = weakref.ref(storage)
-        if buffer.gpu is not None and _swap is None:
-            self._tensor = weakref.ref(tensor)
-        return True
+        return _has_no_alias(storage) or (own and _swap is not None)
 
     def give_back(self, tensor: torch.Tensor | None) -> None:
         """Move the tensor out to private memory, if it is here and alone."""

@@ -23,6 +23,8 @@ from ._errors import (
     FullError,
     InvalidArgumentError,
     JobLostError,
+    NotFoundError,
+    TakenError,
     UnavailableError,
     UnsupportedError,
 )
@@ -33,6 +35,8 @@ OFFLOAD: dict[object, int] = {"auto": 0, True: 1, False: 2}
 _SONAME = "libgradd.so.0"
 _ERRORS = {
     3: InvalidArgumentError,
+    5: NotFoundError,
+    6: TakenError,
     8: FullError,
     10: JobLostError,
     12: UnsupportedError,
@@ -93,7 +97,7 @@ class Step(ctypes.Structure):
         ("gradient_scale", c_double),
         ("overflow", c_bool),
         ("hold_state", c_bool),
-        ("record", c_void_p),
+        ("record", c_char_p),
         ("record_size", c_uint64),
         ("stream", c_void_p),
         ("reserved", c_uint64 * 8),
@@ -130,7 +134,31 @@ class Gpu(ctypes.Structure):
     )
 
 
+class Checkpoints(ctypes.Structure):
+    _fields_ = (
+        ("started", c_uint64),
+        ("finished", c_uint64),
+        ("failed", c_uint64),
+        ("step", c_uint64),
+        ("path", ctypes.c_char * 4096),
+        ("failure", ctypes.c_char * 1020),
+        ("reserved", c_uint64 * 8),
+    )
+
+
+class Found(ctypes.Structure):
+    _fields_ = (
+        ("completed_steps", c_uint64),
+        ("record", c_void_p),
+        ("record_size", c_uint64),
+        ("path", ctypes.c_char * 4096),
+        ("skipped", ctypes.c_char * 1020),
+        ("reserved", c_uint64 * 8),
+    )
+
+
 Interrupt = ctypes.CFUNCTYPE(c_int, c_void_p)
+Reviver = ctypes.CFUNCTYPE(None, c_void_p)
 
 _HANDLE = c_void_p
 _OUT = POINTER(c_void_p)
@@ -143,6 +171,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "disconnect": (None, _HANDLE),
     "user_socket": (c_int, _OUT, _FAILURE),
     "set_interrupt": (None, _HANDLE, Interrupt, c_void_p),
+    "set_reviver": (None, _HANDLE, Reviver, c_void_p),
+    "socket_path": (c_char_p, _HANDLE),
     "describe_job": (c_int, _HANDLE, c_char_p, _OUT, _FAILURE),
     "job_open": (c_int, _HANDLE, POINTER(JobOptions), _OUT, _FAILURE),
     "job_close": (c_int, _HANDLE, _FAILURE),
@@ -155,6 +185,12 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "job_wait": (c_int, _HANDLE, _FAILURE),
     "job_progress": (POINTER(Progress), _HANDLE),
     "job_restore": (c_int, _HANDLE, POINTER(Progress), _FAILURE),
+    "job_record": (c_void_p, _HANDLE, POINTER(c_uint64)),
+    "job_checkpoints": (POINTER(Checkpoints), _HANDLE),
+    "job_checkpoint": (c_int, _HANDLE, c_char_p, c_char_p, c_uint64, _FAILURE),
+    "job_await_checkpoint": (c_int, _HANDLE, c_bool, _FAILURE),
+    "job_find_checkpoint": (c_int, _HANDLE, c_char_p, POINTER(Found), _FAILURE),
+    "job_load_checkpoint": (c_int, _HANDLE, POINTER(Found), _FAILURE),
     "job_reloaded": (c_int, _HANDLE, c_uint32, _FAILURE),
     "job_declare_on_gpu": (c_int, _HANDLE, c_int, POINTER(Tensor), c_size_t, _FAILURE),
     "job_gpu": (POINTER(Gpu), _HANDLE),

@@ -8,7 +8,7 @@ import torch
 from . import _cuda
 from ._binding import Binding, is_placeholder
 from ._job import Declaration, Job
-from ._memory import is_on
+from ._memory import is_on, same_bits
 
 
 def _before_gradient(reference: "weakref.ref[OffloadedBinding]") -> Any:
@@ -50,6 +50,18 @@ class OffloadedBinding(Binding):
             layout.shape, layout.stride, dtype=tensor.dtype, device=_cuda.device(gpu)
         )
         return copy.copy_(tensor.detach())
+
+    def move_in(self) -> None:
+        self.buffer("weights").view().copy_(self.parameter.detach())
+
+    def save_weights(self) -> torch.Tensor | None:
+        kept, present = self.buffer("weights").view(), self.parameter.detach().cpu()
+        if same_bits(kept, present):
+            return None
+        # libgradd remembers what the last step left here, and would not send those bits again.
+        before = None if self._weights_in_use is None else kept.clone()
+        kept.copy_(present)
+        return before
 
     def bring_weights(self) -> None:
         self._moved = self._weights_in_use is not None and not self.copied

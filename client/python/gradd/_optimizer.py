@@ -10,7 +10,9 @@ import torch
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
-from . import _state_dict
+from . import _resume, _state_dict
+from ._checkpoints import Checkpoint, Directory
+from ._continuity import Continuity
 from ._errors import Error, InvalidArgumentError
 from ._job import Config, read_config
 from ._native import Progress
@@ -57,11 +59,13 @@ def _check_options(options: Options) -> None:
         raise InvalidArgumentError(
             f"offload must be 'auto', True or False, not {options['offload']!r}"
         )
-    if options.get("resume", "auto") not in ("auto", "never"):
-        raise InvalidArgumentError(
-            f"resume must be 'auto' or 'never', not {options['resume']!r}: this version of gradd "
-            "cannot resume a job; use load_state_dict()"
-        )
+    resume = options.get("resume", "auto")
+    if resume not in ("auto", "never", "must"):
+        raise InvalidArgumentError(f"resume must be 'auto', 'never' or 'must', not {resume!r}")
+    if name is not None:
+        _resume.refuse_launchers(name)
+    elif resume == "must":
+        raise InvalidArgumentError("resume is 'must', but only a named job can resume; pass job=")
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -86,15 +90,25 @@ class Optimizer(torch.optim.Optimizer):
             super().__init__(params, defaults)
         except ValueError as cause:
             raise InvalidArgumentError(*cause.args) from None
-        self._open()
+        self._continuity = Continuity(self)
+        self._open(options.get("resume", "auto"))
 
-    def _open(self) -> None:
+    def _open_session(self, *, afresh: bool) -> Session:
         start = self._rule.start(self.defaults)
-        self._session = Session(self._rule, self._name, self._config, self._offload, start)
+        self._session = Session(self._rule, self._name, self._config, self._offload, start, afresh)
+        return self._session
+
+    def _open(self, resume: str) -> None:
+        afresh = resume == "never"
+        job = self._open_session(afresh=afresh).job
         try:
-            self._session.bind(self.param_groups)
+            source = None
+            if self._name is not None and not afresh:
+                source = _resume.find(job, self._config, must=resume == "must")
+            self._continuity.begin(source)
+            self.resumed = source is not None
         except BaseException:
-            self.close()
+            self._session.close(keep=job.progress.resumed)
             raise
 
     def _follow_model(self) -> None:
@@ -103,8 +117,9 @@ class Optimizer(torch.optim.Optimizer):
         if not session.is_untouched() or session.parameters.all_fit(self.param_groups):
             return
         list_all = session.store.list_all
-        self.close()
-        self._open()
+        session.close()
+        self._open("never")
+        self._session.converted = True
         self._session.store.list_all = list_all
 
     @property
@@ -119,6 +134,7 @@ class Optimizer(torch.optim.Optimizer):
         self._max_grad_norm = None if value is None else float(value)
 
     def _gather(self) -> list[int]:
+        self._continuity.confirm()
         self._session.store.snapshots.freeze()
         self._follow_model()
         self._session.send(self.param_groups)
@@ -149,7 +165,10 @@ class Optimizer(torch.optim.Optimizer):
         scale = None if overflow else getattr(self, "grad_scale", None)
         # To the daemon, 0 means no scale: one that has collapsed to 0 must be refused instead.
         gradient_scale = 0.0 if scale is None else float(scale) or float("nan")
-        self._session.step(ready, self._max_grad_norm or 0.0, gradient_scale, overflow)
+        found = overflow if hasattr(self, "found_inf") else None
+        record = self._continuity.record_step(found, named=self._name is not None)
+        self._session.step(ready, self._max_grad_norm or 0.0, gradient_scale, overflow, record)
+        self._session.checkpoints.report()
         self._warn_of_idle_steps()
         return loss
 
@@ -184,10 +203,41 @@ class Optimizer(torch.optim.Optimizer):
             raise InvalidArgumentError(*cause.args) from None
         if hasattr(self, "_session"):
             try:
-                self._session.bind(self.param_groups)
+                self._continuity.add_group()
             except Error:
                 self.param_groups.pop()
                 raise
+
+    def track(self, *objects: Any) -> None:
+        """Commit these objects' state with each step, and the random state; restore it on a resume.
+
+        Of a module, that is its buffers; of anything else, its ``state_dict()``. Call this last
+        before the loop, because it also restores the groups' values and the random state.
+        """
+        self._continuity.track(objects)
+
+    @property
+    def overdue(self) -> tuple[Any, ...]:
+        """Tracked schedulers whose ``step(argument)`` the crash came before, for you to call."""
+        return self._continuity.tracker.overdue
+
+    def allow_changes(self) -> None:
+        """Let the first step after a resume keep the script's changes to weights or schedule."""
+        self._continuity.allows_changes = True
+
+    @_disable_dynamo
+    def checkpoint(self, directory: Directory | None = None) -> Checkpoint:
+        """Start writing the whole job to ``directory``, or to its checkpoint_dir."""
+        self._session.settle()
+        self._follow_model()
+        return self._continuity.checkpoint(directory)
+
+    @_disable_dynamo
+    def restore(self, directory: Directory | None = None) -> None:
+        """Load the newest whole checkpoint in ``directory``, or the one that it is."""
+        self._session.settle()
+        self._follow_model()
+        self._continuity.restore(directory)
 
     def scale(self, loss: Loss) -> Loss:
         """Multiply a loss by the job's present loss scale."""
@@ -220,10 +270,12 @@ class Optimizer(torch.optim.Optimizer):
 
     def stats(self) -> dict[str, Any]:
         """What ``gradctl job NAME --json`` prints."""
+        self._session.settle()
         return self._session.job.describe()
 
     def close(self) -> None:
         """End the job and free its memory. The model keeps its weights."""
+        self._continuity.tracker.close()
         self._session.close()
 
     @property  # type: ignore[override]
@@ -272,5 +324,6 @@ class Optimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({name: value for name, value in state.items() if name != "_saved"})
         self._name = None
-        self._open()
+        self._continuity = Continuity(self)
+        self._open("never")
         self.load_state_dict(state["_saved"])

@@ -1,5 +1,6 @@
 """An optimizer's parameters, and what must happen to them around each step."""
 
+import contextlib
 import itertools
 import warnings
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from ._rule import Group
 from ._shared import SharedBinding
 
 
-def _named(groups: list[Group]) -> Iterator[tuple[int, str, torch.Tensor]]:
+def named(groups: list[Group]) -> Iterator[tuple[int, str, torch.Tensor]]:
     for index, group in enumerate(groups):
         names = group.get("param_names", ())
         for position, parameter in enumerate(group["params"]):
@@ -33,6 +34,9 @@ class Parameters:
     def __init__(self, job: Job) -> None:
         self._job = job
         self.bindings: dict[int, Binding] = {}  # by the id of the parameter, which each keeps alive
+        self.declared: list[Declaration] = []  # by the number of the tensor
+        self.batches: list[tuple[int, int | None]] = []  # each one's size and GPU
+        self._kinds: list[type[Binding]] = []
         self._in_step: list[Binding] = []
         self._warned = False
         self._may_overlap = False
@@ -47,7 +51,7 @@ class Parameters:
         """
         new = {
             id(parameter): (parameter, describe(parameter, name, index))
-            for index, name, parameter in _named(groups)
+            for index, name, parameter in named(groups)
             if id(parameter) not in self.bindings
             and (
                 (parameter.requires_grad and not (parameter.is_meta or is_lazy(parameter)))
@@ -58,29 +62,74 @@ class Parameters:
         if not new:  # this has the daemon check the groups' hyperparameters
             self._job.declare([])
         for gpu in dict.fromkeys(declared.gpu for _, declared in new.values()):
-            pending = [pair for pair in new.values() if pair[1].gpu == gpu]
-            for start in range(0, len(pending), MAX_DECLARED):
-                self._bind_batch(pending[start : start + MAX_DECLARED], gpu)
+            self._bind_batches([pair for pair in new.values() if pair[1].gpu == gpu], gpu)
 
-    def _bind_batch(self, batch: list[tuple[torch.Tensor, Declaration]], gpu: int | None) -> None:
+    def bind_in_order(self, groups: list[Group], wanted: list[torch.Tensor]) -> None:
+        """Declare those of these parameters that the job lacks, frozen or not."""
+        places = {id(p): (name, index) for index, name, p in reversed(list(named(groups)))}
+        new = [(p, describe(p, *places[id(p)])) for p in wanted if id(p) not in self.bindings]
+        for gpu, run in itertools.groupby(new, lambda pair: pair[1].gpu):
+            self._bind_batches(list(run), gpu)
+
+    def _bind_batches(self, new: list[tuple[torch.Tensor, Declaration]], gpu: int | None) -> None:
+        for start in range(0, len(new), MAX_DECLARED):
+            batch = new[start : start + MAX_DECLARED]
+            first = self.declare([declared for _, declared in batch], gpu)
+            for number, (parameter, _) in enumerate(batch, first):
+                self.attach(number, parameter).move_in()
+            if gpu is not None and self._job.gpu.pooled:
+                _cuda.return_cached_memory()  # that of the weights, which the state can now use
+
+    def declare(
+        self, batch: list[Declaration], gpu: int | None, *, may_fall_back: bool = True
+    ) -> int:
+        """Add tensors that have no parameter yet, and return the first one's number."""
+        first = len(self.declared)
         try:
-            first = self._job.declare([declared for _, declared in batch], gpu)
+            self._job.declare(batch, gpu, then=lambda: self._note_declared(batch, gpu))
         except UnsupportedError as cause:
-            if gpu is None or not self._job.may_offload:
+            if gpu is None or not (self._job.may_offload and may_fall_back):
                 raise
-            self._warn_of_copying(batch[0][1].name, f"is on a GPU that gradd cannot use ({cause})")
-            self._bind_batch(batch, None)
-            return
-        pooled = gpu is not None and self._job.gpu.pooled
-        kind = SharedBinding if gpu is None or pooled else OffloadedBinding
-        for number, (parameter, declared) in enumerate(batch, first):
-            self.bindings[id(parameter)] = kind(self._job, number, parameter, declared)
-        if pooled:
-            _cuda.return_cached_memory()  # that of the weights, which the state can now use
+            self._warn_of_copying(batch[0].name, f"is on a GPU that gradd cannot use ({cause})")
+            return self.declare(batch, None)
+        return first
+
+    def _note_declared(self, batch: list[Declaration], gpu: int | None) -> None:
+        self.declared += batch
+        self.batches.append((len(batch), gpu))
+        shared = gpu is None or self._job.gpu.pooled
+        self._kinds += [SharedBinding if shared else OffloadedBinding] * len(batch)
+
+    def attach(self, number: int, parameter: torch.Tensor) -> Binding:
+        binding = self._kinds[number](self._job, number, parameter, self.declared[number])
+        self.bindings[id(parameter)] = binding
+        return binding
+
+    def save_idle_weights(self) -> None:
+        """A step brings only the weights that have a gradient, and a resume gives all back."""
+        for binding in set(self.bindings.values()).difference(self._in_step):
+            if binding.fits():
+                binding.save_weights()
+
+    @contextlib.contextmanager
+    def weights_in_job(self) -> Iterator[None]:
+        """Within it the job has each parameter's present weights, wherever those live."""
+        replaced = []
+        try:
+            for binding in self.bindings.values():
+                self._check_fit(binding, binding.group)
+                if (before := binding.save_weights()) is not None:
+                    replaced.append((binding.buffer("weights"), before))
+            if self._job.gpu.pooled:
+                _cuda.synchronize()
+            yield
+        finally:
+            for buffer, before in replaced:
+                buffer.view().copy_(before)
 
     def all_fit(self, groups: list[Group]) -> bool:
         """Whether every parameter still has the shape, dtypes, group and GPU as declared."""
-        bound = ((index, self.find(parameter)) for index, _, parameter in _named(groups))
+        bound = ((index, self.find(parameter)) for index, _, parameter in named(groups))
         return all(
             own.group == index and own.fits() and own.declared.gpu == _cuda.index(own.parameter)
             for index, own in bound
@@ -146,15 +195,19 @@ class Parameters:
             while self.bindings:
                 self.bindings.popitem()[1].release()
 
-    def _bring_weights(self, binding: Binding, group: int) -> None:
-        in_place = binding.parameter.data_ptr() == binding.weights_address
-        if in_place and binding.group == group and binding.fits_in_place():
-            return
+    @staticmethod
+    def _check_fit(binding: Binding, group: int) -> None:
         if binding.group != group or not binding.fits():
             raise InvalidArgumentError(
                 f"parameter {binding.declared.name!r} has changed its shape, dtype or group since "
                 "the optimizer got state; make a new optimizer, and load this one's state_dict()"
             )
+
+    def _bring_weights(self, binding: Binding, group: int) -> None:
+        in_place = binding.parameter.data_ptr() == binding.weights_address
+        if in_place and binding.group == group and binding.fits_in_place():
+            return
+        self._check_fit(binding, group)
         was_copied = binding.copied
         binding.bring_weights()
         if binding.may_overlap() and not was_copied:

@@ -4,10 +4,16 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from ._errors import Error
+import torch
+
+from . import _cuda
+from ._binding import Binding
+from ._checkpoints import Checkpoints
+from ._errors import Error, InvalidArgumentError
 from ._job import Job
-from ._native import Progress
+from ._native import Found, Progress
 from ._parameters import Parameters
+from ._provisional import Provisional
 from ._rule import Group, Rule
 from ._store import Store
 
@@ -18,21 +24,31 @@ class Session:
     """Everything that an optimizer does to its job. The groups stay the optimizer's."""
 
     def __init__(
-        self, rule: Rule, name: str | None, config: bytes, offload: object, start: float | None
+        self,
+        rule: Rule,
+        name: str | None,
+        config: bytes,
+        offload: object,
+        start: float | None,
+        afresh: bool,
     ) -> None:
         """``start`` is Adagrad's initial_accumulator_value, which holds for every group."""
-        self._rule = rule
+        self.rule = rule
         self._constants = {} if start is None else {"initial_accumulator_value": start}
         self._sent: list[dict[str, float]] = []
         self._options = [option for option in rule.slots.values() if option]
         self._unpublished: int | None = None
-        self.job = Job(rule.name, name, config, offload)
+        self.value_changes = self.option_changes = 0  # for those who cache what depends on them
+        self.converted = False  # whether the script converts the model after making the optimizer
+        self.provisional: Provisional | None = None  # from a resume until the first step
+        self.job = Job(rule.name, name, config, offload, afresh)
+        self.checkpoints = Checkpoints(self.job)
         self.parameters = Parameters(self.job)
         self.store = Store(rule, start or 0.0)
 
     def send(self, groups: list[Group]) -> None:
         """Set the hyperparameters of the next request, which is when the daemon checks them."""
-        wanted = [self._rule.values(group) | self._constants for group in groups]
+        wanted = [self.rule.values(group) | self._constants for group in groups]
         if wanted == self._sent:
             return
         # libgradd goes on sending a group that was refused or removed, so it is made harmless.
@@ -41,6 +57,10 @@ class Session:
         for index, (values, sent) in enumerate(zip(wanted, self._sent, strict=True)):
             for name, value in values.items():
                 if sent.get(name) != value:
+                    self.value_changes += 1
+                    self.option_changes += name in self._options and bool(value) != bool(
+                        sent.get(name)
+                    )
                     sent.pop(name, None)  # unknown, should a signal come between these lines
                     self.job.set(index, name, value)
                     sent[name] = value
@@ -52,6 +72,46 @@ class Session:
                 if values.get(option):
                     self.store.options[index].add(option)
 
+    def options_on(self, group: int) -> set[str]:
+        """Those whose state the job has, or gets with its next request."""
+        sent = self._sent[group] if group < len(self._sent) else {}
+        return self.store.options[group] | {option for option in self._options if sent.get(option)}
+
+    def make_room(self, groups: list[Group], options: list[list[str]]) -> None:
+        """Have the job keep the optional state of a recorded one, whatever its groups say now."""
+        self.send(
+            [group | dict.fromkeys(on, 1) for group, on in zip(groups, options, strict=False)]
+        )
+        self.job.declare([])
+        self._note_options()
+
+    def lend(self, found: dict[int, torch.Tensor], rewritten: frozenset[int]) -> None:
+        """Bind parameters to a resumed job's tensors, by number, and show them its weights."""
+        bindings = [self.parameters.attach(*each) for each in sorted(found.items())]
+        for binding in bindings:
+            binding.rewritten = binding.number in rewritten
+        self.provisional = self.provisional or Provisional()
+        self.provisional.lend(bindings)
+
+    def end_lending(self, changed: list[Binding]) -> None:
+        if self.provisional:
+            self.provisional.end(changed)
+            self.provisional = None
+            if self.job.gpu.pooled:
+                _cuda.return_cached_memory()
+
+    def restore(self, checkpoint: Found) -> None:
+        self.store.snapshots.freeze()
+        if self.job.gpu.pooled:
+            _cuda.synchronize()
+        self.job.load_checkpoint(checkpoint, then=self._take_weights)
+
+    def _take_weights(self) -> None:
+        self.end_lending([])
+        self.store.forget_assignments()
+        for binding in self.parameters.bindings.values():
+            binding.load_weights()
+
     def bind(self, groups: list[Group], also: frozenset[int] = frozenset()) -> None:
         self.settle()
         self.send(groups)
@@ -59,11 +119,16 @@ class Session:
         self._note_options()
 
     def step(
-        self, ready: list[int], max_grad_norm: float, gradient_scale: float, overflow: bool
+        self,
+        ready: list[int],
+        max_grad_norm: float,
+        gradient_scale: float,
+        overflow: bool,
+        record: bytes,
     ) -> None:
         self._unpublished = self.job.progress.completed_updates
         try:
-            self.job.step(ready, max_grad_norm, gradient_scale, overflow)
+            self.job.step(ready, max_grad_norm, gradient_scale, overflow, record)
         finally:
             if not self.job.interrupted:
                 self._publish()
@@ -84,6 +149,8 @@ class Session:
 
     def is_untouched(self) -> bool:
         """Whether a new job would serve as well as this one."""
+        if self.provisional:
+            return False
         return not (self.job.progress.completed_steps or self.store.holds_state(self.parameters))
 
     def load(
@@ -100,6 +167,9 @@ class Session:
         ``saved_groups``, which are to replace ``groups``, and ``progress`` are checked with them.
         """
         self.settle()
+        if self.provisional:
+            self._refuse_other_state(entries, merge, progress)
+            return
         roomy = [dict(group) for group in saved_groups or groups]
         self.send(roomy)
         self.parameters.bind(groups, frozenset(id(key) for key, entry in entries.items() if entry))
@@ -122,12 +192,36 @@ class Session:
         for binding, entry in found:
             self.store.write(binding, entry, merge=merge)
 
-    def close(self) -> None:
+    def _refuse_other_state(self, entries: Entries, merge: bool, progress: Progress | None) -> None:
+        """Until its first step, a resumed job takes only the state that it has."""
+        steps = self.job.progress.completed_steps
+        cause = None
+        if progress is not None and progress.completed_steps != steps:
+            cause = f"this state is of step {progress.completed_steps}"
+        for parameter, entry in () if cause else entries.items():
+            if binding := self.parameters.find(parameter):
+                self.store.check(binding, entry, merge=merge)
+                if self.store.would_change(binding, entry, merge=merge):
+                    cause = f"this state for parameter {binding.declared.name!r} is not its own"
+                    break
+        if cause:
+            raise InvalidArgumentError(
+                f'job "{self.job.name}" was resumed after step {steps}, and {cause}. The job is '
+                'unharmed; load nothing when opt.resumed is true, or pass resume="never"'
+            )
+
+    def close(self, *, keep: bool = False) -> None:
+        """With ``keep``, the job stays in the daemon."""
         # If the job is lost there is nothing to finish, and the rest must still be freed.
         with contextlib.suppress(Error):
             self.settle()
-        self.store = Store(self._rule, 0.0)
+        self.store = Store(self.rule, 0.0)
         try:
-            self.job.close()
+            self.checkpoints.finish_quietly()
+            self.job.close(keep=keep)
         finally:
+            if self.provisional:
+                self.provisional.release()
+                self.provisional = None
             self.parameters.release()
+        self.checkpoints.report()

@@ -18,7 +18,22 @@ class SharedBinding(Binding):
         self._gradient = Loan(self.buffer("gradient"), f"the gradient of {declared.name!r}")
         self.weights_address = self._weights.buffer.address
         self.gradient_address = self._gradient.buffer.address
-        self._weights.take(parameter, foreign=True)
+
+    def move_in(self) -> None:
+        if not self._weights.take(self.parameter, foreign=True):
+            self._weights.fill(self.parameter)
+
+    def borrow(self, view: torch.Tensor) -> bool:
+        return self._weights.stand_in(self.parameter, view)
+
+    def settle_weights(self, *, changed: bool) -> None:
+        if not self._weights.holds(self.parameter):
+            self._weights.take(self.parameter, foreign=True, copy=changed)
+        super().settle_weights(changed=changed)
+
+    def save_weights(self) -> None:
+        if not self._weights.holds(self.parameter):
+            self._weights.fill(self.parameter)
 
     def bring_weights(self) -> None:
         if self._weights.holds(self.parameter):

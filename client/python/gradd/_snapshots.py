@@ -7,10 +7,7 @@ import weakref
 
 import torch
 
-from ._memory import Buffer
-
-_MAP_NORESERVE = 0x4000
-
+from ._memory import Buffer, map_privately
 
 _all: "weakref.WeakSet[Snapshots]" = weakref.WeakSet()
 
@@ -36,14 +33,7 @@ class Snapshots:
         _all.add(self)
 
     def take(self, buffers: list[Buffer]) -> list[torch.Tensor]:
-        if not buffers:
-            return []
-        private = mmap.mmap(
-            buffers[0].fd,
-            max(buffer.offset + buffer.size for buffer in buffers),
-            flags=mmap.MAP_PRIVATE | _MAP_NORESERVE,
-        )
-        views = [buffer.layout.view(private, buffer.dtype, buffer.offset) for buffer in buffers]
+        views = map_privately(buffers)
         self._taken += [(view, view._version) for view in views]
         return views
 

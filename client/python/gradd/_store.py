@@ -1,23 +1,19 @@
 """Reading and writing a job's state under torch.optim's names."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 from ._binding import COUNTS, MASTERS, Binding
 from ._errors import InvalidArgumentError
+from ._memory import same_bits
 from ._parameters import Parameters
 from ._rule import Rule
 from ._snapshots import Snapshots
 
 _ACCUMULATION = ("accumulator", "accumulated")
-
-
-def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
-    bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}[a.itemsize]
-    return a.dtype == b.dtype and b.is_cpu and torch.equal(a.view(bits), b.view(bits))
 
 
 def read_count(value: object) -> int | None:
@@ -66,6 +62,10 @@ class Store:
                 names = ["step", *slots]  # torch.optim takes an entry that is not empty to be whole
             names += _ACCUMULATION
         return names
+
+    def forget_assignments(self) -> None:
+        """The job's state has been replaced."""
+        self._assigned.clear()
 
     def has_extras(self, key: object) -> bool:
         return key in self.extras and (not isinstance(key, torch.Tensor) or bool(self.extras[key]))
@@ -132,8 +132,10 @@ class Store:
                 f"{where} lacks {', '.join(missing)}; is it from another kind of optimizer?"
             )
 
-    def write(self, binding: Binding, entry: Mapping[str, Any], *, merge: bool) -> None:
-        """Load a checked entry. Without ``merge``, whatever it leaves out starts afresh."""
+    def _assignments(
+        self, binding: Binding, entry: Mapping[str, Any], merge: bool
+    ) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
+        """Each buffer that loading the entry writes: its name, its view and its new value."""
         values = dict(entry)
         if not self._lists_step and (not merge or values.keys() & self._slots.keys()):
             held = [values[name] for name in self._slots if values.get(name) is not None]
@@ -148,16 +150,29 @@ class Store:
                 continue
             live, value = binding.buffer(name).view(), values.get(name)
             if name in COUNTS:
-                live.fill_(0 if value is None else float(value))
+                yield name, live, live.new_full((), 0 if value is None else float(value))
                 continue
             # torch.optim casts what it loads, which turns the low bits of weights into noise.
             if value is None or (name in master and value.dtype != live.dtype):
                 fresh = self._start if name in self._slots else 0
                 value = live.new_full((), fresh).expand_as(live)
-            # A round trip through state_dict() changes nothing, and so copies nothing.
-            if not _same_bits(live, value.detach()):
+            yield name, live, value.detach()
+
+    def would_change(self, binding: Binding, entry: Mapping[str, Any], *, merge: bool) -> bool:
+        return any(
+            not same_bits(live, value.to(live.device))
+            for name, live, value in self._assignments(binding, entry, merge)
+            if self._lists_step or name != "step"
+        )
+
+    def write(self, binding: Binding, entry: Mapping[str, Any], *, merge: bool) -> None:
+        """Load a checked entry. Without ``merge``, whatever it leaves out starts afresh."""
+        for name, live, value in self._assignments(binding, entry, merge):
+            if name in COUNTS:
+                live.copy_(value)
+            elif not same_bits(live, value):  # a round trip through state_dict() copies nothing
                 self.snapshots.freeze()
-                live.copy_(value.detach())
+                live.copy_(value)
         if merge:
             self._assigned.add(binding)
         else:

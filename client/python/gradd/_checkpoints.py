@@ -1,0 +1,89 @@
+"""Checkpoints that the daemon writes in the background, and how they turned out."""
+
+import contextlib
+import os
+import warnings
+
+from ._errors import CheckpointError, Error
+from ._job import Job
+
+Directory = str | os.PathLike[str]
+
+
+class Checkpoint:
+    """What ``opt.checkpoint()`` returns."""
+
+    def __init__(self, job: Job, failed_before: int) -> None:
+        self.step: int = job.progress.completed_steps
+        self._job: Job | None = job  # until the outcome is known
+        self._number = job.checkpoints.started
+        self._failed_before = failed_before
+        self._path: str | None = None
+        self._failure = ""
+
+    def _follow(self) -> None:
+        if self._job is None or self._job.checkpoints.finished < self._number:
+            return
+        news, self._job = self._job.checkpoints, None
+        # A periodic checkpoint may have ended too since the last look.
+        failures = news.failed - self._failed_before
+        if failures and (failures > news.finished - self._number or news.step != self.step):
+            self._failure = news.failure.decode()
+        else:
+            self._path = os.fsdecode(news.path)
+
+    def done(self) -> bool:
+        """Whether `wait` would return, or raise, at once."""
+        if self._job is not None:
+            self._job.await_checkpoint(wait=False)
+            self._follow()
+        return self._job is None
+
+    def wait(self) -> str:
+        """Return the checkpoint's path once it is whole and synced, or raise CheckpointError."""
+        if self._job is not None:
+            self._job.await_checkpoint(wait=True)
+            self._follow()
+        if self._path is None:
+            raise CheckpointError(f"the checkpoint of step {self.step} failed: {self._failure}")
+        return self._path
+
+
+class Checkpoints:
+    """Those of one job."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._newest: Checkpoint | None = None
+        self._reported = 0
+
+    def start(self, directory: Directory | None, record: bytes) -> Checkpoint:
+        self.finish()
+        failed = self._job.checkpoints.failed
+        self._job.checkpoint(directory, record)
+        self._newest = Checkpoint(self._job, failed)
+        self._newest._follow()
+        return self._newest
+
+    def finish(self) -> None:
+        news = self._job.checkpoints
+        if news.started != news.finished:
+            self._job.await_checkpoint(wait=True)
+        if self._newest:
+            self._newest._follow()
+
+    def report(self) -> None:
+        """After each step, which brings news."""
+        if self._newest:
+            self._newest._follow()
+        news = self._job.checkpoints
+        if news.failed > self._reported:
+            self._reported = news.failed
+            warnings.warn(
+                f"gradd: a checkpoint failed, and training goes on: {news.failure.decode()}",
+                stacklevel=1,
+            )
+
+    def finish_quietly(self) -> None:
+        with contextlib.suppress(Error):  # the job is lost, which a handle's wait() will say
+            self.finish()

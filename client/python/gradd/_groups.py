@@ -1,0 +1,52 @@
+"""The values in parameter groups, as a record keeps them."""
+
+from typing import Any
+
+import torch
+
+from . import _tree
+from ._errors import InvalidArgumentError
+from ._rule import Group
+
+_MEMBERS = ("params", "param_names")
+_SIMPLE = frozenset({type(None), bool, int, float, str})
+_MEANINGLESS = ("fused", "foreach")
+
+
+def _can_keep(value: object) -> bool:
+    if type(value) is tuple and _SIMPLE.issuperset(map(type, value)):
+        return True
+    try:
+        _tree.encode(value)
+    except InvalidArgumentError:
+        return False
+    return True
+
+
+def values(group: Group) -> Group:
+    """Functions and the like, which a script may keep in a group, are left to the script."""
+    return {
+        key: value
+        for key, value in group.items()
+        if key not in _MEMBERS and (type(value) in _SIMPLE or _can_keep(value))
+    }
+
+
+def assign(group: Group, saved: Group) -> None:
+    for key, value in saved.items():
+        held = group.get(key)
+        if torch.is_tensor(held) and torch.is_tensor(value) and held.shape == value.shape:
+            held.detach().copy_(value)  # whoever else holds the tensor follows it
+        else:
+            group[key] = value
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(map(_plain, value))
+    return value if type(value) in _SIMPLE else float(value)
+
+
+def arguments(group: Group, defaults: Group) -> Group:
+    """The group's hyperparameters, as plain values that can be compared."""
+    return {key: _plain(group[key]) for key in defaults if key in group and key not in _MEANINGLESS}

@@ -1,0 +1,74 @@
+"""Whether a job may have a name, and what it resumes from."""
+
+import json
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from . import _native, _record
+from ._checkpoints import Directory
+from ._errors import InvalidArgumentError, NotFoundError, UnsupportedError, log
+from ._job import Job
+
+
+def refuse_launchers(name: str) -> None:
+    """After a crash, ranks that commit apart could resume from different steps."""
+    sizes = {key: os.environ.get(key, "") for key in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")}
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        sizes["torch.distributed's world size"] = str(torch.distributed.get_world_size())
+    for key, size in sizes.items():
+        if size.strip().isdecimal() and int(size) > 1:
+            raise UnsupportedError(
+                f"job {name!r} cannot have a name while {key} is {size}: ranks cannot commit "
+                "together yet, so they could resume from different steps; leave job= out"
+            )
+
+
+def _setting(settings: Any, wanted: str) -> Any:
+    for key, value in settings.items() if isinstance(settings, dict) else ():
+        if key.lower().replace("_", "").replace("-", "") == wanted:
+            return value
+    return None
+
+
+@dataclass(frozen=True)
+class Source:
+    """The job in the daemon's memory, or a checkpoint."""
+
+    record: bytes
+    checkpoint: _native.Found | None = None
+
+    @property
+    def is_ours(self) -> bool:
+        return _record.is_ours(self.record)
+
+    def __str__(self) -> str:
+        if self.checkpoint is None:
+            return "the daemon's memory"
+        return f"the checkpoint {os.fsdecode(self.checkpoint.path)}"
+
+
+def find_checkpoint(job: Job, directory: Directory | None) -> Source:
+    found, record = job.find_checkpoint(directory)
+    source = Source(record, found)
+    if found.skipped:
+        log.warning("gradd: falling back to %s: %s", source, found.skipped.decode())
+    return source
+
+
+def find(job: Job, config: bytes, *, must: bool) -> Source | None:
+    """What a named job that has just been opened should go on from."""
+    if job.progress.resumed:
+        with job.record() as record:
+            return Source(bytes(record or b""))
+    where = "the daemon does not have it, and it has no fault_tolerance.checkpoint_dir"
+    if _setting(_setting(json.loads(config or "{}"), "faulttolerance"), "checkpointdir"):
+        try:
+            return find_checkpoint(job, None)
+        except NotFoundError as cause:
+            where = f"the daemon does not have it, and {cause}"
+    if must:
+        raise InvalidArgumentError(f'resume is "must", but job "{job.name}" is not there: {where}')
+    return None
