@@ -10,6 +10,7 @@ import os
 import random
 import signal
 import sys
+import time
 import traceback
 
 import torch
@@ -28,11 +29,19 @@ def build():
     return nn.Sequential(*layers, nn.Linear(768, 768), nn.Tanh(), nn.Linear(768, 4))
 
 
+def connect(model, job):
+    """Starting without a daemon is an error, after which a launcher would try again."""
+    while True:
+        try:
+            parameters = model.named_parameters()
+            return gradd.AdamW(parameters, lr=1e-3, max_grad_norm=1.0, job=job, config=CONFIG)
+        except gradd.UnavailableError:
+            time.sleep(0.01)
+
+
 def train(job, total):
     model = build()
-    optimizer = gradd.AdamW(
-        model.named_parameters(), lr=1e-3, max_grad_norm=1.0, job=job, config=CONFIG
-    )
+    optimizer = connect(model, job)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 500, eta_min=1e-5)
     optimizer.track(model, scheduler)
     for step in range(optimizer.completed_steps, total):
