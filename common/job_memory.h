@@ -154,6 +154,7 @@ struct commit {
     struct journal journals[MAX_CLAIMS];      /* by claim, so any number of threads can go on */
 };
 
+/* NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): what workers write has its own lines */
 struct job_control {
     struct job_description description;
     struct step_request request;
