@@ -230,9 +230,13 @@ gradd_code job_restore(struct job *job, struct progress progress, struct waiter 
         progress.loss_scale = job->progress.loss_scale;
     TRY(check_progress(job, progress, error));
     job->restoring = progress;
-    /* Through the runner, which may be starting, or be writing a checkpoint. */
-    job_send(job, &(struct command){.kind = COMMAND_NOTHING}, NULL,
-             same_counts(&progress, &job->progress) ? NULL : finish_restore, waiter);
+    /* Through the runner, which may be starting, or be writing a checkpoint. One that ended later
+     * would count as a checkpoint of the new history. */
+    if (same_counts(&progress, &job->progress))
+        job_send(job, &(struct command){.kind = COMMAND_NOTHING}, NULL, NULL, waiter);
+    else
+        job_send(job, &(struct command){COMMAND_AWAIT, .extent = true}, NULL, finish_restore,
+                 waiter);
     return GRADD_OK;
 }
 
