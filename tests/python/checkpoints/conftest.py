@@ -1,5 +1,5 @@
 import pytest
-from c_jobs import Job, RefusedError
+from c_jobs import Job
 
 
 @pytest.fixture
@@ -13,8 +13,5 @@ def open_job(start_daemon):
 
     yield open_one
     for job in jobs:
-        try:
-            if job.handle:
-                job.close()
-        except RefusedError as refusal:
-            assert "half loaded" in str(refusal)  # noqa: PT017
+        if job.handle:
+            job.close()
