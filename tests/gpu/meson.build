@@ -30,6 +30,7 @@ training = declare_dependency(
 )
 foreach name : [
   'commit',
+  'checkpoints',
   'deaths',
   'failed_calls',
   'full_gpu',

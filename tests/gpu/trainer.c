@@ -51,6 +51,7 @@ static void open_jobs(struct trainer *trainer, const struct plan *plan, const ch
     };
     json_auto_t *config = parse(plan->settings);
     trainer->twin = open_job((gradd_job_options){.rule = rule}, config);
+    json_object_update_new(config, parse(plan->own_settings));
     json_t *gpu = parse(arranged[plan->arrangement]);
     json_object_set_new(gpu, "segment_elements", json_integer(SEGMENT));
     json_object_update_new(gpu, parse(plan->gpu));

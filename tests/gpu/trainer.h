@@ -27,6 +27,7 @@ struct plan {
     bool never_offload;
     const char *gpu;      /* a JSON object of gpu.* settings, which override the arrangement's */
     const char *settings; /* a JSON object for both jobs */
+    const char *own_settings; /* and one that is not for the twin */
 };
 
 struct shape {
