@@ -258,7 +258,8 @@ typedef struct gradd_checkpoints {
 const gradd_checkpoints *gradd_job_checkpoints(const gradd_job *job);
 
 /* Starts writing a checkpoint in the background, after the last has finished. Training may go on.
- * A null `record` is the last step's. */
+ * A null `record` is the last step's. Work queued on a GPU that writes weights must have finished.
+ * State is captured later: await the checkpoint before you write to that through its `data`. */
 gradd_code gradd_job_checkpoint(gradd_job *job, const char *directory, const void *record,
                                 uint64_t record_size, gradd_error *error);
 

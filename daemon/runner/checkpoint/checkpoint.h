@@ -1,6 +1,7 @@
 /* Writing and reading a job's checkpoints; docs/checkpoints.md gives the format. Called by the
  * runner's main thread, between steps. Whatever waits here keeps the heartbeat going for as long as
- * the disk makes progress, and gives up after half of `control->runner_timeout` without any.
+ * the disk makes progress. A wait for writing gives up after half of `control->runner_timeout`
+ * without any; a read that hangs is left to gradd's watchdog.
  *
  * A checkpoint passes through a buffer of at most `control->checkpoint_buffer_bytes`, from which a
  * background thread writes it. Its progress is reported in `control->checkpoints`. */
@@ -19,8 +20,8 @@ enum checkpoint_cause {
  * when this returns. A failure, now or later, is reported and harms nothing.
  *
  * On demand, `record` is captured at once. Otherwise it is the committed one, which the trainer may
- * amend until its next request: it is captured as late as that allows. Only the job's own
- * checkpoint_dir is pruned. */
+ * amend until its next request: it is captured then, or after a second without one. Only the job's
+ * own checkpoint_dir is pruned. */
 void checkpoint_start(struct device *device, const char *directory, struct span record,
                       enum checkpoint_cause cause);
 
