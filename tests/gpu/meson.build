@@ -29,8 +29,8 @@ training = declare_dependency(
   dependencies: [client, gpu, kernels, jansson, cmocka, libm],
 )
 foreach name : [
-  'commit',
   'checkpoints',
+  'commit',
   'deaths',
   'failed_calls',
   'full_gpu',

@@ -59,7 +59,7 @@ gradd_code checkpoint_find(struct device *device, const char *directory, bool ow
         return FAIL(error, code, "%s; check the path", error->message);
     }
     const bool is_itself = !count && is_checkpoint(fd);
-    gradd_error skipped = {GRADD_OK};
+    gradd_error skipped = {.code = GRADD_OK};
     for (size_t i = 0; i < count + is_itself; i++) {
         (void)snprintf(out->path, sizeof out->path, "%s%s%s", directory, is_itself ? "" : "/",
                        is_itself ? "" : entries[i].name);

@@ -128,10 +128,10 @@ static char *encode_header(const json_t *header, uint64_t *size) {
     const size_t length = strlen(text);
     *size = round_up(sizeof(uint64_t) + length, 64);
     const uint64_t prefix = htole64(*size - sizeof prefix);
-    char *bytes = malloc(*size);
+    char *bytes = malloc(*size + 1);
     if (bytes) {
-        memset(bytes, ' ', *size);
-        memcpy(mempcpy(bytes, &prefix, sizeof prefix), text, length);
+        char *end = stpcpy(mempcpy(bytes, &prefix, sizeof prefix), text);
+        memset(end, ' ', (size_t)(bytes + *size - end));
     }
     return bytes;
 }

@@ -39,20 +39,17 @@ struct stream {
     int fd;
     uint64_t offset;
     XXH3_state_t *hash;
-    char *scratch;
 };
 
-static void close_stream(struct stream *stream) {
-    XXH3_freeState(stream->hash);
-    free(stream->scratch);
-}
+static void close_stream(struct stream *stream) { XXH3_freeState(stream->hash); }
 
 /* With a null address, the bytes are only hashed. */
 static bool read_next(struct stream *stream, uint64_t size, char *address, bool on_gpu) {
+    static char scratch[READ_SIZE];
     const struct device *device = stream->device;
     for (uint64_t done = 0; done < size; done += READ_SIZE) {
         const uint64_t count = min_u64(size - done, READ_SIZE);
-        char *data = address && !on_gpu ? address + done : stream->scratch;
+        char *data = address && !on_gpu ? address + done : scratch;
         if (!input_read(stream->fd, data, count, stream->offset + done))
             return false;
         XXH3_64bits_update(stream->hash, data, count);
@@ -71,8 +68,8 @@ gradd_code saved_stream(const struct saved *saved, enum data_file file, struct t
     const char *name = data_file_name(file);
     const struct digest expected = saved->manifest.files[file];
     __attribute__((cleanup(close_stream))) struct stream stream = {
-        saved->device, saved->files[file], 0, XXH3_createState(), malloc(READ_SIZE)};
-    if (!stream.hash || !stream.scratch)
+        saved->device, saved->files[file], 0, XXH3_createState()};
+    if (!stream.hash)
         return FAIL_NO_MEMORY(error);
     XXH3_64bits_reset(stream.hash);
     posix_fadvise(stream.fd, 0, 0, POSIX_FADV_SEQUENTIAL);

@@ -210,7 +210,7 @@ static gradd_code write_and_prune(gradd_error *error) {
 }
 
 static void *run_writer(void *unused) {
-    gradd_error failure = {GRADD_OK};
+    gradd_error failure = {.code = GRADD_OK};
     if (write_and_prune(&failure) != GRADD_OK)
         ring_fail(&ring, &failure, &failure);
     report_end(&failure);

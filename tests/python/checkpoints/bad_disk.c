@@ -30,6 +30,7 @@ static bool is_file(int fd) {
     return fd > STDERR_FILENO && fstat(fd, &info) == 0 && S_ISREG(info.st_mode);
 }
 
+/* NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): libc's are reserved */
 ssize_t write(int fd, const void *data, size_t size) {
     if (is_file(fd)) {
         while (has_fault("stuck"))
@@ -57,3 +58,4 @@ ssize_t pread64(int fd, void *data, size_t size, off64_t offset) {
         *(char *)data ^= 1;
     return count;
 }
+/* NOLINTEND(readability-inconsistent-declaration-parameter-name) */
