@@ -184,8 +184,7 @@ class Job:
         return self
 
     def step(self, record=b"", overflow=False):
-        step = _native.Step(overflow=overflow, record_size=len(record))
-        step.record = ctypes.cast(record, c_void_p) if record else None
+        step = _native.Step(overflow=overflow, record=record or None, record_size=len(record))
         self.call("step", byref(step))
 
     def train(self, steps):
