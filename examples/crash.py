@@ -15,12 +15,14 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 
 import torch
+import transformers
 from finetune import MAX_NORM, fail, prepare
 
 import gradd
 
 
 def train(arguments: argparse.Namespace, job: str, report: Connection) -> None:
+    transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
     model, windows, _ = prepare(arguments)
     started = time.perf_counter()

@@ -93,6 +93,24 @@ void job_await_checkpoint(struct job *job, bool wait, struct waiter *waiter) {
     job_send(job, &(struct command){COMMAND_AWAIT, .extent = wait}, NULL, NULL, waiter);
 }
 
+void job_checkpoint_at_exit(struct job *job) {
+    if (job->fate.code != GRADD_OK || !*job->config.checkpoint_dir)
+        return;
+    job_grant_checkpoint_buffer(job);
+    job->control->checkpoint_at_exit = job->saves_at_exit = true;
+}
+
+void job_log_last_checkpoint(struct job *job) {
+    struct checkpoint_news news;
+    job_checkpoint_news(job, &news);
+    if (!job->saves_at_exit || !job->progress.resumable)
+        return;
+    const bool saved = job->control->checkpoints.saved_step == job->progress.completed_steps;
+    log_event("step %" PRIu64 " of job \"%s\" of user %u %s %s", job->progress.completed_steps,
+              job->name, job->owner.uid, saved ? "is saved in" : "could NOT be saved in",
+              job->config.checkpoint_dir);
+}
+
 gradd_code job_find_checkpoint(struct job *job, const char *directory, struct waiter *waiter,
                                gradd_error *error) {
     TRY(write_path(job, directory, error));
@@ -136,7 +154,7 @@ gradd_code job_load_checkpoint(struct job *job, const char *path, struct span re
 void job_checkpoint_news(struct job *job, struct checkpoint_news *out) {
     out->started = out->finished = out->failed = out->step = 0;
     *out->path = *out->failure = '\0';
-    if (job->fate.code != GRADD_OK || !job->control->checkpoints.started)
+    if (!job->runner || !job->control->checkpoints.started)
         return;
     struct checkpoint_report *report = &job->control->checkpoints;
     out->finished = report->finished;

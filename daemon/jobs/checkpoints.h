@@ -21,6 +21,11 @@ gradd_code job_find_checkpoint(struct job *job, const char *directory, struct wa
 gradd_code job_load_checkpoint(struct job *job, const char *path, struct span record,
                                bool record_only, struct waiter *waiter, gradd_error *error);
 
+/* Has the runner write one when it is stopped, if the job has a checkpoint_dir. */
+void job_checkpoint_at_exit(struct job *job);
+/* Says what came of that, and of any other, as the runner exits. */
+void job_log_last_checkpoint(struct job *job);
+
 /* The runner's report, made printable. A failure that is new is logged. */
 struct checkpoint_news {
     uint64_t started, finished, failed, step;

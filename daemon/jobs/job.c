@@ -124,6 +124,7 @@ bool job_end(struct job *job, const char *why, struct waiter *waiter) {
 }
 
 static void on_retention_over(uv_timer_t *timer) {
+    job_checkpoint_at_exit(timer->data);
     job_end(timer->data, "outlived its retention", NULL);
 }
 
@@ -167,12 +168,9 @@ void jobs_close(struct jobs *jobs) {
     jobs->closing = true;
     while (jobs->first) {
         struct job *job = jobs->first;
-        if (job->fate.code == GRADD_OK) {
-            job->control->checkpoint_at_exit = *job->config.checkpoint_dir != '\0';
-            if (job->control->checkpoint_at_exit)
-                job_grant_checkpoint_buffer(job);
+        job_checkpoint_at_exit(job);
+        if (job->fate.code == GRADD_OK)
             jobs_check_open(jobs, &job->fate);
-        }
         job_end(job, "is left for the next daemon", NULL);
     }
 }

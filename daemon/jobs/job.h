@@ -67,6 +67,7 @@ struct job {
     double step_started, last_step_seconds, total_step_seconds;
     struct span records; /* the newest room for them */
     uint64_t records_size, checkpoint_buffer, logged_failures;
+    bool saves_at_exit;
 
     struct process *runner;
     bool starting;              /* the runner is not ready for a command */

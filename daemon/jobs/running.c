@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "daemon/jobs/job.h"
+#include "daemon/jobs/checkpoints.h"
 #include "daemon/log.h"
 
 static void deliver(struct job *job, const gradd_error *error, const void *data, size_t size) {
@@ -93,6 +93,7 @@ static gradd_code replace_runner(struct job *job, const char *cause, gradd_error
 
 static void on_runner_exit(void *context, const char *cause) {
     struct job *job = context;
+    job_log_last_checkpoint(job);
     job->runner = NULL;
     gradd_error error;
     if (job->fate.code == GRADD_OK) {

@@ -1,6 +1,7 @@
 """The kinds of object that ``opt.track`` takes."""
 
 import inspect
+from collections.abc import Set
 from typing import Any
 
 import torch
@@ -32,10 +33,15 @@ class Tracked:
 
 
 class Buffers(Tracked):
-    """What a module's ``state_dict()`` holds besides parameters."""
+    """What a module's ``state_dict()`` holds besides parameters that the job has, or never changes.
 
-    def __init__(self, target: torch.nn.Module) -> None:
+    A module that the optimizer does not train at all, such as an average of the model, is changed
+    by something else, so its parameters count too.
+    """
+
+    def __init__(self, target: torch.nn.Module, trained: Set[int]) -> None:
         super().__init__(target)
+        self._is_trained = any(id(parameter) in trained for parameter in target.parameters())
         self.kind = "module"
         self._modules = {f"{name}." if name else "": each for name, each in target.named_modules()}
         self._with_extra_state = {
@@ -43,7 +49,12 @@ class Buffers(Tracked):
             for prefix, module in self._modules.items()
             if type(module).get_extra_state is not torch.nn.Module.get_extra_state
         }
-        self.signature = {name: str(list(it.shape)) for name, it in self._buffers().items()}
+        held = self._buffers() | self._parameters()
+        self.signature = {name: str(list(it.shape)) for name, it in held.items()}
+
+    def _parameters(self) -> dict[str, torch.Tensor]:
+        named = () if self._is_trained else self.target.named_parameters()
+        return {name: parameter.detach() for name, parameter in named if not is_lazy(parameter)}
 
     def _buffers(self) -> dict[str, torch.Tensor]:
         return {
@@ -56,7 +67,7 @@ class Buffers(Tracked):
 
     def save(self) -> Any:
         extra = {key: module.get_extra_state() for key, module in self._with_extra_state.items()}
-        return self._buffers() | extra
+        return self._buffers() | self._parameters() | extra
 
     def load(self, state: Any) -> None:
         for key, value in state.items():
@@ -65,6 +76,9 @@ class Buffers(Tracked):
                 continue
             prefix, dot, name = key.rpartition(".")
             module = self._modules[prefix + dot]
+            if (parameter := module._parameters.get(name)) is not None:
+                parameter.detach().copy_(value)
+                continue
             held = module._buffers.get(name)
             if held is None or is_lazy(held):
                 module.register_buffer(name, value)
@@ -106,8 +120,6 @@ class Scaler(Tracked):
 
 
 def _choose(target: Any) -> type[Tracked]:
-    if isinstance(target, torch.nn.Module):
-        return Buffers
     if isinstance(target, torch.amp.GradScaler):
         return Scaler
     drives_an_optimizer = hasattr(target, "optimizer") or hasattr(target, "optimizers")
@@ -117,8 +129,8 @@ def _choose(target: Any) -> type[Tracked]:
     return Tracked
 
 
-def adapt(target: Any) -> Tracked:
-    """Refuse now whatever a step could not commit."""
+def adapt(target: Any, trained: Set[int]) -> Tracked:
+    """Refuse now whatever a step could not commit. ``trained`` has the ids of the parameters."""
     if isinstance(target, Tracked):
         return target
     name = type(target).__name__
@@ -130,6 +142,7 @@ def adapt(target: Any) -> Tracked:
         raise InvalidArgumentError(
             f"cannot track a {name}: it needs state_dict() and load_state_dict()"
         )
-    tracked = _choose(target)(target)
+    is_module = isinstance(target, torch.nn.Module)
+    tracked = Buffers(target, trained) if is_module else _choose(target)(target)
     _tree.encode(tracked.save(), f"{name}.state_dict()")
     return tracked

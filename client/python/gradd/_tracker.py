@@ -126,7 +126,8 @@ class Tracker:
         """Those that are not tracked yet."""
         known = {id(entry.tracked.target) for entry in self._entries if entry.tracked}
         distinct = {id(target): target for target in targets}
-        return [adapt(target) for key, target in distinct.items() if key not in known]
+        trained = {id(p) for group in self._optimizer.param_groups for p in group["params"]}
+        return [adapt(target, trained) for key, target in distinct.items() if key not in known]
 
     def track(self, objects: list[Tracked]) -> None:
         resumed = self._resumed
@@ -212,6 +213,8 @@ class Tracker:
             log.warning(
                 "gradd: cannot tell yet whether %s was due; assuming that it %s", call, guess
             )
+        elif owed > 0:
+            log.warning("gradd: the crash came before %s, so that call is made now", call)
         for _ in range(owed):
             tracked.target.step()
 

@@ -1,5 +1,6 @@
 """opt.track, and the calls that follow a step."""
 
+import gc
 import io
 import pickle
 
@@ -76,6 +77,32 @@ class PerEpoch(Run):
 def test_a_scheduler_that_follows_each_epoch(part):
     first = 1 if part in ("forward", "backward") else 3
     assert_survives(PerEpoch, *((step, part) for step in range(first, 10)))
+
+
+def test_a_call_that_is_made_for_the_script_is_said_aloud(caplog):
+    job = new_name()
+    crash(PerEpoch, job, (8, "step"))
+    PerEpoch(job).optimizer.close()
+    assert "the crash came before ExponentialLR.step() after step 9" in caplog.text
+
+
+def test_a_module_that_the_optimizer_does_not_train_keeps_its_parameters():
+    def run(job, stop):
+        torch.manual_seed(0)
+        model = nn.Linear(3, 3)
+        average = torch.optim.swa_utils.AveragedModel(model)
+        optimizer = gradd.SGD(model.parameters(), lr=0.1, job=job)
+        optimizer.track(model, average)
+        for step in range(optimizer.completed_steps, stop):
+            average.update_parameters(model)
+            drive(optimizer, [step])
+        if stop == 6:
+            optimizer.close()
+        return average.state_dict()
+
+    run(job := new_name(), 3)
+    gc.collect()
+    torch.testing.assert_close(run(job, 6), run(new_name(), 6), rtol=0, atol=0)
 
 
 def test_a_guess_is_said_aloud(caplog):

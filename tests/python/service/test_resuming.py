@@ -167,3 +167,24 @@ def test_gradctl_shows_how_long_a_job_is_kept(start_daemon, new_session):
     assert (heading.endswith("KEPT FOR"), row.endswith((" 3 h", " 2.99 h"))) == (True, True)
     new_session().open("run")
     assert daemon.ask("job", "run")["retention_seconds"] == 0
+
+
+@pytest.mark.parametrize("ending", ["retention", "SIGTERM"])
+@pytest.mark.parametrize("writable", [True, False])
+def test_a_job_is_saved_before_it_is_let_go(start_daemon, new_session, tmp_path, ending, writable):
+    daemon = start_daemon(config={"retention": 0 if ending == "retention" else 100})
+    folder = tmp_path / "saved"
+    if not writable:
+        folder.write_text("in the way")
+    config = {"fault_tolerance": {"checkpoint_dir": str(folder)}}
+    session = fill(new_session().open("run", config=config))
+    session.step()
+    session.cut()
+    if ending == "SIGTERM":
+        daemon.process.terminate()
+    outcome = "is saved in" if writable else "could NOT be saved in"
+    wait_until(lambda: f"{outcome} {folder}" in daemon.log(), "the last checkpoint")
+    if writable:
+        assert [path.name.endswith("1") for path in folder.iterdir()] == [True]
+    else:
+        assert 'a checkpoint of job "run"' in daemon.log()
