@@ -159,10 +159,13 @@ class Store:
             yield name, live, value.detach()
 
     def would_change(self, binding: Binding, entry: Mapping[str, Any], *, merge: bool) -> bool:
+        ignored = set() if self._lists_step else {"step"}
+        if not ((count := binding.find("accumulated")) and count.view()):
+            ignored.add("accumulator")  # between windows it holds only leftovers
         return any(
             not same_bits(live, value.to(live.device))
             for name, live, value in self._assignments(binding, entry, merge)
-            if self._lists_step or name != "step"
+            if name not in ignored
         )
 
     def write(self, binding: Binding, entry: Mapping[str, Any], *, merge: bool) -> None:

@@ -2,11 +2,13 @@
 
 import copy
 import logging
+import signal
 
 import pytest
 import torch
 from resuming import PARTS, Run, assert_identical, assert_survives, crash, new_name
 from torch import nn
+from trainers import launched
 from twins import (
     HALVES,
     STATEFUL,
@@ -40,6 +42,13 @@ def test_every_rule_keeps_its_state_and_its_masters(rule, dtype):
 def test_accumulated_gradients_and_the_loss_scale_survive():
     config = accumulating(3) | {"precision": {"loss_scale": "dynamic"}}
     assert_survives(Run, (1, "epilogue"), (4, "backward"), config=config, max_grad_norm=0.5)
+
+
+def test_a_trainer_that_is_really_killed():
+    job = new_name()
+    with launched("killed", job, 3, "step") as trainer:
+        assert trainer.wait(120) == -signal.SIGKILL
+    assert_identical(Run(job, life=1, resume="must").finish(), Run().finish())
 
 
 def test_a_resume_that_takes_no_step_changes_nothing():
@@ -181,6 +190,14 @@ def test_the_same_weights_and_state_may_be_loaded_again():
         train(*pair, range(3, 6))
     assert_same_state(optimizer.state_dict(), reference.state_dict())
     assert_same(model, twin)
+    optimizer.close()
+
+
+@pytest.mark.parametrize("steps", [3, 4])
+def test_a_round_trip_within_and_between_windows_of_accumulation(steps):
+    job, *_ = leave(steps, config=accumulating(2))
+    optimizer = gradd.AdamW(network().named_parameters(), job=job, config=accumulating(2))
+    optimizer.load_state_dict(optimizer.state_dict())
     optimizer.close()
 
 

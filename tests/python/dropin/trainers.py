@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import signal
 import subprocess
 import sys
 
@@ -114,6 +115,16 @@ def autostart():
     drive(optimizer, [0])
     print(optimizer.stats()["name"], flush=True)
     sys.stdin.readline()
+
+
+def killed(job, step, part):
+    """Train until that part of that step, and die there."""
+    from resuming import CrashError, Run
+
+    try:
+        Run(job).train((int(step), part))
+    except CrashError:
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 if __name__ == "__main__":
