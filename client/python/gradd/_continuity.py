@@ -77,7 +77,7 @@ class Continuity:
             return
         live = self._live = source.checkpoint is None
         self._refusal = (f'resume job "{session.job.name}" from {source}', _AFRESH)
-        with _refusing(*self._refusal):
+        with self.refusing():
             if not source.is_ours:
                 raise InvalidArgumentError("it was not made by gradd's Python package")
             record, outline = _read(source)
@@ -126,7 +126,7 @@ class Continuity:
         if outline is None or index >= outline.group_count:
             session.bind(groups)
             return
-        with _refusing(*self._refusal):
+        with self.refusing():
             found = outline.match(groups, index, live=self._live)
             outline.check_arguments(self.arguments)
         session.lend(found, outline.rewritten)
@@ -136,15 +136,19 @@ class Continuity:
     def track(self, targets: tuple[Any, ...]) -> None:
         self._session.settle()
         objects = self.tracker.adapt(targets)
-        with _refusing(*self._refusal):
+        with self.refusing():
             self.tracker.track(objects)
+
+    def refusing(self) -> contextlib.AbstractContextManager[None]:
+        """Within it, an InvalidArgumentError is a reason not to resume."""
+        return _refusing(*self._refusal)
 
     def confirm(self) -> None:
         """Before a step or a checkpoint: refuse it unless all of a resumed job is in place."""
         if not self.tracker.is_resuming:
             return
         session, outline = self._session, self._resumed
-        with _refusing(*self._refusal):
+        with self.refusing():
             count = len(self._optimizer.param_groups)
             if outline and count < outline.group_count:
                 raise InvalidArgumentError(

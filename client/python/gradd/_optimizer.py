@@ -278,6 +278,11 @@ class Optimizer(torch.optim.Optimizer):
         self._continuity.tracker.close()
         self._session.close()
 
+    def _leave(self) -> None:
+        """Let go of the job, which stays in the daemon for another trainer."""
+        self._continuity.tracker.close()
+        self._session.close(keep=True)
+
     @property  # type: ignore[override]
     def state(self) -> State:
         return State(self)

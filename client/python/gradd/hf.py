@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from ._errors import InvalidArgumentError
+from ._hf_position import Position
 from ._job import Config
 from ._optimizer import Optimizer
 from ._rules import SGD, Adagrad, AdamW, Lion
@@ -16,39 +17,53 @@ _NAMESAKES: dict[str, type[Optimizer]] = {
     "sgd": SGD,
     "adagrad": Adagrad,
 }
+_OVERRIDDEN = ("_clip_grad_norm", "_init_training_state", "_run_epoch")
+_FROM_THE_JOB = "<gradd's job>"  # in place of a checkpoint's path, so that Trainer skips batches
+
+
+def _unwrapped(optimizer: Any) -> Any:
+    return getattr(optimizer, "optimizer", optimizer)  # inside Accelerate's
 
 
 class Trainer(transformers.Trainer):
     """A Trainer whose optimizer, and gradient clipping, run in the daemon.
 
-    The optimizer's settings come from ``TrainingArguments``. ``job``, ``config`` and ``offload``
-    are those of `gradd.AdamW`.
+    The optimizer's settings come from ``TrainingArguments``. ``job``, ``resume``, ``config`` and
+    ``offload`` are those of `gradd.AdamW`. With a named job, ``train()`` goes on from the last
+    step. The job stays until `close`, so that a crash before the model is saved loses nothing.
     """
 
     def __init__(
         self,
         *args: Any,
         job: str | None = None,
+        resume: Literal["auto", "never", "must"] = "auto",
         config: Config | None = None,
         offload: bool | Literal["auto"] = "auto",
         **kwargs: Any,
     ) -> None:
-        if not hasattr(transformers.Trainer, "_clip_grad_norm"):
+        if not all(hasattr(transformers.Trainer, name) for name in _OVERRIDDEN):
             raise InvalidArgumentError(
-                f"gradd.hf.Trainer cannot clip for transformers {transformers.__version__}; use "
+                f"gradd.hf.Trainer cannot drive transformers {transformers.__version__}; use "
                 "5.17 or newer, or transformers.Trainer with a gradd optimizer"
             )
         super().__init__(*args, **kwargs)
-        self._options = {"job": job, "config": config, "offload": offload}
+        self._options = {"job": job, "resume": resume, "config": config, "offload": offload}
         given = self.optimizer is not None or self.optimizer_cls_and_kwargs is not None
-        if given and (job is not None or config is not None or offload != "auto"):
+        if given and (
+            job is not None or config is not None or (resume, offload) != ("auto", "auto")
+        ):
             raise InvalidArgumentError(
-                "job=, config= and offload= are for the optimizer that gradd.hf.Trainer builds; "
-                "pass them to your own optimizer instead"
+                "job=, resume=, config= and offload= are for the optimizer that gradd.hf.Trainer "
+                "builds; pass them to your own optimizer instead"
             )
         self._prepared: Optimizer | None = None
         self._clips = False
         self._norm = torch.zeros(())
+        self._logged_norm: Any = None
+        self._named: Optimizer | None = None  # the optimizer whose steps commit the position
+        self._position: Position | None = None
+        self._has_extra_batch = False
 
     def get_optimizer_cls_and_kwargs(  # type: ignore[override]
         self, args: transformers.TrainingArguments, model: Any = None
@@ -72,14 +87,114 @@ class Trainer(transformers.Trainer):
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
         # Trainer drops its optimizer to start afresh, as for each trial of a search.
-        if self.optimizer is None and self._prepared is not None and self._options["job"]:
-            self._prepared.close()
+        if self.optimizer is None and self._named is not None:
+            self._named.close()
+            self._options["resume"] = "never"
+            if self.optimizer_cls_and_kwargs is not None:
+                self.optimizer_cls_and_kwargs[1]["resume"] = "never"
         return super().create_optimizer(*args, **kwargs)
 
+    def close(self) -> None:
+        """End the job and free its memory. The model keeps its weights."""
+        if isinstance(optimizer := _unwrapped(self.optimizer), Optimizer):
+            optimizer.close()
+
+    # ---- The loop's position ----
+
+    @property
+    def _rehearses(self) -> bool:
+        return self._position is not None and self._position.rehearsal is not None
+
+    def _named_optimizer(self) -> Optimizer | None:
+        """It is made early, because its job says where the loop begins."""
+        settings = (self.optimizer_cls_and_kwargs or (None, self._options))[1]
+        if self.optimizer is None and settings.get("job"):
+            self.create_optimizer()
+        optimizer = _unwrapped(self.optimizer)
+        return optimizer if isinstance(optimizer, Optimizer) and optimizer._name else None
+
+    def _init_training_state(
+        self, max_steps: int, updates_per_epoch: int, epochs: int, checkpoint: Any, trial: Any
+    ) -> tuple[int, int]:
+        start = super()._init_training_state(
+            max_steps, updates_per_epoch, epochs, checkpoint, trial
+        )
+        if (optimizer := self._named_optimizer()) is None:
+            self._named = self._position = None
+            return start
+        try:
+            if optimizer is not self._named:
+                self._track(optimizer)
+            assert self._position
+            with optimizer._continuity.refusing():
+                if checkpoint is not None and self._rehearses:
+                    raise InvalidArgumentError(
+                        f"resume_from_checkpoint would load {checkpoint} over it"
+                    )
+                return self._position.begin_training(max_steps, updates_per_epoch) or start
+        except InvalidArgumentError:
+            if optimizer._continuity.tracker.is_resuming:
+                optimizer._leave()
+                self.optimizer = self._named = self._position = None
+            raise
+
+    def _track(self, optimizer: Optimizer) -> None:
+        position = Position(self)
+        scalers = [self.accelerator.scaler] if self.accelerator.scaler else []
+        optimizer.track(self.model, position, *scalers)
+        optimizer.register_step_pre_hook(lambda *_: position.capture())
+        self._named, self._position = optimizer, position
+
+    def _run_epoch(self, **loop: Any) -> None:  # type: ignore[override]
+        if self._position:
+            first = loop["epoch"] == loop["epochs_trained"]
+            if self._rehearses:
+                loop["resume_from_checkpoint"] = _FROM_THE_JOB
+            skipped = loop["steps_trained_in_current_epoch"] if first else 0
+            self._position.begin_epoch(loop["epoch"], skipped)
+        super()._run_epoch(**loop)  # type: ignore[no-untyped-call]
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        if checkpoint != _FROM_THE_JOB:
+            super()._load_rng_state(checkpoint)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        # Accelerate collates one batch ahead, and a collator may draw random numbers.
+        self._has_extra_batch = self._rehearses
+        return super().get_resumed_dataloader(dataloader, num_batches - self._has_extra_batch)
+
+    def get_batch_samples(self, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._position and self._has_extra_batch:
+            self._has_extra_batch = False
+            next(epoch_iterator, None)
+            self._position.rewind_to_batches()
+        elif self._position:
+            self._position.begin_batches()
+        return super().get_batch_samples(epoch_iterator, *args, **kwargs)
+
+    def _replace_next_step(self, position: Position) -> None:
+        own = vars(self.optimizer)
+        wrapper = own.get("step")  # a scheduler's
+        if hasattr(wrapper, "_gradd_rehearses"):
+            return
+
+        def step() -> None:
+            del own["step"]
+            own.update({"step": wrapper, "_opt_called": True} if wrapper else {})
+            position.end_rehearsal()
+
+        step.__dict__["_gradd_rehearses"] = True
+        own["step"] = step
+
+    # ---- The step ----
+
     def training_step(self, model: torch.nn.Module, *args: Any, **kwargs: Any) -> torch.Tensor:
-        optimizer = getattr(self.optimizer, "optimizer", self.optimizer)  # inside Accelerate's
+        optimizer = _unwrapped(self.optimizer)
         if optimizer is not self._prepared:
             self._prepare(optimizer, model)
+        if self._position and self._rehearses:
+            self._replace_next_step(self._position)
+            return torch.zeros((), device=self.args.device)
         return super().training_step(model, *args, **kwargs)
 
     def _prepare(self, optimizer: object, model: torch.nn.Module) -> None:
@@ -99,9 +214,14 @@ class Trainer(transformers.Trainer):
         held = {id(p) for group in groups for p in group["params"] if p.requires_grad}
         trained = {id(p) for p in model.parameters() if p.requires_grad}
         self._clips = trained == held and optimizer.max_grad_norm is None
+        if self._rehearses:  # the job has given back the norm that an earlier Trainer set
+            given = optimizer._continuity.arguments[0]["max_grad_norm"]
+            self._clips = trained == held and given is None
         optimizer.register_step_post_hook(self._report_norm)
 
     def _clip_grad_norm(self, model: torch.nn.Module) -> Any:
+        if self._rehearses:
+            return None
         if not self._clips or self._prepared is None:
             if self._releases():
                 raise InvalidArgumentError(
@@ -116,10 +236,18 @@ class Trainer(transformers.Trainer):
         return self._prepared is not None and self._prepared._session.job.gpu.release_gradients
 
     def _get_grad_norm(self, model: torch.nn.Module, grad_norm: Any = None) -> Any:
+        if self._named and self._rehearses:
+            return self._named._continuity.tracker.notes.get("grad_norm")
         if grad_norm is None and self._releases():
-            return self._norm
-        return super()._get_grad_norm(model, grad_norm)  # type: ignore[no-untyped-call]
+            self._logged_norm = self._norm
+        else:
+            self._logged_norm = super()._get_grad_norm(model, grad_norm)  # type: ignore[no-untyped-call]
+        return self._logged_norm
 
     def _report_norm(self, optimizer: Any, *_: object) -> None:
         norm = optimizer.last_step.grad_norm
         self._norm.fill_(float("nan") if norm is None else norm)
+        if self._named and self._logged_norm is not None:
+            tracker = self._named._continuity.tracker
+            tracker.notes["grad_norm"] = float(self._logged_norm)
+            tracker.amend()
