@@ -3,13 +3,14 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
 from trainers import launched
-from twins import parameters
+from twins import assert_same, drive, parameters
 
 import gradd
 from daemons import answers, program, wait_until
@@ -54,6 +55,28 @@ def test_racing_trainers_share_one_daemon_which_exits_when_idle(own_socket):
             assert trainer.returncode == 0
     wait_until(lambda: has_exited(pid), "the idle daemon to exit")
     assert not answers(own_socket)
+
+
+def test_a_private_daemon_is_restarted_by_any_of_its_trainers(own_socket, monkeypatch):
+    monkeypatch.setattr(gradd._daemon, "IDLE_EXIT_SECONDS", 1.0)
+    first = gradd.AdamW(parameters())
+    params, twins = parameters(), parameters()
+    optimizer = gradd.AdamW(params)  # which finds the daemon running
+    first.close()
+    for step, call in enumerate([lambda: None, optimizer.stats]):
+        pid = ask(own_socket, "status")["pid"]
+        os.kill(pid, signal.SIGKILL)
+        wait_until(lambda pid=pid: has_exited(pid), "the daemon to die")
+        call()
+        drive(optimizer, [step])
+    assert optimizer.stats() == ask(own_socket, "jobs")[0]
+    reference = gradd.AdamW(twins)
+    drive(reference, range(2))
+    assert_same(params, twins)
+    pid = ask(own_socket, "status")["pid"]
+    optimizer.close()
+    reference.close()
+    wait_until(lambda: has_exited(pid), "the idle daemon to exit")
 
 
 def test_autostart_can_be_forbidden(own_socket, monkeypatch):

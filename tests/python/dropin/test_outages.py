@@ -45,9 +45,20 @@ def ctrl_c():
         signal.signal(signal.SIGINT, handler)
 
 
-@pytest.mark.parametrize("victim", ["daemon", "runner", "job"])
-def test_a_lost_job_is_an_error_and_the_weights_survive(start_daemon, victim):
+def test_a_dead_runner_costs_nothing():
+    model, twin = network(), network()
+    optimizer = gradd.AdamW(model.parameters())
+    for step in range(2):
+        os.kill(optimizer.stats()["runner_pid"], signal.SIGKILL)
+        train(model, optimizer, [step])
+    train(twin, gradd.AdamW(twin.parameters()), range(2))
+    assert_same(model, twin)
+
+
+@pytest.mark.parametrize("victim", ["daemon", "job"])
+def test_a_lost_job_is_an_error_and_the_weights_survive(start_daemon, monkeypatch, victim):
     daemon = start_daemon()
+    monkeypatch.setenv("GRADD_TIMEOUT", "2")  # for which it waits for another daemon
     model = network()
     optimizer = gradd.AdamW(model.parameters(), job="doomed")
     train(model, optimizer, range(2))
@@ -55,8 +66,6 @@ def test_a_lost_job_is_an_error_and_the_weights_survive(start_daemon, victim):
     if victim == "daemon":
         daemon.process.kill()
         daemon.process.wait()
-    elif victim == "runner":
-        os.kill(optimizer.stats()["runner_pid"], signal.SIGKILL)
     else:
         assert daemon.gradctl("rm", "doomed").returncode == 0
     for _ in range(2):
