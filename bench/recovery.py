@@ -175,6 +175,7 @@ def _checkpoints(folder: Path) -> Result:
     return {
         "iteration_seconds": statistics.median(seconds[f"gradd, {NOTHING}"]) / WINDOW,
         "lost_seconds": losses,
+        "first_lost_seconds": seconds["gradd"][0] - statistics.median(seconds[f"gradd, {NOTHING}"]),
         "share": share,
         "targets": {"a third": share <= 1 / 3},
     }
@@ -211,6 +212,7 @@ def report(result: Result) -> str:
         parts.append(
             f"{table([['one checkpoint', 'training time lost'], *rows])}\n"
             f"gradd loses {own['share']:.2f} of what torch.save does: {verdict(own['targets'])}. "
+            f"A job's first, which also takes its buffer, loses {own['first_lost_seconds']:.1f} s. "
             f"An iteration takes {duration(own['iteration_seconds'])}."
         )
     return "\n\n".join(parts)

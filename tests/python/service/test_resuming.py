@@ -182,6 +182,7 @@ def test_a_job_is_saved_before_it_is_let_go(start_daemon, new_session, tmp_path,
     session.cut()
     if ending == "SIGTERM":
         daemon.process.terminate()
+        assert daemon.process.wait(60) == 0
     outcome = "is saved in" if writable else "could NOT be saved in"
     wait_until(lambda: f"{outcome} {folder}" in daemon.log(), "the last checkpoint")
     if writable:
