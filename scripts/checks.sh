@@ -73,6 +73,7 @@ run_tests() {
     if [[ $# -eq 0 ]]; then
         run_linters
         meson test -C "$builds/sanitized" --no-rebuild --print-errorlogs
+        set -- -n 2 --dist loadfile # one test needs 13 GB, so not more
     fi
     python -m pytest -q "$@"
 }

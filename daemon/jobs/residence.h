@@ -64,7 +64,7 @@ gradd_code residence_place(struct job *job, bool on_host, struct waiter *waiter,
 void residence_observe(struct job *job, bool updated);
 
 /* Makes an adopted or resumed job an offloaded one, on that GPU. */
-void residence_adopt(struct residence *residence, const char *gpu);
+void residence_adopt(struct residence *own, const char *gpu);
 
 /* Whether all of the job's state is in the regions now. */
 bool residence_is_fetched(const struct job *job);

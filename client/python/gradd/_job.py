@@ -263,7 +263,9 @@ class Job:
             self._call(self._library.gradd_job_fetch_state, self._handle)
 
     def lend(self, view: torch.Tensor) -> torch.Tensor:
-        """Keep the state on the host for as long as this view of it lives."""
+        """Make a view of the state safe to write, and keep the state on the host while it lives."""
+        if self.checkpoints.started != self.checkpoints.finished:
+            self.await_checkpoint(wait=True)
         if self.gpu.pooled:
             self._live_views.append(weakref.ref(view.untyped_storage()))
         return view
