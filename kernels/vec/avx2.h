@@ -18,6 +18,8 @@ static inline vf v_sqrt(vf x) { return _mm256_sqrt_ps(x); }
 static inline vm v_greater(vf a, vf b) { return _mm256_cmp_ps(a, b, _CMP_GT_OQ); }
 static inline vm v_equal(vf a, vf b) { return _mm256_cmp_ps(a, b, _CMP_EQ_OQ); }
 static inline vf v_select(vm mask, vf yes, vf no) { return _mm256_blendv_ps(no, yes, mask); }
+static inline vf v_max(vf a, vf b) { return _mm256_max_ps(a, b); }
+static inline vf v_min(vf a, vf b) { return _mm256_min_ps(a, b); }
 
 static inline bool v_any_nan(vf a, vf b, vf c, vf d) {
     const vm either =
@@ -29,7 +31,43 @@ static inline vi v_bits(vf x) { return _mm256_castps_si256(x); }
 static inline vf v_from_bits(vi bits) { return _mm256_castsi256_ps(bits); }
 
 static inline vi vi_set(uint32_t x) { return _mm256_set1_epi32((int)x); }
+static inline vi vi_lanes(void) { return _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7); }
 static inline vi vi_add(vi a, vi b) { return _mm256_add_epi32(a, b); }
+static inline vi vi_sub(vi a, vi b) { return _mm256_sub_epi32(a, b); }
+static inline vi vi_mul(vi a, vi b) { return _mm256_mullo_epi32(a, b); }
+static inline vi vi_and(vi a, vi b) { return _mm256_and_si256(a, b); }
+static inline vi vi_or(vi a, vi b) { return _mm256_or_si256(a, b); }
+static inline vi vi_xor(vi a, vi b) { return _mm256_xor_si256(a, b); }
+static inline vi vi_max(vi a, vi b) { return _mm256_max_epi32(a, b); }
+static inline vi vi_min(vi a, vi b) { return _mm256_min_epi32(a, b); }
+static inline vi vi_left(vi x, int bits) { return _mm256_slli_epi32(x, bits); }
+static inline vi vi_right(vi x, int bits) { return _mm256_srli_epi32(x, bits); }
+static inline vf v_from_int(vi x) { return _mm256_cvtepi32_ps(x); }
+static inline vi v_to_int(vf x) { return _mm256_cvttps_epi32(x); }
+static inline vi vi_where(vi test, vi x) { return _mm256_sign_epi32(x, test); }
+
+static inline int32_t vi_most(vi x) {
+    __m128i half = _mm_max_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1));
+    half = _mm_max_epi32(half, _mm_shuffle_epi32(half, 0x4e));
+    return _mm_cvtsi128_si32(_mm_max_epi32(half, _mm_shuffle_epi32(half, 0xb1)));
+}
+
+static inline int32_t vi_least(vi x) {
+    __m128i half = _mm_min_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1));
+    half = _mm_min_epi32(half, _mm_shuffle_epi32(half, 0x4e));
+    return _mm_cvtsi128_si32(_mm_min_epi32(half, _mm_shuffle_epi32(half, 0xb1)));
+}
+
+static inline __m128i load_bytes(const uint8_t *p) { return _mm_loadl_epi64((const void *)p); }
+static inline vi vi_load_bytes(const uint8_t *p) { return _mm256_cvtepu8_epi32(load_bytes(p)); }
+static inline vi vi_load_signed_bytes(const uint8_t *p) {
+    return _mm256_cvtepi8_epi32(load_bytes(p));
+}
+static inline void vi_store_bytes(uint8_t *p, vi x) {
+    const __m128i halves =
+        _mm_packus_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1));
+    _mm_storel_epi64((void *)p, _mm_packus_epi16(halves, halves));
+}
 
 static inline __m128i load_halves(const uint16_t *p) { return _mm_loadu_si128((const void *)p); }
 

@@ -4,6 +4,7 @@
 #include <arm_neon.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <string.h>
 
 enum { VEC_WIDTH = 4 };
 typedef float32x4_t vf;
@@ -18,6 +19,8 @@ static inline vf v_sqrt(vf x) { return vsqrtq_f32(x); }
 static inline vm v_greater(vf a, vf b) { return vcgtq_f32(a, b); }
 static inline vm v_equal(vf a, vf b) { return vceqq_f32(a, b); }
 static inline vf v_select(vm mask, vf yes, vf no) { return vbslq_f32(mask, yes, no); }
+static inline vf v_max(vf a, vf b) { return v_select(v_greater(a, b), a, b); }
+static inline vf v_min(vf a, vf b) { return v_select(v_greater(b, a), a, b); }
 
 static inline bool v_any_nan(vf a, vf b, vf c, vf d) {
     const float most = vmaxvq_f32(vmaxq_f32(vmaxq_f32(a, b), vmaxq_f32(c, d))); /* keeps a NaN */
@@ -28,7 +31,46 @@ static inline vi v_bits(vf x) { return vreinterpretq_u32_f32(x); }
 static inline vf v_from_bits(vi bits) { return vreinterpretq_f32_u32(bits); }
 
 static inline vi vi_set(uint32_t x) { return vdupq_n_u32(x); }
+static inline vi vi_lanes(void) { return (vi){0, 1, 2, 3}; }
 static inline vi vi_add(vi a, vi b) { return vaddq_u32(a, b); }
+static inline vi vi_sub(vi a, vi b) { return vsubq_u32(a, b); }
+static inline vi vi_mul(vi a, vi b) { return vmulq_u32(a, b); }
+static inline vi vi_and(vi a, vi b) { return vandq_u32(a, b); }
+static inline vi vi_or(vi a, vi b) { return vorrq_u32(a, b); }
+static inline vi vi_xor(vi a, vi b) { return veorq_u32(a, b); }
+static inline vi vi_left(vi x, int bits) { return x << bits; }
+static inline vi vi_right(vi x, int bits) { return x >> bits; }
+static inline vi vi_where(vi test, vi x) { return vandq_u32(vtstq_u32(test, test), x); }
+
+static inline int32x4_t as_signed(vi x) { return vreinterpretq_s32_u32(x); }
+static inline vi as_unsigned(int32x4_t x) { return vreinterpretq_u32_s32(x); }
+static inline vi vi_max(vi a, vi b) { return as_unsigned(vmaxq_s32(as_signed(a), as_signed(b))); }
+static inline vi vi_min(vi a, vi b) { return as_unsigned(vminq_s32(as_signed(a), as_signed(b))); }
+static inline int32_t vi_most(vi x) { return vmaxvq_s32(as_signed(x)); }
+static inline int32_t vi_least(vi x) { return vminvq_s32(as_signed(x)); }
+static inline vf v_from_int(vi x) { return vcvtq_f32_s32(as_signed(x)); }
+static inline vi v_to_int(vf x) { return as_unsigned(vcvtq_s32_f32(x)); }
+
+static inline uint8x8_t load_bytes(const uint8_t *p) {
+    uint32_t bytes;
+    memcpy(&bytes, p, sizeof bytes);
+    return vreinterpret_u8_u32(vdup_n_u32(bytes));
+}
+
+static inline vi vi_load_bytes(const uint8_t *p) {
+    return vmovl_u16(vget_low_u16(vmovl_u8(load_bytes(p))));
+}
+
+static inline vi vi_load_signed_bytes(const uint8_t *p) {
+    return as_unsigned(vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u8(load_bytes(p))))));
+}
+
+static inline void vi_store_bytes(uint8_t *p, vi x) {
+    const uint16x4_t halves = vmovn_u32(x);
+    const uint8x8_t narrow = vmovn_u16(vcombine_u16(halves, halves));
+    const uint32_t bytes = vget_lane_u32(vreinterpret_u32_u8(narrow), 0);
+    memcpy(p, &bytes, sizeof bytes);
+}
 
 static inline vi vi_load_high(const uint16_t *p) { return vshll_n_u16(vld1_u16(p), 16); }
 

@@ -27,6 +27,9 @@ VEC_WORD vf v_sqrt(vf x) { return sqrtf(x); }
 VEC_WORD vm v_greater(vf a, vf b) { return a > b; }
 VEC_WORD vm v_equal(vf a, vf b) { return a == b; }
 VEC_WORD vf v_select(vm mask, vf yes, vf no) { return mask ? yes : no; }
+/* Both give `b` if either is NaN, or both are zeros. */
+VEC_WORD vf v_max(vf a, vf b) { return a > b ? a : b; }
+VEC_WORD vf v_min(vf a, vf b) { return a < b ? a : b; }
 
 VEC_WORD bool v_any_nan(vf a, vf b, vf c, vf d) {
     return isnan(a) || isnan(b) || isnan(c) || isnan(d);
@@ -45,7 +48,32 @@ VEC_WORD vf v_from_bits(vi bits) {
 }
 
 VEC_WORD vi vi_set(uint32_t x) { return x; }
+VEC_WORD vi vi_lanes(void) { return 0; } /* each lane's number */
 VEC_WORD vi vi_add(vi a, vi b) { return a + b; }
+VEC_WORD vi vi_sub(vi a, vi b) { return a - b; }
+VEC_WORD vi vi_mul(vi a, vi b) { return a * b; }
+VEC_WORD vi vi_and(vi a, vi b) { return a & b; }
+VEC_WORD vi vi_or(vi a, vi b) { return a | b; }
+VEC_WORD vi vi_xor(vi a, vi b) { return a ^ b; }
+/* Shifts by 0 to 31 bits, which bring in zeros. */
+VEC_WORD vi vi_left(vi x, int bits) { return x << bits; }
+VEC_WORD vi vi_right(vi x, int bits) { return x >> bits; }
+/* `x` where `test` is not zero, and zero elsewhere. `test` must be below 2^31. */
+VEC_WORD vi vi_where(vi test, vi x) { return test ? x : 0; }
+
+/* These read lanes as signed numbers. vi_most() and vi_least() go across the lanes. */
+VEC_WORD vi vi_max(vi a, vi b) { return (int32_t)a > (int32_t)b ? a : b; }
+VEC_WORD vi vi_min(vi a, vi b) { return (int32_t)a < (int32_t)b ? a : b; }
+VEC_WORD int32_t vi_most(vi x) { return (int32_t)x; }
+VEC_WORD int32_t vi_least(vi x) { return (int32_t)x; }
+VEC_WORD vf v_from_int(vi x) { return (float)(int32_t)x; }
+VEC_WORD vi v_to_int(vf x) { return (vi)(int32_t)x; } /* towards zero; it must be in range */
+
+/* Bytes, without and with their sign extended. A lane that is stored must be below 256. */
+VEC_WORD vi vi_load_bytes(const uint8_t *p) { return *p; }
+VEC_WORD vi vi_load_signed_bytes(const uint8_t *p) { return (vi)(int32_t)(int8_t)*p; }
+VEC_WORD void vi_store_bytes(uint8_t *p, vi x) { *p = (uint8_t)x; }
+
 /* 16-bit values, to and from the high or the (sign-extended) low half of each lane. */
 VEC_WORD vi vi_load_high(const uint16_t *p) { return (vi)*p << 16; }
 VEC_WORD vi vi_load_low(const uint16_t *p) { return (vi)(int32_t)(int16_t)*p; }
