@@ -17,6 +17,8 @@ enum {
     MAX_THREADS = 1024,
     MAX_STREAMS = 16,
     MAX_GPUS = 64,
+    MAX_LEVELS = 16,
+    MAX_DISKS = 4, /* each costs every job a file */
     MAX_CALLS_PER_CONNECTION = 128,
 };
 

@@ -19,16 +19,20 @@
 static const struct setting level_rows[] = {
     {"name", &setting_text, NULL, "the level's name in reports",
      FIELD(level_config, name, 1, LEVEL_NAME_SIZE - 1)},
-    {"kind", &setting_choice, "\"host\"", "the kind of memory",
-     CHOICE(level_config, kind, "[\"host\", \"device\"]"), .later_words = "[\"disk\", \"peer\"]"},
-    {"capacity_mb", &setting_integer, "0",
-     "what all jobs together may hold; 0 for 90% of the RAM, or for all of each GPU",
+    {"kind", &setting_choice, NULL, "the kind of memory",
+     CHOICE(level_config, kind, "[\"host\", \"device\", \"disk\"]"), .later_words = "[\"peer\"]"},
+    {"capacity_mb", &setting_integer, "0", "what all jobs together may hold; 0 for automatic",
      FIELD(level_config, capacity_mb, 0, 0x1p40)},
-    FIXED("path", NULL),
-    FIXED("latency_us", NULL),
-    FIXED("bandwidth_mb_per_s", NULL),
-    FIXED("bandwidth_mbps", NULL),
-    FIXED("cost_factor", NULL),
+    {"path", &setting_text, NULL, "a disk level's directory",
+     FIELD(level_config, path, 0, LEVEL_PATH_SIZE - 1)},
+    {"gpu", &setting_text, NULL, "the UUID of a device level's GPU",
+     FIELD(level_config, gpu, 0, LEVEL_NAME_SIZE - 1)},
+    {"latency_us", &setting_number, "0", "the wait for one small read; 0 to measure it",
+     FIELD(level_config, latency_us, 0, 1e9)},
+    {"bandwidth_mb_per_s", &setting_number, "0", "the speed of long transfers; 0 to measure it",
+     FIELD(level_config, bandwidth_mb_per_s, 0, 1e9), .alias = "bandwidth_mbps"},
+    {"cost_factor", &setting_number, "1", "weighs the level's time against others of its kind",
+     FIELD(level_config, cost_factor, 0, 1e9)},
 };
 
 static const struct settings level_settings = {level_rows, COUNT_OF(level_rows),
@@ -50,14 +54,24 @@ static const struct setting node_rows[] = {
      FIELD(node_config, runner_timeout, 1, TEN_YEARS)},
     {"idle_exit", &setting_duration, "0", "exit after holding no job for this long; 0 for never",
      FIELD(node_config, idle_exit, 0, TEN_YEARS)},
-    {"memory.hierarchical_memory.levels", &setting_levels, "[{}]", "the pools of memory",
-     FIELD(node_config, levels, 0, 0), .items = &level_settings},
+    {"memory.hierarchical_memory.levels", &setting_levels, "[{\"kind\": \"disk\"}]",
+     "the pools of memory", FIELD(node_config, levels, 0, 0), .items = &level_settings},
+    {"memory.hierarchical_memory.io_uring", &setting_choice, "true",
+     "use io_uring for disk levels where the kernel allows it, and not threads",
+     CHOICE(node_config, io_uring, "[false, true]")},
     {"memory.cpu_offloading.offload_threshold", &setting_share, "0.9",
      "the share of a GPU in use above which state moves to the host",
      FIELD(node_config, offload_threshold, 0, 1)},
-    FIXED("memory.smart_gc", NULL),
+    {"memory.smart_gc.gc_threshold", &setting_share, "0.8",
+     "the share of a level in use above which idle jobs move out of it",
+     FIELD(node_config, gc_threshold, 0, 1)},
+    {"memory.smart_gc.gc_interval", &setting_duration, "\"30s\"",
+     "the time from one collection to the next", FIELD(node_config, gc_interval, 0.01, TEN_YEARS)},
+    {"quotas.per_user_mb", &setting_quotas, NULL, "what one user's jobs may hold, by level",
+     FIELD(node_config, per_user, 0, 0x1p40)},
+    {"quotas.per_job_mb", &setting_quotas, NULL, "what one job may hold, by level",
+     FIELD(node_config, per_job, 0, 0x1p40)},
     FIXED("memory.cross_node_pooling", NULL),
-    FIXED("quotas", "[{}]"),
     FIXED("listen", NULL),
     FIXED("peers", "[[]]"),
     FIXED("tls", NULL),
@@ -71,6 +85,9 @@ static const struct setting job_rows[] = {
     {"memory.gradient_accumulation.accumulation_steps", &setting_integer, "1",
      "steps whose gradients are averaged into one update",
      FIELD(job_config, accumulation_steps, 1, 1 << 20)},
+    {"memory.memory_mapping.page_size", &setting_integer, "\"off\"",
+     "keeps the job in files, and reads its weights and gradients ahead by this many bytes",
+     FIELD(job_config, page_size, 4096, 1 << 30), .words = "[\"off\"]"},
     {"gpu.acceleration", &setting_choice, "\"auto\"", "where a GPU model's update runs",
      CHOICE(job_config, gpu.acceleration, "[\"auto\", \"gpu\", \"cpu\"]")},
     {"gpu.gpu_cpu_load_balance", &setting_share, "\"auto\"", "the GPU's share of the update",
@@ -104,7 +121,6 @@ static const struct setting job_rows[] = {
     {"strategy", &setting_fixed, "[\"single\"]", .help = "how ranks share the work"},
     {"precision.state", &setting_fixed, "[\"fp32\"]", .help = "how the rule's state is stored"},
     FIXED("memory.parameter_sharding", "[false]"),
-    FIXED("memory.memory_mapping.page_size", "[\"off\"]"),
     FIXED("memory.activation_checkpointing.checkpoint_ratio", "[0]"),
     FIXED("memory.activation_compression.compression_ratio", "[1]"),
     FIXED("sparse.enabled", "[false]"),
@@ -168,7 +184,13 @@ static gradd_code check_job(const void *config, gradd_error *error) {
     return gpu_config_check(&job->gpu, error);
 }
 
+static gradd_code check_node(const void *config, gradd_error *error) {
+    const struct node_config *node = config;
+    TRY(quotas_check(&node->per_user, &node->levels, "quotas.per_user_mb", error));
+    return quotas_check(&node->per_job, &node->levels, "quotas.per_job_mb", error);
+}
+
 const struct settings node_settings = {node_rows, COUNT_OF(node_rows), sizeof(struct node_config),
-                                       NULL};
+                                       check_node};
 const struct settings job_settings = {job_rows, COUNT_OF(job_rows), sizeof(struct job_config),
                                       check_job};

@@ -3,17 +3,42 @@
 
 #include <limits.h>
 
+#include "common/bounds.h"
 #include "common/settings.h"
 
-enum { LEVEL_NAME_SIZE = 64 };
+enum { LEVEL_NAME_SIZE = 64, LEVEL_PATH_SIZE = 1024 };
 
-enum level_kind { LEVEL_HOST, LEVEL_DEVICE, LEVEL_KINDS };
+enum level_kind { LEVEL_HOST, LEVEL_DEVICE, LEVEL_DISK, LEVEL_KINDS };
 
 struct level_config {
     char name[LEVEL_NAME_SIZE];
     uint64_t kind;
-    uint64_t capacity_mb; /* of a device level: on each GPU */
+    uint64_t capacity_mb;       /* 0 for automatic; of a device level: on each of its GPUs */
+    char path[LEVEL_PATH_SIZE]; /* of a disk level; empty for the default */
+    char gpu[LEVEL_NAME_SIZE];  /* of a device level; empty for the GPUs that no other names */
+    double latency_us, bandwidth_mb_per_s; /* 0 to measure it */
+    double cost_factor;
 };
+
+struct level_list {
+    uint32_t count;
+    struct level_config all[MAX_LEVELS];
+};
+
+struct quota_list {
+    uint32_t count;
+    struct quota {
+        char level[LEVEL_NAME_SIZE];
+        uint64_t mb;
+    } all[MAX_LEVELS];
+};
+
+const char *level_kind_name(enum level_kind kind);
+/* In bytes; UINT64_MAX if the list does not name the level. */
+uint64_t quota_of(const struct quota_list *quotas, const char *level);
+/* Refuses a quota on a level that does not exist. `key` names the list. */
+gradd_code quotas_check(const struct quota_list *quotas, const struct level_list *levels,
+                        const char *key, gradd_error *error);
 
 struct node_config {
     char socket[PATH_MAX];    /* empty for the default */
@@ -22,9 +47,12 @@ struct node_config {
     uint64_t max_jobs;
     double retention; /* durations are in seconds */
     double runner_timeout;
-    double idle_exit;                        /* 0 for never */
-    struct level_config levels[LEVEL_KINDS]; /* by kind */
+    double idle_exit; /* 0 for never */
+    struct level_list levels;
+    uint64_t io_uring;
     double offload_threshold;
+    double gc_threshold, gc_interval;
+    struct quota_list per_user, per_job;
 };
 
 enum { LOSS_SCALE_NONE = 0, LOSS_SCALE_DYNAMIC = -1 };
@@ -52,6 +80,7 @@ gradd_code gpu_config_check(const struct gpu_config *config, gradd_error *error)
 struct job_config {
     double loss_scale; /* one of the two above, or a fixed scale */
     uint64_t accumulation_steps;
+    uint64_t page_size; /* of memory mapping; 0 for off */
     struct gpu_config gpu;
     uint64_t checkpoint_interval; /* 0 for off */
     char checkpoint_dir[PATH_MAX];

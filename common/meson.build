@@ -7,6 +7,7 @@ common = declare_dependency(
     'config.c',
     'crash.c',
     'error.c',
+    'level_settings.c',
     'regions.c',
     'segments.c',
     'setting_types.c',

@@ -21,6 +21,7 @@ struct setting {
     double least, most;           /* of a number, or of a text's length */
     const struct settings *items; /* for `setting_levels` */
     const char *words;            /* a JSON list: the values that it takes by name */
+    const char *alias;            /* another name for a key that is in no section */
     const char *later_words;      /* likewise: those that this version does not support */
 };
 
@@ -38,7 +39,9 @@ extern const struct setting_type setting_text;     /* char[most + 1] */
 extern const struct setting_type setting_loss_scale; /* double */
 extern const struct setting_type setting_choice;     /* uint64_t: its place in `words` */
 extern const struct setting_type setting_share;  /* double; -1 for the one word, if it has one */
-extern const struct setting_type setting_levels; /* struct level_config[LEVEL_KINDS] */
+extern const struct setting_type setting_number; /* double */
+extern const struct setting_type setting_levels; /* struct level_list */
+extern const struct setting_type setting_quotas; /* struct quota_list */
 /* A setting that cannot be changed in this version. It has no field, and accepts only the values
  * that describe what gradd does anyway. */
 extern const struct setting_type setting_fixed;

@@ -109,7 +109,7 @@ static gradd_code read_duration(const struct setting *row, const json_t *value, 
     return GRADD_OK;
 }
 
-static json_t *write_duration(const struct setting *row, const void *field) {
+static json_t *write_number(const struct setting *row, const void *field) {
     (void)row;
     return number_to_json(*(const double *)field);
 }
@@ -157,47 +157,16 @@ static json_t *write_loss_scale(const struct setting *row, const void *field) {
     return json_string(scale == LOSS_SCALE_NONE ? "none" : "dynamic");
 }
 
-static gradd_code read_level(const struct setting *row, const json_t *list, size_t index,
-                             const char *path, struct level_config *out, gradd_error *error) {
-    char item_path[256];
-    (void)snprintf(item_path, sizeof item_path, "%s[%zu]", path, index);
-    settings_defaults(row->items, out);
-    return settings_read(row->items, json_array_get(list, index), item_path, out, error);
-}
-
-/* A kind that the list leaves out has its defaults. */
-static gradd_code read_levels(const struct setting *row, const json_t *value, const char *path,
+static gradd_code read_number(const struct setting *row, const json_t *value, const char *path,
                               void *field, gradd_error *error) {
-    if (json_array_size(value) == 0)
-        return setting_refuse(path, value, "a list of objects", error);
-    struct level_config *levels = field;
-    levels[LEVEL_HOST] = (struct level_config){"ram", LEVEL_HOST, 0};
-    levels[LEVEL_DEVICE] = (struct level_config){"gpu", LEVEL_DEVICE, 0};
-    bool seen[LEVEL_KINDS] = {false};
-    for (size_t i = 0; i < json_array_size(value); i++) {
-        struct level_config level;
-        TRY(read_level(row, value, i, path, &level, error));
-        if (seen[level.kind])
-            return FAIL(error, GRADD_UNIMPLEMENTED,
-                        "%s has two levels of one kind, which is not supported by "
-                        "gradd " GRADD_VERSION "; keep one",
-                        path);
-        seen[level.kind] = true;
-        if (!*level.name)
-            memcpy(level.name, levels[level.kind].name, sizeof level.name);
-        levels[level.kind] = level;
+    double number;
+    if (!as_number(value, &number) || number < row->least || number > row->most) {
+        char expected[80];
+        (void)snprintf(expected, sizeof expected, "a number from %g to %g", row->least, row->most);
+        return setting_refuse(path, value, expected, error);
     }
-    if (strcmp(levels[LEVEL_HOST].name, levels[LEVEL_DEVICE].name) == 0)
-        return FAIL(error, GRADD_INVALID_ARGUMENT,
-                    "%s: the host and the device level are both named \"%s\"; rename one", path,
-                    levels->name);
+    *(double *)field = number;
     return GRADD_OK;
-}
-
-static json_t *write_levels(const struct setting *row, const void *field) {
-    const struct level_config *levels = field;
-    return json_pack("[oo]", settings_to_json(row->items, &levels[LEVEL_HOST]),
-                     settings_to_json(row->items, &levels[LEVEL_DEVICE]));
 }
 
 static bool means_the_same(const json_t *value, const json_t *accepted) {
@@ -285,10 +254,10 @@ static json_t *write_fixed(const struct setting *row, const void *field) {
 }
 
 const struct setting_type setting_integer = {read_integer, write_integer};
-const struct setting_type setting_duration = {read_duration, write_duration};
+const struct setting_type setting_duration = {read_duration, write_number};
 const struct setting_type setting_text = {read_text, write_text};
 const struct setting_type setting_loss_scale = {read_loss_scale, write_loss_scale};
 const struct setting_type setting_choice = {read_choice, write_choice};
 const struct setting_type setting_share = {read_share, write_share};
-const struct setting_type setting_levels = {read_levels, write_levels};
+const struct setting_type setting_number = {read_number, write_number};
 const struct setting_type setting_fixed = {read_fixed, write_fixed};

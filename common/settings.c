@@ -107,7 +107,8 @@ static gradd_code read_member(struct reader *reader, const char *section, const 
     for (size_t i = 0; i < reader->table->count; i++) {
         const struct setting *row = &reader->table->rows[i];
         char component[KEY_SIZE];
-        if (!next_component(row->key, section, component) || !text_same_word(key, component))
+        if (!next_component(row->key, section, component) ||
+            !(text_same_word(key, component) || (row->alias && text_same_word(key, row->alias))))
             continue;
         if (json_is_null(value)) /* how serde and Python write "not set" */
             return GRADD_OK;

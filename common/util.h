@@ -31,6 +31,7 @@ static inline int take_fd(int *fd) {
 
 static inline uint64_t min_u64(uint64_t a, uint64_t b) { return a < b ? a : b; }
 static inline uint64_t max_u64(uint64_t a, uint64_t b) { return a > b ? a : b; }
+static inline uint64_t excess(uint64_t a, uint64_t b) { return a > b ? a - b : 0; }
 static inline uint64_t divide_up(uint64_t x, uint64_t unit) { return (x + unit - 1) / unit; }
 static inline uint64_t round_up(uint64_t x, uint64_t unit) { return divide_up(x, unit) * unit; }
 

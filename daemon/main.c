@@ -127,8 +127,8 @@ static gradd_code start(struct daemon *daemon, uv_loop_t *loop, gradd_error *err
         .started = monotonic_seconds(),
         .on_change = on_jobs_change,
     };
-    pool_init(&daemon->jobs.pool, &config->levels[LEVEL_HOST]);
-    gpus_find(&daemon->jobs.gpus, &config->levels[LEVEL_DEVICE]);
+    pool_init(&daemon->jobs.pool, &config->levels.all[0]);
+    gpus_find(&daemon->jobs.gpus, &config->levels.all[1]);
     for (size_t i = 0; i < COUNT_OF(stop_signals); i++) {
         uv_signal_init(loop, &daemon->signals[i]);
         daemon->signals[i].data = daemon;

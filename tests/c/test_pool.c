@@ -51,7 +51,7 @@ TEST(the_lowest_limit_of_a_cgroup_and_its_ancestors_counts) {
 
 TEST(a_pool_fills_to_the_byte) {
     struct pool pool;
-    pool_init(&pool, &(struct level_config){"ram", LEVEL_HOST, 1});
+    pool_init(&pool, &(struct level_config){"ram", LEVEL_HOST, .capacity_mb = 1});
     assert_ok(pool_charge(&pool, MIB - 1, NULL));
     assert_int_equal(pool_charge(&pool, 2, NULL), GRADD_RESOURCE_EXHAUSTED);
     assert_int_equal(pool_charge(&pool, UINT64_MAX, NULL), GRADD_RESOURCE_EXHAUSTED);

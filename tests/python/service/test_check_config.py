@@ -16,10 +16,24 @@ def accumulation(steps):
     return {"memory": {"gradient_accumulation": {"accumulation_steps": steps}}}
 
 
+def listing(*levels):
+    return {"memory": {"hierarchical_memory": {"levels": list(levels)}}}
+
+
 def pools(host, device, threshold):
-    levels = [{"kind": "host"} | host, {"kind": "device"} | device]
-    offloading = {"offload_threshold": threshold}
-    return {"memory": {"hierarchical_memory": {"levels": levels}, "cpu_offloading": offloading}}
+    figures = {"latency_us": 0.5, "bandwidth_mb_per_s": 9000, "cost_factor": 2}
+    levels = [
+        {"kind": "host"} | host | figures,
+        {"kind": "device", "gpu": "GPU-1"} | device | figures,
+        {"kind": "disk", "name": "nvme", "path": "/scratch", "capacity_mb": 9} | figures,
+    ]
+    return {
+        "memory": {
+            "hierarchical_memory": {"levels": levels, "io_uring": False},
+            "cpu_offloading": {"offload_threshold": threshold},
+            "smart_gc": {"gc_threshold": 0.25, "gc_interval": 3},
+        }
+    }
 
 
 GPU = {
@@ -38,8 +52,10 @@ NODE = {
     "retention": 5400,
     "runner_timeout": 2.5,
     "idle_exit": 0.1,
+    "quotas": {"per_user_mb": {"dram": 256, "nvme": 1}, "per_job_mb": {"hbm": 8}},
 } | pools({"name": "dram", "capacity_mb": 512}, {"name": "hbm", "capacity_mb": 64}, 0.5)
 JOB = {"strategy": "single", "precision": {"loss_scale": 128, "state": "fp32"}} | accumulation(4)
+JOB["memory"]["memory_mapping"] = {"page_size": 65536}
 JOB["gpu"] = GPU
 JOB["fault_tolerance"] = {
     "checkpoint_dir": "runs/a",
@@ -130,7 +146,15 @@ def test_the_output_parses_back_to_itself(check, config):
         ({"MaxJobs": 9, "IDLE-EXIT": 2}, {"max_jobs": 9, "idle_exit": 2}),
         ({"Precision": {"LossScale": "Dynamic"}}, {"precision": {"loss_scale": "dynamic"}}),
         ({"memory": [{"GradientAccumulation": {"accumulation_steps": 4}}]}, accumulation(4)),
-        ({"memory": [{"HierarchicalMemory": {"levels": [{"kind": "Host"}]}}]}, {}),
+        ({"memory": [{"HierarchicalMemory": {"levels": [{"kind": "Disk"}]}}]}, {}),
+        (
+            level(Path="/a", BandwidthMbps="70"),
+            level(kind="disk", path="/a", bandwidth_mb_per_s=70),
+        ),
+        (
+            {"memory": [{"SmartGC": {"gc_interval": {"secs": 5, "nanos": 0}}}]},
+            {"memory": {"smart_gc": {"gc_interval": 5}}},
+        ),
         ({"threads": "3", "max_jobs": 9.0}, {"threads": 3, "max_jobs": 9}),
         ({"precision": {"loss_scale": "1e3"}}, {"precision": {"loss_scale": 1000}}),
         ({"retention": "1.5h", "idle_exit": "250 ms"}, {"retention": 5400, "idle_exit": 0.25}),
@@ -167,6 +191,20 @@ def test_other_spellings_mean_the_same(check, written, plain):
         ({"gpu": {"acceleration": "gpu", "release_gradients": True}}, "leave one out"),
         (pools({"name": "a"}, {"name": "a"}, 1), 'both named "a"'),
         ({"fault_tolerance": {"checkpoint_interval": 100}}, "needs a checkpoint_dir"),
+        (level(kind="host", path="/a"), 'has a path, so its kind must be "disk"'),
+        (level(gpu="0"), "must be a UUID"),
+        (level(cost_factor=-1), "cost_factor must be a number from 0"),
+        (level(bandwidth_mbps=1, bandwidth_mb_per_s=1), "set twice"),
+        (listing({"name": "a"}, {"name": "b"}), "give each a capacity_mb"),
+        (listing({"path": "/a"}, {"name": "b", "path": "/a"}), "give each its own path"),
+        (listing(*({"name": name, "path": name} for name in "abcde")), "more than 4 disk levels"),
+        (
+            {"quotas": {"per_job_mb": {"rom": 1}}},
+            '"rom", which does not exist; use one of ram, gpu',
+        ),
+        ({"quotas": {"per_user_mb": 100}}, 'must be an object such as {"ram": 32768}'),
+        ({"quotas": {"per_user_mb": {"ram": -1}}}, "per_user_mb.ram must be a whole number"),
+        ({"memory": {"memory_mapping": {"page_size": 100}}}, "from 4096 to"),
         (pools({}, {}, "auto"), "offload_threshold must be a number from 0 to 1"),
         ({"retention": "1h30m"}, "must be a duration"),
         ({"retention": -1}, "must be a duration"),
@@ -189,10 +227,8 @@ def test_mistakes_are_named(check, content, message):
 @pytest.mark.parametrize(
     "config",
     [
-        level(kind="disk"),
-        level(path="/scratch"),
-        {"memory": {"hierarchical_memory": {"levels": [{}, {}]}}},
-        {"memory": [{"SmartGC": {"gc_interval": "30s"}}]},
+        level(kind="peer"),
+        {"memory": [{"CrossNodePooling": {"pool_size_mb": 1}}]},
         {"listen": "node1:7443"},
         {"peers": ["node2:7443"]},
         {"tls": {"ca": "ca.pem"}},
