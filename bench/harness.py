@@ -9,11 +9,12 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 Result = dict[str, Any]
 
@@ -45,18 +46,33 @@ def pss(process: int) -> int:
     return proc_bytes(f"{process}/smaps_rollup", "Pss")
 
 
-def run_within(seconds: float, command: Sequence[str | Path]) -> str:
-    """Why the command failed, or "". It prints to standard error, and leaves nothing running."""
+def run_within(
+    seconds: float,
+    command: Sequence[str | Path],
+    output: IO[bytes] | None = None,
+    stop: threading.Event | None = None,
+) -> str:
+    """Why the command failed, or "". It leaves nothing running, and ends early if ``stop`` is set.
+
+    It prints to ``output``, or else to standard error.
+    """
+    deadline = time.monotonic() + seconds
     process = subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, stdout=sys.stderr, start_new_session=True
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=output or sys.stderr,
+        stderr=output,
+        start_new_session=True,
     )
     try:
-        status = process.wait(seconds)
-    except subprocess.TimeoutExpired:
-        os.killpg(process.pid, signal.SIGINT)  # Python then says where it was
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(_LAST_WORDS_SECONDS)
-        return f"not done after {seconds:.0f} s"
+        while (status := process.poll()) is None:
+            if (stop or threading.Event()).wait(0.05):
+                return "stopped"
+            if time.monotonic() > deadline:
+                os.killpg(process.pid, signal.SIGINT)  # Python then says where it was
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(_LAST_WORDS_SECONDS)
+                return f"not done after {seconds:.0f} s"
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)

@@ -151,3 +151,19 @@ def test_it_goes_on_after_a_stage_fails_or_hangs(bundle, tmp_path):
     assert found["C made_up_a"]["failed"] == "exit status 3"
     assert found["C made_up_b"]["failed"].startswith("not done after")
     assert found["C made_up_c"]["text"] == "passed"
+
+
+def test_stages_run_side_by_side_but_those_that_watch_the_gpu_run_alone(bundle, tmp_path):
+    copy = shutil.copytree(bundle, tmp_path / "bundle")
+    meet = "touch {0}; until [ -e {1} ]; do sleep 0.1; done; sleep 1; touch {0}.done"
+    bodies = {"made_up_a": meet.format("a", "b"), "made_up_b": meet.format("b", "a")}
+    for name, body in (bodies | {"test_gpu_pools": "[ -e a.done ] && [ -e b.done ]"}).items():
+        program = copy / "programs" / name
+        program.write_text(f"#!/bin/sh\n{body}\n")
+        program.chmod(0o755)
+
+    arguments = ["--simulate", "--only=made_up", "--only=pools", "--jobs=3", "--seconds=60"]
+    result = run(copy / "gpu-check", *arguments)
+
+    assert result.returncode == 0, result.stdout
+    assert "4 stages" in result.stdout.splitlines()[-1]

@@ -12,12 +12,14 @@ from .setting import SIMULATED, THREADS, gigabytes
 
 def measure() -> Result:
     status = json.loads(subprocess.check_output(["gradctl", "--json", "status"]))
-    if not any(level["kind"] == "device" for level in status["levels"]):
+    gpus = [level for level in status["levels"] if level["kind"] == "device"]
+    if not gpus:
         return {"skipped": f"gradd finds no GPU: {status['gpu_problem']}"}
     if not (SIMULATED or torch.cuda.is_available()):
         return {"skipped": f"torch {torch.__version__} finds no GPU"}
     return {
         "gpu": "a simulated GPU" if SIMULATED else torch.cuda.get_device_name(),
+        "gpu_bytes": gpus[0]["capacity_bytes"],
         "cpu": cpu_name(),
         "threads": THREADS,
         "isa": status["isa"],

@@ -17,6 +17,12 @@ from posing import SIMULATED, pose
 from daemons import Daemon
 
 
+def pytest_collection_modifyitems(items):
+    """GRADD_TEST_SHARE=2/4 keeps the second of every four tests, so that four can run at once."""
+    number, count = map(int, os.environ.get("GRADD_TEST_SHARE", "1/1").split("/"))
+    items[:] = items[number - 1 :: count]
+
+
 @pytest.fixture(scope="session")
 def driver():
     """What a daemon's environment needs in order to find the same GPUs as this process."""
