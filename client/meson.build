@@ -12,6 +12,7 @@ libgradd = shared_library(
   'lib/calls.c',
   'lib/checkpoints.c',
   'lib/client.c',
+  'lib/codes.c',
   'lib/forks.c',
   'lib/gpu/calls.c',
   'lib/gpu/link.c',
@@ -24,7 +25,7 @@ libgradd = shared_library(
   'lib/operator.c',
   'lib/recovery.c',
   'lib/session.c',
-  dependencies: [common, gpu, private_grpc, grpc, dependency('libcares'), dependency('zlib')],
+  dependencies: [common, gpu, kernels, private_grpc, grpc, dependency('libcares'), dependency('zlib')],
   # nodelete: gRPC's threads and the fork handlers must never outlive their code.
   link_args: ['-Wl,--version-script=' + exports, '-Wl,--exclude-libs,ALL', '-Wl,-z,nodelete'],
   link_depends: exports,

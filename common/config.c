@@ -79,6 +79,10 @@ static const struct setting node_rows[] = {
 };
 
 static const struct setting job_rows[] = {
+    {"precision.state", &setting_choice, "\"fp32\"", "how the rule's state is stored",
+     CHOICE(job_config, state_format, "[\"fp32\", \"bf16\", \"int8\"]")},
+    {"precision.seed", &setting_integer, "0", "of the noise that rounds bf16 and int8 state",
+     FIELD(job_config, rounding_seed, 0, 0x1p53)},
     {"precision.loss_scale", &setting_loss_scale, "\"none\"",
      "what the loss is multiplied by, and gradients are divided by",
      FIELD(job_config, loss_scale, LEAST_LOSS_SCALE, MOST_LOSS_SCALE)},
@@ -119,7 +123,6 @@ static const struct setting job_rows[] = {
      "runners that are started in a row for a job that makes no progress",
      FIELD(job_config, max_retries, 0, 1 << 20)},
     {"strategy", &setting_fixed, "[\"single\"]", .help = "how ranks share the work"},
-    {"precision.state", &setting_fixed, "[\"fp32\"]", .help = "how the rule's state is stored"},
     FIXED("memory.parameter_sharding", "[false]"),
     FIXED("memory.activation_checkpointing.checkpoint_ratio", "[0]"),
     FIXED("memory.activation_compression.compression_ratio", "[1]"),

@@ -78,7 +78,9 @@ const char *gpu_required_by(const struct gpu_config *config);
 gradd_code gpu_config_check(const struct gpu_config *config, gradd_error *error);
 
 struct job_config {
-    double loss_scale; /* one of the two above, or a fixed scale */
+    double loss_scale;     /* one of the two above, or a fixed scale */
+    uint64_t state_format; /* enum state_format */
+    uint64_t rounding_seed;
     uint64_t accumulation_steps;
     uint64_t page_size; /* of memory mapping; 0 for off */
     struct gpu_config gpu;

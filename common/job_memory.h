@@ -25,6 +25,7 @@
 #include "kernels/dtype.h"
 #include "kernels/journal.h"
 #include "kernels/rule.h"
+#include "kernels/state.h"
 
 #define JOB_MEMORY_MAGIC UINT64_C(0x626f6a6464617267) /* "graddjob" */
 enum { JOB_MEMORY_VERSION = 1, JOB_ID_SIZE = 16, CONFIG_TEXT_SIZE = 1 << 15 };
@@ -43,8 +44,9 @@ enum buffer {
     BUFFER_ACCUMULATED,
     BUFFER_MASTER,
     BUFFER_ACCUMULATOR,
-    BUFFER_SLOT, /* the first of the rule's slots */
-    BUFFER_COUNT = BUFFER_SLOT + RULE_MAX_SLOTS,
+    BUFFER_SLOT,                                  /* the first of the rule's slots */
+    BUFFER_SCALES = BUFFER_SLOT + RULE_MAX_SLOTS, /* of the first slot, if the state is int8 */
+    BUFFER_COUNT = BUFFER_SCALES + RULE_MAX_SLOTS,
 };
 
 /* Where the trainer has a tensor's weights and gradient. All of a job's GPU tensors are alike. */
@@ -63,6 +65,7 @@ struct tensor_record {
      * it is in use, so that turning on amsgrad or momentum maps nothing new. */
     uint16_t placed, in_use;
     uint8_t dtype, gradient_dtype; /* enum dtype */
+    uint8_t state;                 /* enum state_format */
     uint8_t home;
 };
 
@@ -217,9 +220,12 @@ static inline const char *buffer_name(const struct rule *rule, const struct tens
     };
     if (buffer == BUFFER_MASTER)
         return masters[tensor->dtype];
+    if (buffer >= BUFFER_SCALES)
+        return tensor->state == STATE_INT8 ? rule->scales[buffer - BUFFER_SCALES] : NULL;
     return buffer < BUFFER_SLOT ? names[buffer] : rule->slots[buffer - BUFFER_SLOT];
 }
 
+/* Of one of the buffer's own elements, which buffer_length() counts. */
 static inline uint64_t buffer_element_size(const struct tensor_record *tensor, enum buffer buffer) {
     if (buffer == BUFFER_WEIGHTS)
         return dtype_size(tensor->dtype);
@@ -227,11 +233,25 @@ static inline uint64_t buffer_element_size(const struct tensor_record *tensor, e
         return dtype_size(tensor->gradient_dtype);
     if (buffer == BUFFER_MASTER)
         return master_size(tensor->dtype);
+    if (buffer >= BUFFER_SLOT)
+        return buffer >= BUFFER_SCALES ? 1 : state_size(tensor->state);
     return buffer_is_count(buffer) ? sizeof(double) : sizeof(float);
 }
 
+/* How many elements of its own an array has for that many of the tensor's. */
+static inline uint64_t buffer_length(enum buffer buffer, uint64_t elements) {
+    return buffer >= BUFFER_SCALES ? divide_up(elements, STATE_BLOCK) : elements;
+}
+
+/* The byte of an array at which the tensor's element `element` lies, if that starts a block, as
+ * every slice and chunk does. It is also the size of that many elements from such a place on. */
+static inline uint64_t buffer_offset(const struct tensor_record *tensor, enum buffer buffer,
+                                     uint64_t element) {
+    return buffer_length(buffer, element) * buffer_element_size(tensor, buffer);
+}
+
 static inline uint64_t buffer_size(const struct tensor_record *tensor, enum buffer buffer) {
-    return buffer_element_size(tensor, buffer) * (buffer_is_count(buffer) ? 1 : tensor->elements);
+    return buffer_offset(tensor, buffer, buffer_is_count(buffer) ? 1 : tensor->elements);
 }
 
 static inline bool buffer_in(unsigned mask, enum buffer buffer) { return mask >> buffer & 1; }
@@ -250,11 +270,17 @@ static inline void block_layout_add(struct block_layout *layout,
                 (uint8_t)max_u64(layout->element_size[buffer], buffer_element_size(tensor, buffer));
 }
 
+/* buffer_offset() within one of the block's arrays. */
+static inline uint64_t block_array_offset(const struct block_layout *layout, enum buffer buffer,
+                                          uint64_t element) {
+    return buffer_length(buffer, element) * layout->element_size[buffer];
+}
+
 /* Where a buffer's array starts; for BUFFER_COUNT, the block's size. */
 static inline uint64_t block_offset(const struct block_layout *layout, enum buffer buffer,
                                     uint64_t elements) {
     uint64_t offset = 0;
     for (enum buffer earlier = BUFFER_MASTER; earlier < buffer; earlier++)
-        offset += layout->element_size[earlier] * elements;
+        offset += block_array_offset(layout, earlier, elements);
     return offset;
 }

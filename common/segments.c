@@ -6,6 +6,7 @@
 
 /* In elements, so that a slice of 16-bit values starts a 128-byte line of the GPU's cache. */
 enum { SLICE_ALIGNMENT = 64 };
+_Static_assert(SLICE_ALIGNMENT % STATE_BLOCK == 0, "no two slices share a scale");
 
 /* Makes room for `count` items and two more. */
 static bool grow(void *array, uint32_t count, uint32_t *room, size_t size) {

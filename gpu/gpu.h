@@ -111,13 +111,13 @@ NEEDS_CUDA void gpu_download(struct gpu *gpu, gpu_stream stream, void *host, con
                              uint64_t size);
 NEEDS_CUDA void gpu_copy(struct gpu *gpu, gpu_stream stream, void *to, const void *from,
                          uint64_t size);
-/* The address and the size are multiples of 4. */
-NEEDS_CUDA void gpu_fill(struct gpu *gpu, gpu_stream stream, void *device, float value,
+/* Unless the address and the size are multiples of 4, the pattern's bytes must all be alike. */
+NEEDS_CUDA void gpu_fill(struct gpu *gpu, gpu_stream stream, void *device, uint32_t pattern,
                          uint64_t size);
 
 /* The kernels of kernels/cuda/launch.h. */
 NEEDS_CUDA void gpu_update(struct gpu *gpu, gpu_stream stream, const struct rule *rule,
-                           struct cuda_pass pass);
+                           enum state_format format, struct cuda_pass pass);
 NEEDS_CUDA void gpu_accumulate(struct gpu *gpu, gpu_stream stream, struct cuda_pass pass);
 NEEDS_CUDA void gpu_sum_squares(struct gpu *gpu, gpu_stream stream, struct cuda_pass pass);
 NEEDS_CUDA void gpu_fingerprint(struct gpu *gpu, gpu_stream stream, struct cuda_ranges ranges,

@@ -66,10 +66,12 @@ void gpu_copy(struct gpu *gpu, gpu_stream stream, void *to, const void *from, ui
            CALL(gpu, cuMemcpyDtoDAsync, device_address(to), device_address(from), size, stream));
 }
 
-void gpu_fill(struct gpu *gpu, gpu_stream stream, void *device, float value, uint64_t size) {
-    unsigned bits;
-    memcpy(&bits, &value, sizeof bits);
-    (void)(size && CALL(gpu, cuMemsetD32Async, device_address(device), bits, size / 4, stream));
+void gpu_fill(struct gpu *gpu, gpu_stream stream, void *device, uint32_t pattern, uint64_t size) {
+    const CUdeviceptr address = device_address(device);
+    if (size && (address | size) % sizeof pattern)
+        (void)CALL(gpu, cuMemsetD8Async, address, (unsigned char)pattern, size, stream);
+    else if (size)
+        (void)CALL(gpu, cuMemsetD32Async, address, pattern, size / sizeof pattern, stream);
 }
 
 static CUfunction find_kernel(struct gpu *gpu, const char *name) {
@@ -94,9 +96,10 @@ static void launch(struct gpu *gpu, gpu_stream stream, const char *name, uint64_
 }
 
 void gpu_update(struct gpu *gpu, gpu_stream stream, const struct rule *rule,
-                struct cuda_pass pass) {
+                enum state_format format, struct cuda_pass pass) {
     char name[sizeof gpu->kernels->name];
-    (void)snprintf(name, sizeof name, "gradd_update_%s", rule->name);
+    (void)snprintf(name, sizeof name, "gradd_update_%s%s", format == STATE_FP32 ? "" : "small_",
+                   rule->name);
     launch(gpu, stream, name, cuda_update_blocks(pass.chunk_count), &pass);
 }
 

@@ -9,8 +9,9 @@
 #include <stdint.h>
 
 #include "kernels/rule.h"
+#include "kernels/state.h"
 
-/* The most elements that are in doubt at once. */
+/* The most elements that are in doubt at once; with small state, a whole block is. */
 enum { JOURNAL_RUN = 16 };
 
 /* The rows of `old`. Accumulation keeps its sum in the first. */
@@ -24,7 +25,8 @@ enum {
 /* It holds no pointers, and serves one thread at a time. */
 struct journal {
     _Atomic uint64_t marker; /* position << JOURNAL_LENGTH_BITS | length */
-    _Alignas(64) unsigned char old[JOURNAL_ROWS][JOURNAL_RUN * sizeof(float)];
+    uint8_t old_scales[RULE_MAX_SLOTS];
+    _Alignas(64) unsigned char old[JOURNAL_ROWS][STATE_BLOCK * sizeof(float)];
 };
 
 enum { JOURNAL_LENGTH_BITS = 8 };

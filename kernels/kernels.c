@@ -5,6 +5,7 @@
 
 #include "kernels/journal.h"
 #include "kernels/lanes.h"
+#include "kernels/noise.h"
 #include "kernels/variant.h"
 
 static const char *const names[ISA_COUNT] = {"scalar", "neon", "avx2", "avx512"};
@@ -52,6 +53,7 @@ enum isa isa_best(enum isa cap) {
 struct row {
     void *array;
     size_t element_size;
+    uint8_t *scales; /* if it is a slot of STATE_INT8 */
 };
 
 /* Takes back a run that was cut short. Returns the first of `count` elements that is yet to do. */
@@ -67,42 +69,56 @@ static size_t roll_back(struct bookmark bookmark, const struct row rows[JOURNAL_
         return count;
     const size_t length = marker % (1U << JOURNAL_LENGTH_BITS);
     /* The bounds hold unless the journal was damaged, which must not reach beyond the arrays. */
-    if (length && length <= JOURNAL_RUN && length <= count - begin) {
+    if (length && length <= STATE_BLOCK && length <= count - begin) {
         for (unsigned i = 0; i < JOURNAL_ROWS; i++)
             if (rows[i].element_size)
                 memcpy((char *)rows[i].array + begin * rows[i].element_size, journal->old[i],
                        length * rows[i].element_size);
+        for (unsigned s = 0; s < RULE_MAX_SLOTS; s++)
+            if (rows[JOURNAL_SLOT + s].scales)
+                rows[JOURNAL_SLOT + s].scales[begin / STATE_BLOCK] = journal->old_scales[s];
         journal_mark(journal, position, 0);
     }
     return begin;
 }
 
-static size_t end_of_body(enum isa isa, size_t begin, size_t end) {
-    return begin + ((end - begin) & ~(variants[isa]->width - 1));
+static size_t end_of_body(size_t width, size_t begin, size_t end) {
+    return begin + ((end - begin) & ~(width - 1));
+}
+
+static update_function *loop_for(const struct variant *variant, const struct rule *rule,
+                                 bool small) {
+    return (small ? variant->update_small : variant->update)[rule_index(rule)];
+}
+
+uint64_t kernel_noise_key(uint64_t seed, uint64_t update, uint64_t tensor) {
+    return noise_mix(noise_mix(noise_mix(0, seed), update), tensor);
 }
 
 void kernel_update_once(enum isa isa, const struct rule *rule, const struct update *update,
                         size_t count, struct bookmark bookmark) {
     struct row rows[JOURNAL_ROWS] = {
-        [JOURNAL_WEIGHTS] = {update->weights, dtype_size(update->dtype)},
-        [JOURNAL_MASTER] = {update->master, master_size(update->dtype)},
+        [JOURNAL_WEIGHTS] = {update->weights, dtype_size(update->dtype), NULL},
+        [JOURNAL_MASTER] = {update->master, master_size(update->dtype), NULL},
     };
     for (unsigned s = 0; s < RULE_MAX_SLOTS; s++)
         if (update->coefficients.slots >> s & 1)
-            rows[JOURNAL_SLOT + s] = (struct row){update->slots[s], sizeof(float)};
-    const size_t index = rule_index(rule);
+            rows[JOURNAL_SLOT + s] =
+                (struct row){update->slots[s], state_size(update->format),
+                             update->format == STATE_INT8 ? update->scales[s] : NULL};
+    const bool small = update->format != STATE_FP32 && update->coefficients.slots;
     const size_t begin = roll_back(bookmark, rows, count);
-    const size_t body = end_of_body(isa, begin, count);
-    variants[isa]->update[index](update, begin, body, bookmark);
+    const size_t body = end_of_body(small ? STATE_BLOCK : variants[isa]->width, begin, count);
+    loop_for(variants[isa], rule, small)(update, begin, body, bookmark);
     if (body < count)
-        variant_scalar.update[index](update, body, count, bookmark);
+        loop_for(&variant_scalar, rule, small)(update, body, count, bookmark);
 }
 
 void kernel_accumulate_once(enum isa isa, const struct gradient *gradient, float *sum, size_t count,
                             struct bookmark bookmark) {
-    const struct row rows[JOURNAL_ROWS] = {{sum, sizeof *sum}};
+    const struct row rows[JOURNAL_ROWS] = {{sum, sizeof *sum, NULL}};
     const size_t begin = roll_back(bookmark, rows, count);
-    const size_t body = end_of_body(isa, begin, count);
+    const size_t body = end_of_body(variants[isa]->width, begin, count);
     variants[isa]->accumulate(gradient, sum, begin, body, bookmark);
     variant_scalar.accumulate(gradient, sum, body, count, bookmark);
 }

@@ -1,12 +1,13 @@
 /* The optimizer's arithmetic on plain buffers: no I/O, no allocation, no threads.
  *
  * Invariant: every result has the same bits on every instruction set, however a tensor is cut
- * into calls. Buffers belong to the caller and need only their element's alignment. Any thread may
- * call anything here. */
+ * into calls (between blocks, for small state). Buffers belong to the caller and need only their
+ * element's alignment. Any thread may call anything here. */
 #pragma once
 
 #include "kernels/dtype.h"
 #include "kernels/rule.h"
+#include "kernels/state.h"
 
 /* The unit of summation: a norm is the sum, in order, of its chunks' sums. */
 enum { CHUNK_ELEMENTS = 4096 };
@@ -35,11 +36,18 @@ struct update {
     void *weights;
     void *master; /* master_size(dtype) bytes per element */
     enum dtype dtype;
-    float *slots[RULE_MAX_SLOTS]; /* those not in `coefficients.slots` may be null */
+    enum state_format format;
+    void *slots[RULE_MAX_SLOTS];     /* those not in `coefficients.slots` may be null */
+    uint8_t *scales[RULE_MAX_SLOTS]; /* of STATE_INT8 */
+    /* Small state is rounded by kernel_noise_key() and each element's place in its tensor. */
+    uint64_t noise_key;
+    uint64_t first; /* the place of element 0: a multiple of STATE_BLOCK */
     struct gradient gradient;
     float factor; /* multiplies the gradient: averaging and clipping */
     struct coefficients coefficients;
 };
+
+uint64_t kernel_noise_key(uint64_t seed, uint64_t update, uint64_t tensor);
 
 /* Applies one step of `rule` to `count` elements, in one pass. `isa` must be supported. */
 void kernel_update(enum isa isa, const struct rule *rule, const struct update *update,

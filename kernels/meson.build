@@ -1,4 +1,4 @@
-# Only variant.c gets instruction-set flags, so the binary starts on any processor of its family.
+# Only the loops get instruction-set flags, so the binary starts on any processor of its family.
 # Contraction is off because a fused multiply-add must happen in every variant or in none.
 kernel_args = ['-ffp-contract=off', '-fno-math-errno']
 
@@ -13,9 +13,11 @@ variants = []
 foreach isa, flags : isas
   variants += static_library(
     'variant_' + isa,
+    'small_state.c',
     'variant.c',
     c_args: kernel_args + flags + [
       '-DVARIANT=variant_' + isa,
+      '-DSMALL_UPDATES=small_updates_' + isa,
       '-DVEC_TARGET="kernels/vec/@0@.h"'.format(isa),
     ],
     include_directories: root,
@@ -27,6 +29,7 @@ kernels = declare_dependency(
     'kernels',
     'kernels.c',
     'rule.c',
+    'state.c',
     c_args: kernel_args,
     link_with: variants,
     include_directories: root,

@@ -27,7 +27,8 @@ size_t rule_index(const struct rule *rule) {
 
 struct coefficients rule_prepare(const struct rule *rule, const struct hypers *hypers,
                                  uint64_t step) {
-    struct coefficients out = {.slots = rule->slots_needed(hypers->value)};
+    struct coefficients out = {.slots = rule->slots_needed(hypers->value),
+                               .squares = rule->squares};
     rule->prepare(hypers->value, step, &out);
     return out;
 }

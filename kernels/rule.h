@@ -29,15 +29,18 @@ struct hypers {
 /* What a rule's body reads, worked out in double once per tensor and step. */
 struct coefficients {
     float value[RULE_MAX_COEFFICIENTS];
-    unsigned slots; /* bit i: the step reads and writes slot i */
-    unsigned flags; /* the rule's own */
-    bool maximize;  /* the gradient is negated before the body sees it */
+    unsigned slots;   /* bit i: the step reads and writes slot i */
+    unsigned squares; /* as in struct rule */
+    unsigned flags;   /* the rule's own */
+    bool maximize;    /* the gradient is negated before the body sees it */
 };
 
 struct rule {
     const char *name;
     struct hyper_spec hypers[RULE_MAX_HYPERS + 1]; /* ends at a null name */
-    const char *slots[RULE_MAX_SLOTS];             /* fp32 state, under torch.optim's names */
+    const char *slots[RULE_MAX_SLOTS];             /* its state, under torch.optim's names */
+    const char *scales[RULE_MAX_SLOTS];            /* the names of their scales, as int8 */
+    unsigned squares; /* bit i: slot i is never negative, and its root divides the update */
     /* The slots that these values need, as a bit mask. */
     unsigned (*slots_needed)(const double *hyper);
     /* `step` is the tensor's own count, 1 at its first update. */

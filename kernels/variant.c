@@ -1,13 +1,7 @@
 /* The loops, compiled once per instruction set with VEC_TARGET and VARIANT set by the build. */
-#include "kernels/variant.h"
-
 #include <string.h>
 
-#include "kernels/elements.h"
-#include "kernels/journal.h"
-#include "kernels/rules/list.h"
-
-typedef vf rule_body(const struct coefficients *, vf weight, vf gradient, vf *slots);
+#include "kernels/loops.h"
 
 /* Calls `function` with `dtype` as a constant first argument. */
 #define WITH_DTYPE(dtype, function, ...)                                                           \
@@ -15,19 +9,11 @@ typedef vf rule_body(const struct coefficients *, vf weight, vf gradient, vf *sl
      : (dtype) == DTYPE_BF16 ? function(DTYPE_BF16, __VA_ARGS__)                                   \
                              : function(DTYPE_F16, __VA_ARGS__))
 
-#define FOR_EACH_SLOT _Pragma("GCC unroll 4") for (unsigned s = 0; s < RULE_MAX_SLOTS; s++)
-
 /* A vector variant works on one cache line of floats at a time. */
 enum { RUN = VEC_WIDTH == 1 ? 1 : JOURNAL_RUN, RUN_VECTORS = RUN / VEC_WIDTH };
 #define FOR_EACH_VECTOR _Pragma("GCC unroll 4") for (size_t v = 0; v < RUN_VECTORS; v++)
 
-/* The square root and the division keep a core from looking far enough ahead by itself. */
-enum { UPDATE_AHEAD = 256 /* elements */, NORM_AHEAD_BYTES = 2048 };
-
-VEC_INLINE void prefetch(const void *array, size_t i, size_t element_size) {
-    if (VEC_WIDTH > 1 && element_size)
-        __builtin_prefetch((const char *)array + i * element_size);
-}
+enum { NORM_AHEAD_BYTES = 2048 };
 
 /* Keeps a run's old bytes. Unlike its new ones, they do not have to wait for the arithmetic. */
 VEC_INLINE void keep(struct journal *journal, unsigned row, const void *array, size_t run,
@@ -73,7 +59,7 @@ VEC_INLINE void update_loop(enum dtype gradient_dtype, enum dtype dtype, rule_bo
             const size_t i = run + v * VEC_WIDTH;
             const vf gradient = load_gradient(gradient_dtype, &u.gradient, i) * factor;
             const vf weight = load_master(dtype, u.weights, u.master, i);
-            FOR_EACH_SLOT slots[v][s] = used >> s & 1 ? v_load(u.slots[s] + i) : v_set(0);
+            FOR_EACH_SLOT slots[v][s] = used >> s & 1 ? v_load((float *)u.slots[s] + i) : v_set(0);
 
             weights[v] = apply(&u.coefficients, weight, gradient, slots[v]);
 
@@ -91,7 +77,7 @@ VEC_INLINE void update_loop(enum dtype gradient_dtype, enum dtype dtype, rule_bo
             store_master(dtype, u.weights, u.master, i, weights[v]);
             FOR_EACH_SLOT {
                 if (used >> s & 1)
-                    v_store(u.slots[s] + i, slots[v][s]);
+                    v_store((float *)u.slots[s] + i, slots[v][s]);
             }
         }
         journal_mark(bookmark.journal, bookmark.origin + run + RUN, 0);
@@ -169,4 +155,4 @@ static void sum_squares(const struct gradient *gradient, float *lanes, size_t be
 #define ROW(name, body) update_##name,
 static update_function *const updates[] = {FOR_EACH_RULE(ROW)};
 
-const struct variant VARIANT = {RUN, updates, accumulate, sum_squares};
+const struct variant VARIANT = {RUN, updates, SMALL_UPDATES, accumulate, sum_squares};

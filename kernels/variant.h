@@ -7,10 +7,11 @@ typedef void update_function(const struct update *update, size_t begin, size_t e
                              struct bookmark bookmark);
 
 /* Each function covers elements [begin, end), a multiple of `width` (of SUM_LANES for the vector
- * variants' `sum_squares`). The scalar variant finishes what is left. */
+ * variants' `sum_squares`, and of STATE_BLOCK for their `update_small`). The scalar variant
+ * finishes what is left. */
 struct variant {
     size_t width;
-    update_function *const *update; /* by rule */
+    update_function *const *update, *const *update_small; /* by rule */
     void (*accumulate)(const struct gradient *gradient, float *sum, size_t begin, size_t end,
                        struct bookmark bookmark);
     void (*sum_squares)(const struct gradient *gradient, float *lanes, size_t begin, size_t end);

@@ -59,6 +59,10 @@ typedef enum gradd_dtype {
     GRADD_FLOAT16 = 3,
     GRADD_INT16 = 4,   /* only in state */
     GRADD_FLOAT64 = 5, /* only in state */
+    GRADD_UINT8 = 6,   /* only in state */
+    /* int8 state: see gradd_codes_to_floats() */
+    GRADD_SIGNED_CODE = 7,
+    GRADD_UNSIGNED_CODE = 8,
 } gradd_dtype;
 
 typedef struct gradd_client gradd_client;
@@ -192,6 +196,17 @@ gradd_code gradd_job_write(gradd_job *job, uint32_t tensor, const char *name, co
                            uint64_t size, gradd_error *error);
 gradd_code gradd_job_read(gradd_job *job, uint32_t tensor, const char *name, void *data,
                           uint64_t size, gradd_error *error);
+
+enum { GRADD_CODE_BLOCK = 64 };
+
+/* With int8 state, a buffer such as "exp_avg" holds codes, and "exp_avg_scales" a byte for each
+ * block of them. These convert `count` elements from the start of a block on, to the end of a block
+ * or of the tensor. `dtype` is that of the codes. A float becomes the nearest code, so a round trip
+ * from codes keeps their values. Any thread may call these. */
+gradd_code gradd_codes_to_floats(gradd_dtype dtype, const uint8_t *codes, const uint8_t *scales,
+                                 size_t count, float *values, gradd_error *error);
+gradd_code gradd_codes_from_floats(gradd_dtype dtype, const float *values, size_t count,
+                                   uint8_t *codes, uint8_t *scales, gradd_error *error);
 
 typedef struct gradd_step {
     const uint32_t *ready; /* the tensors that have a gradient; null for all of them */

@@ -39,11 +39,11 @@ static uint64_t padded_size(const struct tensor_record *tensor, enum buffer buff
     return round_up(buffer_size(tensor, buffer), buffer_is_count(buffer) ? 1 : alignment);
 }
 
-uint64_t catalog_bytes_per_element(const struct tensor_record *tensor) {
+uint64_t catalog_slice_bytes(const struct tensor_record *tensor, uint64_t elements) {
     uint64_t bytes = 0;
     for (enum buffer buffer = 0; buffer < BUFFER_COUNT; buffer++)
         if (buffer_in(tensor->in_use, buffer) && !buffer_is_count(buffer))
-            bytes += buffer_element_size(tensor, buffer);
+            bytes += buffer_offset(tensor, buffer, elements);
     return bytes;
 }
 
@@ -56,7 +56,8 @@ static uint64_t cost(const struct tensor_record *tensor, unsigned buffers) {
 }
 
 static unsigned slots_needed(const struct catalog *catalog, struct groups groups, uint32_t group) {
-    return catalog->rule->slots_needed(groups.values[group].value) << BUFFER_SLOT;
+    const unsigned slots = catalog->rule->slots_needed(groups.values[group].value);
+    return slots << BUFFER_SLOT | (catalog->state == STATE_INT8 ? slots << BUFFER_SCALES : 0);
 }
 
 static struct tensor_record describe(const struct catalog *catalog, struct groups groups,
@@ -67,6 +68,7 @@ static struct tensor_record describe(const struct catalog *catalog, struct group
         .group = spec->group,
         .dtype = spec->dtype,
         .gradient_dtype = spec->gradient_dtype,
+        .state = catalog->state,
         .home = catalog->staged.home,
     };
     for (enum buffer buffer = 0; buffer < BUFFER_COUNT; buffer++)
@@ -82,6 +84,8 @@ static void lay_out(struct catalog *catalog) {
         extent->span[region] = (struct span){round_up(catalog->region_end[region], HUGE_PAGE), 0};
     for (enum buffer buffer = 0; buffer < BUFFER_COUNT; buffer++) {
         uint64_t *end = &extent->span[buffer_region(buffer)].size;
+        if (buffer >= BUFFER_SCALES && catalog->state != STATE_INT8)
+            break;
         *end = round_up(*end, 4 * KIB) + (uint64_t)(buffer + 1) * STAGGER;
         for (uint32_t i = 0; i < extent->tensor_count; i++) {
             struct tensor_record *record = &catalog->tensors[extent->first_tensor + i].record;

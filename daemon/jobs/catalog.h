@@ -26,9 +26,10 @@ struct tensor {
     uint16_t newest_state;                      /* what catalog_add_state() last added */
 };
 
-/* Zero it, and set the first four members. */
+/* Zero it, and set the first five members. */
 struct catalog {
     const struct rule *rule;
+    enum state_format state;
     bool accumulates;
     bool streamed; /* the trainer cannot have filled a buffer unseen */
     uint64_t segment_elements;
@@ -72,8 +73,8 @@ void catalog_add_state(struct catalog *catalog, struct groups groups, struct ten
 /* Takes back what the last catalog_add_state() added. */
 void catalog_undo_state(struct catalog *catalog, struct tensor_record *shared);
 
-/* Of all arrays that are in use. */
-uint64_t catalog_bytes_per_element(const struct tensor_record *tensor);
+/* Of that many elements, in all arrays that are in use. */
+uint64_t catalog_slice_bytes(const struct tensor_record *tensor, uint64_t elements);
 
 /* Null for a buffer that the tensor can never have. */
 const char *catalog_buffer_name(const struct catalog *catalog, const struct tensor_record *tensor,

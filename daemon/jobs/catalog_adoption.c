@@ -40,7 +40,11 @@ static bool record_is_sound(const struct catalog *catalog, const struct tensor_r
     if (record->dtype >= DTYPE_COUNT || record->gradient_dtype >= DTYPE_COUNT ||
         record->elements > MAX_TENSOR_ELEMENTS || record->group >= MAX_GROUPS ||
         record->extent != catalog->extent_count || record->home != extent->home ||
-        record->placed >> BUFFER_COUNT || record->in_use & ~record->placed)
+        record->state != catalog->state || record->placed >> BUFFER_COUNT ||
+        record->in_use & ~record->placed)
+        return false;
+    const unsigned slots = record->in_use >> BUFFER_SLOT & ((1U << RULE_MAX_SLOTS) - 1);
+    if (record->state == STATE_INT8 && (unsigned)record->in_use >> BUFFER_SCALES != slots)
         return false;
     for (enum buffer buffer = 0; buffer < BUFFER_COUNT; buffer++) {
         const bool placed = buffer_in(record->placed, buffer);

@@ -215,6 +215,7 @@ gradd_code job_create(struct jobs *jobs, const struct caller *owner, const struc
         .config = spec->config,
         .named = *spec->name,
         .catalog = {.rule = spec->rule,
+                    .state = (enum state_format)spec->config.state_format,
                     .accumulates = spec->config.accumulation_steps > 1,
                     .streamed = spec->streamed,
                     .segment_elements = spec->config.gpu.segment_elements,

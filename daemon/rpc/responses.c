@@ -141,7 +141,8 @@ void respond_stepped(struct call *call, struct job *job) {
     RESPOND(call, STEPPED, stepped, &message);
 }
 
-static Gradd__V1__Dtype buffer_dtype(const struct tensor_record *tensor, enum buffer buffer) {
+static Gradd__V1__Dtype buffer_dtype(const struct rule *rule, const struct tensor_record *tensor,
+                                     enum buffer buffer) {
     static const Gradd__V1__Dtype wire[DTYPE_COUNT] = {
         [DTYPE_F32] = GRADD__V1__DTYPE__DTYPE_FLOAT32,
         [DTYPE_BF16] = GRADD__V1__DTYPE__DTYPE_BFLOAT16,
@@ -151,6 +152,13 @@ static Gradd__V1__Dtype buffer_dtype(const struct tensor_record *tensor, enum bu
         return wire[buffer == BUFFER_WEIGHTS ? tensor->dtype : tensor->gradient_dtype];
     if (buffer == BUFFER_MASTER && tensor->dtype == DTYPE_BF16)
         return GRADD__V1__DTYPE__DTYPE_INT16;
+    if (buffer >= BUFFER_SCALES)
+        return GRADD__V1__DTYPE__DTYPE_UINT8;
+    if (buffer >= BUFFER_SLOT && tensor->state == STATE_BF16)
+        return GRADD__V1__DTYPE__DTYPE_BFLOAT16;
+    if (buffer >= BUFFER_SLOT && tensor->state == STATE_INT8)
+        return rule->squares >> (buffer - BUFFER_SLOT) & 1 ? GRADD__V1__DTYPE__DTYPE_UNSIGNED_CODE
+                                                           : GRADD__V1__DTYPE__DTYPE_SIGNED_CODE;
     return buffer_is_count(buffer) ? GRADD__V1__DTYPE__DTYPE_FLOAT64
                                    : GRADD__V1__DTYPE__DTYPE_FLOAT32;
 }
@@ -172,7 +180,7 @@ static void describe_layout(const struct catalog *catalog, uint32_t number, stru
         Gradd__V1__Buffer *message = out->list[out->message.n_buffers++] = &out->buffers[buffer];
         gradd__v1__buffer__init(message);
         message->name = (char *)catalog_buffer_name(catalog, tensor, buffer);
-        message->dtype = buffer_dtype(tensor, buffer);
+        message->dtype = buffer_dtype(catalog->rule, tensor, buffer);
         message->size = buffer_size(tensor, buffer);
         message->region = (Gradd__V1__Region)buffer_region(buffer);
         message->offset =

@@ -121,14 +121,11 @@ struct buffers device_buffers(const struct device *device, const struct slice *s
     struct buffers buffers = {0};
     for (enum buffer buffer = BUFFER_WEIGHTS; buffer <= BUFFER_GRADIENT; buffer++)
         buffers.at[buffer] = device->shared[tensor->extent][buffer_region(buffer)].base +
-                             tensor->offset[buffer] +
-                             slice->first * buffer_element_size(tensor, buffer);
-    for (enum buffer buffer = BUFFER_MASTER; buffer < BUFFER_COUNT; buffer++) {
-        const uint64_t size = state->layout.element_size[buffer];
-        if (buffer_in(tensor->in_use, buffer) && size)
+                             tensor->offset[buffer] + buffer_offset(tensor, buffer, slice->first);
+    for (enum buffer buffer = BUFFER_MASTER; buffer < BUFFER_COUNT; buffer++)
+        if (buffer_in(tensor->in_use, buffer) && state->layout.element_size[buffer])
             buffers.at[buffer] = state->block.base +
                                  block_offset(&state->layout, buffer, elements) +
-                                 slice->place * size;
-    }
+                                 block_array_offset(&state->layout, buffer, slice->place);
     return buffers;
 }

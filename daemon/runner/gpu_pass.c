@@ -40,7 +40,8 @@ void gpu_pass_start(struct device *device, const struct work *work, enum pass_ki
     };
     gpu_event_record(gpu, device->started, device->stream);
     if (kind == PASS_UPDATE) {
-        gpu_update(gpu, device->stream, device->memory->rule, pass);
+        gpu_update(gpu, device->stream, device->memory->rule,
+                   (enum state_format)device->memory->config.state_format, pass);
     } else if (kind == PASS_ACCUMULATE) {
         gpu_accumulate(gpu, device->stream, pass);
     } else {

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 
@@ -93,21 +94,33 @@ static bool touch_buffers(struct memory *memory, uint32_t index, enum buffer buf
     return !touch.failed;
 }
 
-struct fill {
-    float *values;
-    float value;
-};
-
-static void fill_values(void *context, uint64_t begin, uint64_t end) {
-    const struct fill fill = *(struct fill *)context;
-    for (uint64_t i = begin; i < end; i++)
-        fill.values[i] = fill.value;
+void memory_fill(void *start, uint32_t pattern, uint64_t size) {
+    const uint64_t whole = size - size % sizeof pattern;
+    for (uint64_t i = 0; i < whole; i += sizeof pattern)
+        memcpy((char *)start + i, &pattern, sizeof pattern);
+    memcpy((char *)start + whole, &pattern, size - whole);
 }
 
-float memory_initial_state(const struct memory *memory, const struct tensor_record *tensor) {
+struct fill {
+    char *start;
+    uint32_t pattern;
+};
+
+static void fill_bytes(void *context, uint64_t begin, uint64_t end) {
+    const struct fill *fill = context;
+    memory_fill(fill->start + begin, fill->pattern, end - begin);
+}
+
+uint32_t memory_first_pattern(const struct memory *memory, const struct tensor_record *tensor,
+                              enum buffer buffer) {
     const struct rule *rule = memory->rule;
-    return rule->initial_state ? rule->initial_state(memory->control->groups[tensor->group].value)
-                               : 0;
+    if (buffer < BUFFER_SLOT || !rule->initial_state)
+        return 0;
+    const unsigned slot = (buffer - BUFFER_SLOT) % RULE_MAX_SLOTS;
+    const struct state_pattern pattern =
+        state_pattern_of(tensor->state, rule->squares >> slot & 1,
+                         rule->initial_state(memory->control->groups[tensor->group].value));
+    return buffer < BUFFER_SCALES ? pattern.values : pattern.scales;
 }
 
 struct buffers memory_buffers(const struct memory *memory, const struct slice *slice) {
@@ -121,11 +134,12 @@ struct buffers memory_buffers(const struct memory *memory, const struct slice *s
 
 void memory_start_slice(struct memory *memory, const struct slice *slice, struct workers *workers) {
     const struct tensor_record *tensor = &memory->control->tensors[slice->tensor];
-    const float value = memory_initial_state(memory, tensor);
-    for (enum buffer buffer = BUFFER_SLOT; buffer < BUFFER_COUNT && value != 0; buffer++) {
-        struct fill fill = {memory_at(memory, tensor, buffer, slice->first), value};
-        if (fill.values)
-            workers_run(workers, slice->count, MIB, fill_values, &fill);
+    for (enum buffer buffer = BUFFER_SLOT; buffer < BUFFER_COUNT; buffer++) {
+        struct fill fill = {memory_at(memory, tensor, buffer, slice->first),
+                            memory_first_pattern(memory, tensor, buffer)};
+        if (fill.start && fill.pattern)
+            workers_run(workers, buffer_offset(tensor, buffer, slice->count), 4 * MIB, fill_bytes,
+                        &fill);
     }
 }
 
@@ -135,10 +149,9 @@ static struct touch slice_range(const struct memory *memory, const struct slice 
     const struct tensor_record *tensor = &memory->control->tensors[slice->tensor];
     if (!buffer_in(tensor->in_use, buffer) || buffer_is_count(buffer))
         return (struct touch){0};
-    const uint64_t size = buffer_element_size(tensor, buffer);
-    const uint64_t begin = tensor->offset[buffer] + slice->first * size;
+    const uint64_t begin = tensor->offset[buffer] + buffer_offset(tensor, buffer, slice->first);
     return (struct touch){memory->extents[tensor->extent][buffer_region(buffer)], begin,
-                          begin + slice->count * size, false};
+                          begin + buffer_offset(tensor, buffer, slice->count), false};
 }
 
 gradd_code memory_take_slice(struct memory *memory, const struct slice *slice, bool with_weights,

@@ -40,7 +40,11 @@ gradd_code memory_take_slice(struct memory *memory, const struct slice *slice, b
 void memory_start_slice(struct memory *memory, const struct slice *slice, struct workers *workers);
 void memory_drop_slice(struct memory *memory, const struct slice *slice);
 
-float memory_initial_state(const struct memory *memory, const struct tensor_record *tensor);
+/* The four bytes that a new tensor's buffer is filled with, over and over. */
+uint32_t memory_first_pattern(const struct memory *memory, const struct tensor_record *tensor,
+                              enum buffer buffer);
+/* From any element of such a buffer on. Any thread. */
+void memory_fill(void *start, uint32_t pattern, uint64_t size);
 
 struct buffers memory_buffers(const struct memory *memory, const struct slice *slice);
 
@@ -50,5 +54,5 @@ static inline void *memory_at(const struct memory *memory, const struct tensor_r
     if (!buffer_in(tensor->in_use, buffer))
         return NULL;
     return (char *)memory->extents[tensor->extent][buffer_region(buffer)] + tensor->offset[buffer] +
-           element * buffer_element_size(tensor, buffer);
+           buffer_offset(tensor, buffer, element);
 }

@@ -17,16 +17,16 @@ static void transfer_slice(struct device *device, const struct slice *slice, enu
     const struct tensor_record *tensor = &device->memory->control->tensors[slice->tensor];
     const struct buffers host = memory_buffers(device->memory, slice);
     const struct buffers gpu = device_buffers(device, slice);
-    const float first = memory_initial_state(device->memory, tensor);
     for (enum buffer buffer = BUFFER_MASTER; buffer < BUFFER_COUNT; buffer++) {
-        const uint64_t size =
-            gpu.at[buffer] ? slice->count * buffer_element_size(tensor, buffer) : 0;
+        const uint64_t size = gpu.at[buffer] ? buffer_offset(tensor, buffer, slice->count) : 0;
+        const uint32_t first = memory_first_pattern(device->memory, tensor, buffer);
         if (what == UPLOAD)
             gpu_upload(device->gpu, device->stream, gpu.at[buffer], host.at[buffer], size);
         else if (what == DOWNLOAD)
             gpu_download(device->gpu, device->stream, host.at[buffer], gpu.at[buffer], size);
-        else if (buffer >= BUFFER_SLOT && first != 0)
-            gpu_fill(device->gpu, device->stream, gpu.at[buffer], first, size);
+        else if (first) /* a slice's padding has room for a whole pattern, but none has scales */
+            gpu_fill(device->gpu, device->stream, gpu.at[buffer], first,
+                     buffer < BUFFER_SCALES ? round_up(size, sizeof first) : size);
     }
 }
 
@@ -43,8 +43,8 @@ static void widen(struct device *device, const struct resident_state *old,
         gpu_copy(device->gpu, device->stream,
                  new->block.base + block_offset(&new->layout, buffer, elements),
                  old->block.base + block_offset(&old->layout, buffer, elements),
-                 min_u64(old->layout.element_size[buffer], new->layout.element_size[buffer]) *
-                     elements);
+                 min_u64(block_array_offset(&old->layout, buffer, elements),
+                         block_array_offset(&new->layout, buffer, elements)));
 }
 
 /* GRADD_RESOURCE_EXHAUSTED leaves the segment as it was. */

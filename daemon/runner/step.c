@@ -94,6 +94,7 @@ static gradd_code step(const struct stepper *stepper, gradd_error *error) {
     TRY(work_save_counts(stepper->work, error));
     work_gather(stepper->work, device->resident);
     stepper->work->unscale = decide_unscale(&inputs);
+    stepper->work->update = control->progress.completed_updates + 1;
     control->gpu.gpu_seconds = control->gpu.cpu_seconds = 0;
     if (device->gpu)
         gpu_pass_load(device, stepper->work);
@@ -122,6 +123,7 @@ gradd_code stepper_recover(const struct stepper *stepper, gradd_error *error) {
         return FAIL(error, GRADD_ABORTED, "the record of its last step is damaged");
     work_gather(stepper->work, 0); /* a job with resident segments dies with its runner */
     stepper->work->unscale = control->decision.unscale;
+    stepper->work->update = control->decision.after.completed_updates;
     return roll_forward(stepper, error);
 }
 

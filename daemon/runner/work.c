@@ -120,7 +120,7 @@ void work_finish(const struct work *work, enum step_action action) {
 static void *at(const struct piece *piece, const struct buffers *buffers, enum buffer buffer,
                 uint64_t element) {
     char *start = buffers->at[buffer];
-    return start ? start + element * buffer_element_size(piece->part->tensor, buffer) : NULL;
+    return start ? start + buffer_offset(piece->part->tensor, buffer, element) : NULL;
 }
 
 /* A window's last gradient is added to the sum as it is read, and never stored: that saves a pass,
@@ -144,13 +144,19 @@ struct update work_update(const struct work *work, const struct piece *piece,
         .weights = at(piece, buffers, BUFFER_WEIGHTS, element),
         .master = at(piece, buffers, BUFFER_MASTER, element),
         .dtype = tensor->dtype,
+        .format = tensor->state,
+        .noise_key = kernel_noise_key(work->memory->config.rounding_seed, work->update,
+                                      piece->slice->tensor),
+        .first = piece->slice->first + element,
         .gradient = work_gradient(work, piece, buffers, element),
         .factor = control->decision.factor,
         .coefficients = rule_prepare(work->memory->rule, &control->groups[tensor->group],
                                      piece->part->step + 1),
     };
-    for (unsigned slot = 0; slot < RULE_MAX_SLOTS; slot++)
+    for (unsigned slot = 0; slot < RULE_MAX_SLOTS; slot++) {
         update.slots[slot] = at(piece, buffers, BUFFER_SLOT + slot, element);
+        update.scales[slot] = at(piece, buffers, BUFFER_SCALES + slot, element);
+    }
     return update;
 }
 

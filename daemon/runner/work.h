@@ -36,6 +36,7 @@ struct work {
      * the next runner finds each claim's journal. */
     uint64_t claim_chunks;
     float unscale;
+    uint64_t update; /* the number that the step has among the job's updates, if it is one */
 };
 
 /* Makes room for every tensor in `memory->cuts`, so that no step allocates. */

@@ -7,6 +7,7 @@
 #include "kernels/cuda/accumulate.cuh"
 #include "kernels/cuda/fingerprint.cuh"
 #include "kernels/cuda/norm.cuh"
+#include "kernels/cuda/small_state.cuh"
 #include "kernels/cuda/stage.cuh"
 #include "kernels/cuda/update.cuh"
 #include "kernels/rules/list.h"
@@ -16,7 +17,10 @@
 #define KERNEL(blocks) extern "C" __global__ void __launch_bounds__(CUDA_BLOCK_THREADS, blocks)
 
 #define DEFINE_UPDATE(name, body)                                                                  \
-    KERNEL(3) gradd_update_##name(const cuda_pass pass) { update_chunk<body##_apply>(pass); }
+    KERNEL(3) gradd_update_##name(const cuda_pass pass) { update_chunk<body##_apply>(pass); }      \
+    KERNEL(3) gradd_update_small_##name(const cuda_pass pass) {                                    \
+        update_small_chunk<body##_apply>(pass);                                                    \
+    }
 FOR_EACH_RULE(DEFINE_UPDATE)
 
 KERNEL(6) gradd_accumulate(const cuda_pass pass) { accumulate_chunk(pass); }

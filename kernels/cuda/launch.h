@@ -15,7 +15,8 @@ struct cuda_piece {
 };
 
 /* The argument of gradd_update_RULE, gradd_accumulate and gradd_sum_squares, which give the bits of
- * kernel_update(), kernel_accumulate() and kernel_sum_squares(). */
+ * kernel_update(), kernel_accumulate() and kernel_sum_squares(). If the state is not STATE_FP32,
+ * the first is gradd_update_small_RULE. */
 struct cuda_pass {
     const struct cuda_piece *pieces;
     uint64_t piece_count, chunk_count;

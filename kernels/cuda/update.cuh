@@ -22,12 +22,12 @@ template <rule_body Apply> VEC_INLINE void update_element(const update &u, float
     const float gradient = load_gradient(u.gradient.dtype, &u.gradient, i);
     const float weight = load_master(u.dtype, u.weights, u.master, i);
     float slots[RULE_MAX_SLOTS];
-    UNROLLED(s, RULE_MAX_SLOTS) slots[s] = slot_size(u, s) ? u.slots[s][i] : 0;
+    UNROLLED(s, RULE_MAX_SLOTS) slots[s] = slot_size(u, s) ? ((const float *)u.slots[s])[i] : 0;
     store_master(u.dtype, u.weights, u.master, i,
                  step<Apply>(u.coefficients, factor, weight, gradient, slots));
     UNROLLED(s, RULE_MAX_SLOTS) {
         if (slot_size(u, s))
-            u.slots[s][i] = slots[s];
+            ((float *)u.slots[s])[i] = slots[s];
     }
 }
 
@@ -51,6 +51,17 @@ VEC_INLINE void store_masters(const update &u, place at, const unpacked<float> &
     });
 }
 
+template <rule_body Apply>
+VEC_INLINE void step_group(const coefficients &c, float factor, const unpacked<float> &gradients,
+                           unpacked<float> &masters, unpacked<float> *state) {
+    UNROLLED(i, GROUP) {
+        float slots[RULE_MAX_SLOTS];
+        UNROLLED(s, RULE_MAX_SLOTS) slots[s] = state[s].at[i];
+        masters.at[i] = step<Apply>(c, factor, masters.at[i], gradients.at[i], slots);
+        UNROLLED(s, RULE_MAX_SLOTS) state[s].at[i] = slots[s];
+    }
+}
+
 /* Only the decoding is specialised by dtype. A whole block takes the same branches, which cost
  * little beside the memory traffic, and each rule is compiled once instead of 21 times. */
 template <rule_body Apply> VEC_INLINE void update_group(const update &u, float factor, place at) {
@@ -64,12 +75,7 @@ template <rule_body Apply> VEC_INLINE void update_group(const update &u, float f
 
     const unpacked<float> gradients = decode_gradient(u.gradient, incoming);
     unpacked<float> masters = decode_masters(u.dtype, weights, kept);
-    UNROLLED(i, GROUP) {
-        float slots[RULE_MAX_SLOTS];
-        UNROLLED(s, RULE_MAX_SLOTS) slots[s] = state[s].at[i];
-        masters.at[i] = step<Apply>(u.coefficients, factor, masters.at[i], gradients.at[i], slots);
-        UNROLLED(s, RULE_MAX_SLOTS) state[s].at[i] = slots[s];
-    }
+    step_group<Apply>(u.coefficients, factor, gradients, masters, state);
 
     store_masters(u, at, masters);
     UNROLLED(s, RULE_MAX_SLOTS) store_group(u.slots[s], slot_size(u, s), at, pack(state[s]));

@@ -38,6 +38,8 @@ RULE_DEFINITION adagrad_rule = {
             [ADAGRAD_MAXIMIZE] = {"maximize", HYPER_FLAG, 0},
         },
     .slots = {"sum"},
+    .scales = {"sum_scales"},
+    .squares = 1,
     .slots_needed = first_slot_only,
     .prepare = adagrad_prepare,
     .initial_state = adagrad_start,

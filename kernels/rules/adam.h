@@ -28,6 +28,8 @@ enum {
     ADAM_C_STEP
 };
 
+enum { ADAM_SQUARES = 6 };
+
 VEC_INLINE vf adam_apply(const struct coefficients *coefficients, vf weight, vf gradient,
                          vf *slots) {
     const float *c = coefficients->value;
@@ -90,6 +92,8 @@ RULE_DEFINITION adam_rule = {
     .name = "adam",
     .hypers = {ADAM_HYPERS(0), [ADAM_DECOUPLED] = {"decoupled_weight_decay", HYPER_FLAG, 0}},
     .slots = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"},
+    .scales = {"exp_avg_scales", "exp_avg_sq_scales", "max_exp_avg_sq_scales"},
+    .squares = ADAM_SQUARES,
     .slots_needed = adam_slots,
     .prepare = adam_prepare,
 };
@@ -98,6 +102,8 @@ RULE_DEFINITION adamw_rule = {
     .name = "adamw",
     .hypers = {ADAM_HYPERS(1e-2)},
     .slots = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"},
+    .scales = {"exp_avg_scales", "exp_avg_sq_scales", "max_exp_avg_sq_scales"},
+    .squares = ADAM_SQUARES,
     .slots_needed = adam_slots,
     .prepare = adamw_prepare,
 };

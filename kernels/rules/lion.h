@@ -41,6 +41,7 @@ RULE_DEFINITION lion_rule = {
             [LION_MAXIMIZE] = {"maximize", HYPER_FLAG, 0},
         },
     .slots = {"exp_avg"},
+    .scales = {"exp_avg_scales"},
     .slots_needed = first_slot_only,
     .prepare = lion_prepare,
 };

@@ -52,6 +52,7 @@ RULE_DEFINITION sgd_rule = {
             [SGD_MAXIMIZE] = {"maximize", HYPER_FLAG, 0},
         },
     .slots = {"momentum_buffer"},
+    .scales = {"momentum_buffer_scales"},
     .slots_needed = sgd_slots,
     .prepare = sgd_prepare,
     .conflict = sgd_conflict,

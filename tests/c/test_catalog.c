@@ -70,7 +70,7 @@ static void check_model(const struct rule *rule, uint64_t seed) {
     for (size_t h = 0; h < RULE_MAX_HYPERS; h++)
         hypers.value[h] = rule->hypers[h].fallback;
     const struct groups groups = {&hypers, 1};
-    struct catalog catalog = {.rule = rule, .accumulates = seed % 2};
+    struct catalog catalog = {.rule = rule, .state = seed % STATE_FORMATS, .accumulates = seed % 2};
     struct placements placements = {0};
     for (int i = 0; i < DECLARATIONS; i++) {
         struct tensor_spec specs[MOST_TENSORS];

@@ -21,7 +21,8 @@ static void train_until_killed(enum arrangement arrangement, bool named, bool st
     const struct held *held = &trainer->tensors[0];
     {
         ENTER(gpu, 0);
-        gpu_fill(gpu, trainer->stream, held->gradient, 1, ELEMENTS * sizeof(float));
+        gpu_fill(gpu, trainer->stream, held->gradient, 0x3f800000 /* 1.0 */,
+                 ELEMENTS * sizeof(float));
     }
     must(gradd_job_fetch_state(trainer->job, &error));
     const gradd_buffer sum = buffer_of(trainer->job, 0, "sum");

@@ -62,8 +62,13 @@ static struct cuda_piece mirror_tensor(struct mirror *m, const struct tensor *t,
     u->weights = MIRROR(weights, dtype_size(spec->dtype));
     u->master = MIRROR(master, master_size(spec->dtype));
     u->dtype = spec->dtype;
-    for (unsigned s = 0; s < RULE_MAX_SLOTS; s++)
-        u->slots[s] = MIRROR(slots[s], sizeof(float));
+    u->format = spec->format;
+    u->noise_key = kernel_noise_key(spec->seed, step, 0);
+    for (unsigned s = 0; s < RULE_MAX_SLOTS; s++) {
+        u->slots[s] = t->slots[s] ? MIRROR(slots[s], sizeof(float))
+                                  : MIRROR(small[s], state_size(spec->format));
+        u->scales[s] = mirror_add(m, t->scales[s], tensor_blocks(t), s, "scales", label);
+    }
     float *accumulated = MIRROR(accumulated, sizeof(float));
     u->gradient = (struct gradient){MIRROR(values, dtype_size(spec->gradient_dtype)), accumulated,
                                     spec->gradient_dtype, t->unscale};
@@ -95,7 +100,8 @@ static struct cuda_pass batch_upload(struct batch *b, uint64_t step) {
 }
 
 static void check_update(struct batch *b, uint64_t step) {
-    gpu_update(b->mirror->gpu, b->mirror->stream, b->tensors->rule, batch_upload(b, step));
+    gpu_update(b->mirror->gpu, b->mirror->stream, b->tensors->rule, b->tensors->spec.format,
+               batch_upload(b, step));
     for (size_t i = 0; i < b->count; i++)
         tensor_update(&b->tensors[i], ISA_SCALAR, step);
     mirror_check(b->mirror);
@@ -125,14 +131,18 @@ static void check_sum_squares(struct batch *b) {
 }
 
 /* A first step, and a later one on the state that it left. */
-static void check_all_and_free(struct batch *b) {
-    check_sum_squares(b);
-    check_accumulate(b);
+static void check_updates_and_free(struct batch *b) {
     check_update(b, 1);
     for (size_t i = 0; i < b->count; i++)
         tensor_next_gradient(&b->tensors[i]);
     check_update(b, 1000);
     batch_free(b);
+}
+
+static void check_all_and_free(struct batch *b) {
+    check_sum_squares(b);
+    check_accumulate(b);
+    check_updates_and_free(b);
 }
 
 /* Each launch mixes all of a rule's options. MIX_WILD brings the special values. */
@@ -169,6 +179,38 @@ TEST(lengths_around_a_block_and_a_chunk_match) {
             batch_add(b, with_combination(
                              (struct tensor_spec){.recipe = full_recipes, .count = counts[i]}, c));
         check_all_and_free(b);
+    }
+}
+
+TEST(small_state_matches_for_every_rule_option_dtype_and_special_value) {
+    for (enum state_format format = STATE_BF16; format < STATE_FORMATS; format++) {
+        for (size_t r = 0; rule_at(r); r++) {
+            struct batch *b = batch_new(state);
+            struct tensor_spec spec = {.format = format, .count = BODY_AND_TAIL};
+            for (spec.recipe = recipes; spec.recipe->rule; spec.recipe++) {
+                for (unsigned c = 0; c < COMBINATIONS && rule_find(spec.recipe->rule) == rule_at(r);
+                     c++) {
+                    spec.mix = (c + c / MIX_COUNT + (size_t)(spec.recipe - recipes)) % MIX_COUNT;
+                    batch_add(b, with_combination(spec, c));
+                }
+            }
+            check_updates_and_free(b);
+        }
+    }
+}
+
+TEST(small_state_matches_at_lengths_around_its_blocks) {
+    static const size_t counts[] = {1,   31,  33,   63,   64,   65,   191,  255,         256,
+                                    257, 511, 2047, 2049, 2304, 4096, 4097, 12288 + 2500};
+    for (enum state_format format = STATE_BF16; format < STATE_FORMATS; format++) {
+        struct batch *b = batch_new(state);
+        struct tensor_spec spec = {.recipe = full_recipes, .format = format};
+        for (size_t i = 0; i < LENGTH(counts); i++) {
+            spec.count = counts[i];
+            for (spec.dtype = 0; spec.dtype < DTYPE_COUNT; spec.dtype++)
+                batch_add(b, spec);
+        }
+        check_updates_and_free(b);
     }
 }
 
@@ -271,6 +313,8 @@ int main(void) {
         cmocka_unit_test(every_rule_option_dtype_and_special_value_matches),
         cmocka_unit_test(every_short_length_matches),
         cmocka_unit_test(lengths_around_a_block_and_a_chunk_match),
+        cmocka_unit_test(small_state_matches_for_every_rule_option_dtype_and_special_value),
+        cmocka_unit_test(small_state_matches_at_lengths_around_its_blocks),
         cmocka_unit_test(every_chunk_finds_its_piece),
         cmocka_unit_test(one_long_piece_matches),
         cmocka_unit_test(accumulation_works_in_place_and_leaves_pieces_out),

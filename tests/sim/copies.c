@@ -109,3 +109,20 @@ CUresult cuMemsetD32Async(CUdeviceptr dstDevice, unsigned ui, size_t N, CUstream
     queue_add(hStream, (struct work){.run = run_fill, .to = range, .fill = {to, ui}});
     return CUDA_SUCCESS;
 }
+
+static void run_fill_bytes(const struct work *work, CUstream stream) {
+    (void)stream;
+    memset(work->fill.to, (int)work->fill.value, work->to.size);
+}
+
+CUresult cuMemsetD8Async(CUdeviceptr dstDevice, unsigned char uc, size_t N, CUstream hStream) {
+    ENTER(NEEDS_CONTEXT | NEEDS_HEALTH);
+    PROPAGATE(stream_resolve(&hStream));
+    if (!N)
+        return CUDA_SUCCESS;
+    const struct range range = {dstDevice, N};
+    void *to;
+    PROPAGATE(view(range, true, &to));
+    queue_add(hStream, (struct work){.run = run_fill_bytes, .to = range, .fill = {to, uc}});
+    return CUDA_SUCCESS;
+}

@@ -90,7 +90,8 @@ template <typename Argument, void Function(Argument)> static void run(const void
 }
 
 #define ROW(function, Argument) {#function, sizeof(Argument), run<Argument, function>},
-#define UPDATE_ROW(name, body) ROW(gradd_update_##name, cuda_pass)
+#define UPDATE_ROW(name, body)                                                                     \
+    ROW(gradd_update_##name, cuda_pass) ROW(gradd_update_small_##name, cuda_pass)
 
 /* clang-format off */
 const kernel kernels[] = {

@@ -262,10 +262,14 @@ class Job:
             self._state_used = True
             self._call(self._library.gradd_job_fetch_state, self._handle)
 
-    def lend(self, view: torch.Tensor) -> torch.Tensor:
-        """Make a view of the state safe to write, and keep the state on the host while it lives."""
+    def finish_checkpoint(self) -> None:
+        """Wait for one that may still be reading the state."""
         if self.checkpoints.started != self.checkpoints.finished:
             self.await_checkpoint(wait=True)
+
+    def lend(self, view: torch.Tensor) -> torch.Tensor:
+        """Make a view of the state safe to write, and keep the state on the host while it lives."""
+        self.finish_checkpoint()
         if self.gpu.pooled:
             self._live_views.append(weakref.ref(view.untyped_storage()))
         return view

@@ -13,6 +13,7 @@ from . import _cuda, _native
 from ._errors import Error
 
 DTYPES = {1: torch.float32, 2: torch.bfloat16, 3: torch.float16, 4: torch.int16, 5: torch.float64}
+DTYPES |= dict.fromkeys((6, 7, 8), torch.uint8)  # int8 state: scales, and two kinds of code
 TRAINABLE = {dtype: code for code, dtype in DTYPES.items() if code <= 3}
 
 _MAP_NORESERVE = 0x4000
@@ -88,6 +89,7 @@ class Buffer:
     def __init__(self, found: _native.Buffer, layout: Layout, gpu: int | None) -> None:
         """``gpu`` is the job's."""
         self.layout = layout
+        self.kind: int = found.dtype
         self.dtype = DTYPES[found.dtype]
         self.gpu = gpu if found.device_data else None
         self.address: int = (found.device_data or found.data) if found.size else 0
@@ -102,6 +104,10 @@ class Buffer:
         library = _native.library()
         library.gradd_mapping_retain(found.mapping)
         weakref.finalize(self.memory, library.gradd_mapping_release, found.mapping).atexit = False
+
+    @property
+    def is_coded(self) -> bool:
+        return self.dtype is torch.uint8
 
     def view(self) -> torch.Tensor:
         if self.gpu is None:

@@ -197,6 +197,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "job_bind": (c_int, _HANDLE, c_uint32, c_void_p, c_void_p, _FAILURE),
     "job_offer": (c_int, _HANDLE, c_uint32, c_void_p, c_bool, c_void_p, _FAILURE),
     "job_fetch_state": (c_int, _HANDLE, _FAILURE),
+    "codes_to_floats": (c_int, c_int, c_void_p, c_void_p, c_size_t, c_void_p, _FAILURE),
+    "codes_from_floats": (c_int, c_int, c_void_p, c_size_t, c_void_p, c_void_p, _FAILURE),
     "mapping_retain": (None, _HANDLE),
     "mapping_release": (None, _HANDLE),
 }

@@ -230,6 +230,7 @@ class Optimizer(torch.optim.Optimizer):
         """Start writing the whole job to ``directory``, or to its checkpoint_dir."""
         self._session.settle()
         self._follow_model()
+        self._session.store.mirrors.flush()
         return self._continuity.checkpoint(directory)
 
     @_disable_dynamo

@@ -104,7 +104,12 @@ class Session:
         self.store.snapshots.freeze()
         if self.job.gpu.pooled:
             _cuda.synchronize()
-        self.job.load_checkpoint(checkpoint, then=self._take_weights)
+        self.store.mirrors.fall_behind()
+        try:
+            self.job.load_checkpoint(checkpoint, then=self._take_weights)
+        finally:
+            if not self.job.interrupted:
+                self.store.mirrors.catch_up()
 
     def _take_weights(self) -> None:
         self.end_lending([])
@@ -126,6 +131,7 @@ class Session:
         overflow: bool,
         record: bytes,
     ) -> None:
+        self.store.mirrors.fall_behind()
         self._unpublished = self.job.progress.completed_updates
         try:
             self.job.step(ready, max_grad_norm, gradient_scale, overflow, record)
@@ -140,12 +146,14 @@ class Session:
             self.job.wait()
         if self._unpublished is not None:
             self._publish()
+        self.store.mirrors.catch_up()
 
     def _publish(self) -> None:
         if self.job.progress.completed_updates != self._unpublished:
             self._note_options()
             self.parameters.publish()
         self._unpublished = None
+        self.store.mirrors.catch_up()
 
     def is_untouched(self) -> bool:
         """Whether a new job would serve as well as this one."""
@@ -189,8 +197,10 @@ class Session:
             self.store.snapshots.accept_changes()
             self.store.extras.clear()
         self._note_options()
+        self.store.mirrors.fall_behind()
         for binding, entry in found:
             self.store.write(binding, entry, merge=merge)
+        self.store.mirrors.catch_up()
 
     def _refuse_other_state(self, entries: Entries, merge: bool, progress: Progress | None) -> None:
         """Until its first step, a resumed job takes only the state that it has."""
@@ -215,6 +225,8 @@ class Session:
         # If the job is lost there is nothing to finish, and the rest must still be freed.
         with contextlib.suppress(Error):
             self.settle()
+            if keep:
+                self.store.mirrors.flush()
         self.store = Store(self.rule, 0.0)
         try:
             self.checkpoints.finish_quietly()

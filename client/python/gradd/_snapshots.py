@@ -37,6 +37,11 @@ class Snapshots:
         self._taken += [(view, view._version) for view in views]
         return views
 
+    def watch(self, copy: torch.Tensor) -> torch.Tensor:
+        """Warn of writes to a copy, as of those to a view."""
+        self._taken.append((copy, copy._version))
+        return copy
+
     def accept_changes(self) -> None:
         """Whatever was written to the views so far has been loaded."""
         self._taken = [(view, view._version) for view, _ in self._taken]

@@ -144,7 +144,8 @@ class _Entry(MutableMapping[str, Any]):
         if name not in self._store.names(self._binding):
             return self._store.extras.get(self._parameter, {})[name]
         self._store.snapshots.freeze()  # the caller may write to it
-        view = self._binding.buffer(name).view()
+        buffer = self._binding.buffer(name)
+        view = self._store.mirrors.view(self._binding, name) if buffer.is_coded else buffer.view()
         return view if name in COUNTS else self._session.job.lend(view)
 
     def __setitem__(self, name: str, value: Any) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ._binding import COUNTS, MASTERS, Binding
+from ._codes import Codes, Mirrors
 from ._errors import InvalidArgumentError
 from ._memory import same_bits
 from ._parameters import Parameters
@@ -25,6 +26,10 @@ def read_count(value: object) -> int | None:
     return None
 
 
+def _holds(live: torch.Tensor | Codes, value: torch.Tensor) -> bool:
+    return live.holds(value) if isinstance(live, Codes) else same_bits(live, value.to(live.device))
+
+
 class Store:
     """Reads and writes the state of one job's bindings."""
 
@@ -39,6 +44,7 @@ class Store:
         self._assigned: set[Binding] = set()
         self.extras: defaultdict[Any, Any] = defaultdict(dict)
         self.snapshots = Snapshots()
+        self.mirrors = Mirrors()
 
     def is_reserved(self, name: str) -> bool:
         return name in (*self._slots, *COUNTS, *_ACCUMULATION, *MASTERS.values())
@@ -77,6 +83,7 @@ class Store:
 
     def export(self, bindings: Mapping[Any, Binding | None]) -> dict[Any, dict[str, Any]]:
         """A snapshot of each key's entry."""
+        self.mirrors.flush()
         entries: dict[Any, dict[str, Any]] = {key: {} for key in bindings}
         arrays = []
         for key, binding in bindings.items():
@@ -86,6 +93,9 @@ class Store:
                 if name in COUNTS:
                     count = buffer.view()
                     entries[key][name] = count.float() if count < 2**24 else count.clone()
+                elif buffer.is_coded:
+                    codes = Codes(binding, name)
+                    entries[key][name] = self.snapshots.watch(codes.view(codes.read()))
                 else:
                     arrays.append((entries[key], name, buffer))
         views = self.snapshots.take([buffer for _, _, buffer in arrays])
@@ -134,7 +144,7 @@ class Store:
 
     def _assignments(
         self, binding: Binding, entry: Mapping[str, Any], merge: bool
-    ) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
+    ) -> Iterator[tuple[str, torch.Tensor | Codes, torch.Tensor]]:
         """Each buffer that loading the entry writes: its name, its view and its new value."""
         values = dict(entry)
         if not self._lists_step and (not merge or values.keys() & self._slots.keys()):
@@ -148,7 +158,12 @@ class Store:
                 continue
             if name not in COUNTS and values.get(name) is None and binding.job.state_is_unplaced:
                 continue
-            live, value = binding.buffer(name).view(), values.get(name)
+            buffer, value = binding.buffer(name), values.get(name)
+            if buffer.is_coded:
+                start = torch.tensor(self._start, dtype=torch.float32, device="cpu")
+                yield name, Codes(binding, name), start if value is None else value
+                continue
+            live = buffer.view()
             if name in COUNTS:
                 yield name, live, live.new_full((), 0 if value is None else float(value))
                 continue
@@ -159,11 +174,12 @@ class Store:
             yield name, live, value.detach()
 
     def would_change(self, binding: Binding, entry: Mapping[str, Any], *, merge: bool) -> bool:
+        self.mirrors.flush()
         ignored = set() if self._lists_step else {"step"}
         if not ((count := binding.find("accumulated")) and count.view()):
             ignored.add("accumulator")  # between windows it holds only leftovers
         return any(
-            not same_bits(live, value.to(live.device))
+            not _holds(live, value)
             for name, live, value in self._assignments(binding, entry, merge)
             if name not in ignored
         )
@@ -171,7 +187,9 @@ class Store:
     def write(self, binding: Binding, entry: Mapping[str, Any], *, merge: bool) -> None:
         """Load a checked entry. Without ``merge``, whatever it leaves out starts afresh."""
         for name, live, value in self._assignments(binding, entry, merge):
-            if name in COUNTS:
+            if isinstance(live, Codes):
+                live.write(value)
+            elif name in COUNTS:
                 live.copy_(value)
             elif not same_bits(live, value):  # a round trip through state_dict() copies nothing
                 self.snapshots.freeze()

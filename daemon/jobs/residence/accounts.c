@@ -24,7 +24,7 @@ gradd_code accounts_measure(struct job *job, gradd_error *error) {
         FOR_EACH_SLICE_IN_SEGMENT (slice, cuts, i) {
             const struct tensor_record *tensor = &job->catalog.tensors[slice->tensor].record;
             block_layout_add(&layout, tensor);
-            sum.host += slice->count * catalog_bytes_per_element(tensor);
+            sum.host += catalog_slice_bytes(tensor, slice->count);
             sum.elements += slice->count;
         }
         const uint64_t size = block_offset(&layout, BUFFER_COUNT, cuts->segments[i].elements);

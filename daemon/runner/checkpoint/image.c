@@ -8,7 +8,7 @@ enum origin { FROM_HOST, FROM_GPU, FROM_VALUE };
 struct source {
     struct span span; /* in the stream */
     enum origin origin;
-    float value;
+    uint32_t pattern;
     const char *address;
 };
 
@@ -62,7 +62,7 @@ static struct source pooled_source(const struct device *device, const struct sli
         return (struct source){.address = memory_at(memory, tensor, buffer, slice->first)};
     return (struct source){
         .origin = FROM_VALUE,
-        .value = buffer >= BUFFER_SLOT ? memory_initial_state(memory, tensor) : 0,
+        .pattern = memory_first_pattern(memory, tensor, buffer),
     };
 }
 
@@ -75,7 +75,13 @@ static bool add_entry(struct draft *draft, const char *key, const char *dtype, j
     return json_object_set_new(draft->header, key, entry) == 0;
 }
 
-static json_t *shape_in_memory(const struct tensor_label *label) {
+/* As the buffer lies in memory. */
+static json_t *shape_of(const struct job_control *control, uint32_t index, enum buffer buffer) {
+    if (buffer_is_count(buffer))
+        return json_array();
+    if (buffer >= BUFFER_SCALES)
+        return json_pack("[I]", (json_int_t)buffer_size(&control->tensors[index], buffer));
+    const struct tensor_label *label = &control->labels[index];
     json_auto_t *shape = json_array();
     for (uint64_t i = 0; i < label->dimensions; i++)
         if (json_array_append_new(shape, json_integer((json_int_t)label->shape[label->order[i]])))
@@ -90,8 +96,7 @@ static bool add_buffer(struct draft *draft, uint32_t index, enum buffer buffer) 
     const bool is_count = buffer_is_count(buffer);
     if (!add_entry(draft,
                    manifest_key(draft->manifest, index, buffer_name(memory->rule, tensor, buffer)),
-                   buffer_dtype(tensor, buffer),
-                   is_count ? json_array() : shape_in_memory(&memory->control->labels[index]),
+                   buffer_dtype(tensor, buffer), shape_of(memory->control, index, buffer),
                    buffer_size(tensor, buffer)))
         return false;
     if (tensor->home != HOME_POOL || is_count)
@@ -99,7 +104,7 @@ static bool add_buffer(struct draft *draft, uint32_t index, enum buffer buffer) 
                           buffer_size(tensor, buffer));
     FOR_EACH_SLICE_OF_TENSOR (slice, &memory->cuts, index)
         if (!add_source(draft, pooled_source(device, slice, buffer),
-                        slice->count * buffer_element_size(tensor, buffer)))
+                        buffer_offset(tensor, buffer, slice->count)))
             return false;
     return true;
 }
@@ -108,7 +113,7 @@ static bool add_buffer(struct draft *draft, uint32_t index, enum buffer buffer) 
  */
 static bool add_buffers(struct draft *draft, enum data_file file) {
     const struct tensor_record *tensors = draft->image->device->memory->control->tensors;
-    for (uint64_t width = sizeof(double); width > 1; width /= 2)
+    for (uint64_t width = sizeof(double); width > 0; width /= 2)
         for (uint32_t i = 0; i < json_array_size(draft->manifest->tensors); i++)
             for (enum buffer buffer = 0; buffer < BUFFER_COUNT; buffer++)
                 if (buffer_file(buffer) == file && buffer_is_saved(&tensors[i], buffer) &&
@@ -182,15 +187,6 @@ static const struct source *first_ending_after(const struct image *image, uint64
     return image->sources + low;
 }
 
-/* A value other than zero is only ever for whole floats. */
-static void fill(char *out, float value, uint64_t size) {
-    if (value == 0)
-        memset(out, 0, size);
-    else
-        for (uint64_t i = 0; i < size; i += sizeof value)
-            memcpy(out + i, &value, sizeof value);
-}
-
 gradd_code image_copy_block(const struct image *image, uint64_t block, char *out,
                             gradd_error *error) {
     const struct device *device = image->device;
@@ -204,7 +200,7 @@ gradd_code image_copy_block(const struct image *image, uint64_t block, char *out
         const uint64_t skipped = from - source->span.offset;
         char *to = out + (from - begin);
         if (source->origin == FROM_VALUE)
-            fill(to, source->value, size);
+            memory_fill(to, source->pattern, size);
         else if (source->origin == FROM_HOST)
             memcpy(to, source->address + skipped, size);
         else

@@ -45,13 +45,8 @@ static gradd_code load_record(const struct saved *saved, struct span room, gradd
 
 static void start_afresh(struct memory *memory, const struct tensor_record *tensor,
                          enum buffer buffer) {
-    void *values = memory_at(memory, tensor, buffer, 0);
-    const float first = buffer >= BUFFER_SLOT ? memory_initial_state(memory, tensor) : 0;
-    if (first == 0)
-        memset(values, 0, buffer_size(tensor, buffer));
-    else
-        for (uint64_t i = 0; i < tensor->elements; i++)
-            ((float *)values)[i] = first;
+    memory_fill(memory_at(memory, tensor, buffer, 0), memory_first_pattern(memory, tensor, buffer),
+                buffer_size(tensor, buffer));
     atomic_fetch_add(&memory->control->heartbeat, 1);
 }
 

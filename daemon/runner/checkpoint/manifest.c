@@ -22,6 +22,8 @@ const char *buffer_dtype(const struct tensor_record *tensor, enum buffer buffer)
         return dtypes[tensor->dtype];
     if (buffer == BUFFER_MASTER && tensor->dtype == DTYPE_BF16)
         return "I16";
+    if (buffer >= BUFFER_SLOT && tensor->state != STATE_FP32)
+        return tensor->state == STATE_BF16 ? "BF16" : "U8";
     return buffer_is_count(buffer) ? "F64" : "F32";
 }
 
@@ -89,6 +91,7 @@ gradd_code manifest_describe(const struct memory *memory, uint32_t tensor_count,
         .root = json_pack("{ss so}", "job", memory->control->description.name, "tensors",
                           list_tensors(memory, tensor_count)),
         .rule = memory->rule->name,
+        .state = state_format_name((enum state_format)memory->config.state_format),
         .accumulation_steps = memory->config.accumulation_steps,
         .progress = memory->control->progress,
     };
@@ -117,13 +120,15 @@ static json_t *pack_progress(const struct progress *progress) {
 }
 
 char *manifest_text(const struct manifest *manifest) {
+    const bool small = strcmp(manifest->state, state_format_name(STATE_FP32)) != 0;
     json_auto_t *root = json_pack(
-        "{ss si ss ss sI so s{so so} so sO}", "format", FORMAT_NAME, "version", FORMAT_VERSION,
-        "job", manifest->job, "rule", manifest->rule, "accumulation_steps",
-        (json_int_t)manifest->accumulation_steps, "progress", pack_progress(&manifest->progress),
-        "files", data_file_name(WEIGHTS_FILE), pack_digest(manifest->files[WEIGHTS_FILE]),
-        data_file_name(STATE_FILE), pack_digest(manifest->files[STATE_FILE]), "record",
-        pack_digest(manifest->record), "tensors", manifest->tensors);
+        "{ss si ss ss ss* sI so s{so so} so sO}", "format", FORMAT_NAME, "version", FORMAT_VERSION,
+        "job", manifest->job, "rule", manifest->rule, "state", small ? manifest->state : NULL,
+        "accumulation_steps", (json_int_t)manifest->accumulation_steps, "progress",
+        pack_progress(&manifest->progress), "files", data_file_name(WEIGHTS_FILE),
+        pack_digest(manifest->files[WEIGHTS_FILE]), data_file_name(STATE_FILE),
+        pack_digest(manifest->files[STATE_FILE]), "record", pack_digest(manifest->record),
+        "tensors", manifest->tensors);
     AUTO_FREE char *whole = root ? json_dumps(root, JSON_INDENT(1)) : NULL;
     AUTO_FREE char *rest = NULL;
     char *text;
@@ -177,6 +182,9 @@ static const char *unpack(struct manifest *out) {
         return "job";
     if (!(out->rule = json_string_value(json_object_get(root, "rule"))))
         return "rule";
+    const json_t *state = json_object_get(root, "state");
+    if (!(out->state = state ? json_string_value(state) : state_format_name(STATE_FP32)))
+        return "state";
     if (!unpack_count(root, "accumulation_steps", INT64_MAX, &out->accumulation_steps))
         return "accumulation_steps";
     if (!unpack_progress(json_object_get(root, "progress"), out->accumulation_steps,

@@ -35,7 +35,8 @@ struct digest {
 struct manifest {
     json_t *root; /* owns the rest */
     const char *job, *rule;
-    json_t *tensors; /* an array, of anything if it was read */
+    const char *state; /* the job's precision.state */
+    json_t *tensors;   /* an array, of anything if it was read */
     uint64_t accumulation_steps;
     struct progress progress; /* only the counts and the loss scale */
     struct digest files[DATA_FILES], record;

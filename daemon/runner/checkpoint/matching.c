@@ -52,6 +52,12 @@ static gradd_code compare_tensor(const struct memory *memory, uint32_t index, co
             return DIFFERS(error, "\"%s\" had a %.64s, which its group does not use now", name,
                            buffer);
     }
+    const struct rule *rule = memory->rule;
+    for (unsigned s = 0; s < RULE_MAX_SLOTS && memory->config.state_format == STATE_INT8; s++)
+        if (rule->slots[s] &&
+            !json_object_get(buffers, rule->slots[s]) != !json_object_get(buffers, rule->scales[s]))
+            return DIFFERS(error, "\"%s\" had only one of %s and %s", name, rule->slots[s],
+                           rule->scales[s]);
     return GRADD_OK;
 }
 
@@ -59,6 +65,12 @@ static gradd_code compare(const struct memory *memory, const struct manifest *ma
                           gradd_error *error) {
     if (strcmp(manifest->rule, memory->rule->name) != 0)
         return DIFFERS(error, "the rule is %s, but was %.64s", memory->rule->name, manifest->rule);
+    const char *state = state_format_name((enum state_format)memory->config.state_format);
+    if (strcmp(manifest->state, state) != 0)
+        return DIFFERS(error,
+                       "precision.state is \"%s\", but was \"%.64s\" (only state_dict() converts "
+                       "between them)",
+                       state, manifest->state);
     if (manifest->progress.accumulated_steps &&
         manifest->accumulation_steps != memory->config.accumulation_steps)
         return DIFFERS(error,

@@ -10,12 +10,13 @@ static void print_case(struct tensor_spec spec, enum isa isa) {
     printf("%016" PRIx64 " %s\n", tensor_exercise(spec, isa), spec_label(&spec));
 }
 
-static void print_cases(enum isa isa) {
-    uint64_t random = 1;
-    uint64_t seed = 0;
+static void print_cases(enum isa isa, enum state_format format) {
+    uint64_t random = 1 + format;
+    uint64_t seed = (uint64_t)format << 32;
     for (enum mix mix = 0; mix < MIX_COUNT; mix++) {
         for (unsigned c = 0; c < COMBINATIONS; c++) {
-            struct tensor_spec spec = with_combination((struct tensor_spec){.mix = mix}, c);
+            struct tensor_spec spec =
+                with_combination((struct tensor_spec){.format = format, .mix = mix}, c);
             for (spec.recipe = recipes; spec.recipe->rule; spec.recipe++) {
                 spec.count = 17 + random_below(&random, 200);
                 spec.misalignment = random_below(&random, 16);
@@ -40,6 +41,7 @@ int main(int argc, char **argv) {
         return 1;
     }
     printf("%s\n", isa_name(isa));
-    print_cases(isa);
+    for (enum state_format format = 0; format < STATE_FORMATS; format++)
+        print_cases(isa, format);
     return 0;
 }

@@ -17,9 +17,10 @@ const char *spec_label(const struct tensor_spec *spec) {
     static const char *const sources[SOURCE_COUNT] = {"values", "accumulated", "both"};
     static const char *const mixes[MIX_COUNT] = {"ordinary", "tiny", "wild"};
     static char label[384];
-    (void)snprintf(label, sizeof label, "%s weights=%s gradient=%s,%s mix=%s count=%zu",
+    (void)snprintf(label, sizeof label, "%s weights=%s gradient=%s,%s state=%s mix=%s count=%zu",
                    recipe_label(spec->recipe), dtypes[spec->dtype], dtypes[spec->gradient_dtype],
-                   sources[spec->source], mixes[spec->mix], spec->count);
+                   sources[spec->source], state_format_name(spec->format), mixes[spec->mix],
+                   spec->count);
     return label;
 }
 
@@ -69,6 +70,30 @@ static void scramble_state(struct tensor *t) {
     }
 }
 
+size_t tensor_blocks(const struct tensor *t) {
+    return (t->spec.count + STATE_BLOCK - 1) / STATE_BLOCK;
+}
+
+/* Replaces a slot of floats. */
+static void shrink_slot(struct tensor *t, unsigned s) {
+    t->small[s] = buffer_new(&t->spec, state_size(t->spec.format));
+    if (t->spec.format == STATE_BF16) {
+        for (size_t i = 0; i < t->spec.count; i++)
+            ((uint16_t *)t->small[s])[i] = (uint16_t)(float_bits(t->slots[s][i]) >> 16);
+    } else {
+        if (!(t->scales[s] = malloc(tensor_blocks(t))))
+            abort();
+        state_encode(t->rule->squares >> s & 1, t->slots[s], t->spec.count, t->small[s],
+                     t->scales[s]);
+        /* A client may write any scale, even one that no encoding gives. */
+        for (size_t i = 0; t->spec.mix == MIX_WILD && i < tensor_blocks(t); i++)
+            if (random_below(&t->random, 2))
+                t->scales[s][i] = (uint8_t)random_below(&t->random, 256);
+    }
+    buffer_free(&t->spec, t->slots[s], sizeof(float));
+    t->slots[s] = NULL;
+}
+
 struct tensor tensor_new(struct tensor_spec spec) {
     struct tensor t = {
         .spec = spec,
@@ -89,6 +114,9 @@ struct tensor tensor_new(struct tensor_spec spec) {
     fill(&t, spec.dtype, t.weights);
     if (spec.mix != MIX_ORDINARY)
         scramble_state(&t);
+    for (unsigned s = 0; s < RULE_MAX_SLOTS; s++)
+        if (t.slots[s] && spec.format != STATE_FP32)
+            shrink_slot(&t, s);
     tensor_next_gradient(&t);
     return t;
 }
@@ -99,8 +127,11 @@ void tensor_free(struct tensor *t) {
     buffer_free(&t->spec, t->values, dtype_size(t->spec.gradient_dtype));
     buffer_free(&t->spec, t->accumulated, sizeof(float));
     buffer_free(&t->spec, t->sum, sizeof(float));
-    for (unsigned s = 0; s < RULE_MAX_SLOTS; s++)
+    for (unsigned s = 0; s < RULE_MAX_SLOTS; s++) {
         buffer_free(&t->spec, t->slots[s], sizeof(float));
+        buffer_free(&t->spec, t->small[s], state_size(t->spec.format));
+        free(t->scales[s]);
+    }
 }
 
 void tensor_next_gradient(struct tensor *t) {
@@ -122,12 +153,18 @@ void tensor_update_range(struct tensor *t, enum isa isa, uint64_t step, size_t b
         .weights = advance(t->weights, begin, dtype_size(t->spec.dtype)),
         .master = advance(t->master, begin, master_size(t->spec.dtype)),
         .dtype = t->spec.dtype,
+        .format = t->spec.format,
+        .noise_key = kernel_noise_key(t->spec.seed, step, 0),
+        .first = begin,
         .gradient = tensor_gradient(t, begin),
         .factor = t->factor,
         .coefficients = rule_prepare(t->rule, &t->hypers, step),
     };
-    for (unsigned s = 0; s < RULE_MAX_SLOTS; s++)
-        update.slots[s] = advance(t->slots[s], begin, sizeof(float));
+    for (unsigned s = 0; s < RULE_MAX_SLOTS; s++) {
+        update.slots[s] =
+            advance(t->slots[s] ? t->slots[s] : t->small[s], begin, state_size(t->spec.format));
+        update.scales[s] = advance(t->scales[s], begin / STATE_BLOCK, 1);
+    }
     kernel_update(isa, t->rule, &update, end - begin);
 }
 
@@ -157,8 +194,12 @@ uint64_t tensor_hash(const struct tensor *t, size_t begin, size_t end) {
     hash = mix_in(hash, t->values, dtype_size(t->spec.gradient_dtype), begin, end);
     hash = mix_in(hash, t->accumulated, sizeof(float), begin, end);
     hash = mix_in(hash, t->sum, sizeof(float), begin, end);
-    for (unsigned s = 0; s < RULE_MAX_SLOTS; s++)
+    for (unsigned s = 0; s < RULE_MAX_SLOTS; s++) {
         hash = mix_in(hash, t->slots[s], sizeof(float), begin, end);
+        hash = mix_in(hash, t->small[s], state_size(t->spec.format), begin, end);
+        hash = mix_in(hash, t->scales[s], 1, begin / STATE_BLOCK,
+                      (end + STATE_BLOCK - 1) / STATE_BLOCK);
+    }
     return hash;
 }
 

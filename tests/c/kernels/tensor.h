@@ -12,6 +12,7 @@ enum source { SOURCE_VALUES, SOURCE_ACCUMULATED, SOURCE_BOTH, SOURCE_COUNT };
 struct tensor_spec {
     const struct recipe *recipe;
     enum dtype dtype, gradient_dtype;
+    enum state_format format;
     enum source source;
     enum mix mix; /* any but MIX_ORDINARY fills the master and the state as well */
     size_t count;
@@ -26,6 +27,8 @@ struct tensor {
     uint64_t random;
     void *weights, *master, *values;
     float *accumulated, *slots[RULE_MAX_SLOTS];
+    void *small[RULE_MAX_SLOTS]; /* instead of `slots`, unless the format is STATE_FP32 */
+    uint8_t *scales[RULE_MAX_SLOTS];
     float *sum;            /* written by tensor_exercise */
     float unscale, factor; /* 1 at first */
 };
@@ -44,6 +47,10 @@ void tensor_free(struct tensor *tensor);
 void tensor_next_gradient(struct tensor *tensor);
 struct gradient tensor_gradient(const struct tensor *tensor, size_t begin);
 
+/* The elements of one of `scales`. */
+size_t tensor_blocks(const struct tensor *tensor);
+
+/* With small state, `begin` starts a block. */
 void tensor_update_range(struct tensor *tensor, enum isa isa, uint64_t step, size_t begin,
                          size_t end);
 void tensor_update(struct tensor *tensor, enum isa isa, uint64_t step);

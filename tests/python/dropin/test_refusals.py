@@ -44,7 +44,7 @@ BAD_ARGUMENTS = [
     ("AdamW", {"config": {"precision": {"loss_scale": math.inf}}}, "config"),
     ("AdamW", {"config": {"precision": {"loss_scale": -1}}}, "loss_scale"),
     ("AdamW", {"config": {"precison": {}}}, "precision"),
-    ("AdamW", {"config": {"precision": {"state": "int8"}}}, "state"),
+    ("AdamW", {"config": {"precision": {"state": "int4"}}}, "state"),
     ("AdamW", {"config": {"strategy": "data_parallel"}}, "strategy"),
     ("AdamW", {"config": {"sparse": {"enabled": True}}}, "sparse"),
     ("AdamW", {"config": {"memory": {"parameter_sharding": True}}}, "parameter_sharding"),

@@ -54,7 +54,10 @@ NODE = {
     "idle_exit": 0.1,
     "quotas": {"per_user_mb": {"dram": 256, "nvme": 1}, "per_job_mb": {"hbm": 8}},
 } | pools({"name": "dram", "capacity_mb": 512}, {"name": "hbm", "capacity_mb": 64}, 0.5)
-JOB = {"strategy": "single", "precision": {"loss_scale": 128, "state": "fp32"}} | accumulation(4)
+JOB = {
+    "strategy": "single",
+    "precision": {"loss_scale": 128, "state": "int8", "seed": 7},
+} | accumulation(4)
 JOB["memory"]["memory_mapping"] = {"page_size": 65536}
 JOB["gpu"] = GPU
 JOB["fault_tolerance"] = {
@@ -97,7 +100,7 @@ def test_defaults_are_filled_in(check):
     } | pools({"name": "ram", "capacity_mb": 0}, {"name": "gpu", "capacity_mb": 0}, 0.9)
     assert check({"strategy": "single"}) == {
         "strategy": "single",
-        "precision": {"loss_scale": "none", "state": "fp32"},
+        "precision": {"loss_scale": "none", "state": "fp32", "seed": 0},
         "gpu": {
             "acceleration": "auto",
             "gpu_cpu_load_balance": "auto",
@@ -234,7 +237,6 @@ def test_mistakes_are_named(check, content, message):
         {"tls": {"ca": "ca.pem"}},
         {"metrics": "localhost:9743"},
         {"strategy": "data_parallel"},
-        {"precision": {"state": "int8"}},
         {"memory": ["ParameterSharding"]},
         {"sparse": {"enabled": True}},
         {"communication": {"compression": {"method": "top_k"}}},
