@@ -6,7 +6,7 @@
 #include "gpu/driver.h"
 #include "gpu/gpu.h"
 
-enum { MAX_KERNELS = 16 };
+enum { MAX_KERNELS = 32 };
 
 struct gpu {
     atomic_uint references;
@@ -14,12 +14,12 @@ struct gpu {
     CUdevice device;
     CUcontext context;
     CUmodule module;
-    struct {
-        char name[48];
-        CUfunction function;
-    } kernels[MAX_KERNELS]; /* those used so far */
+    CUfunction kernels[MAX_KERNELS];
     gradd_error failure;
 };
+
+/* Loads the module and each of its kernels, or else nothing. */
+gradd_code gpu_load_kernels(struct gpu *gpu, gradd_error *error);
 
 /* Keeps the first failure. Returns whether `result` is success. */
 bool gpu_note(struct gpu *gpu, CUresult result, const char *call);

@@ -3,9 +3,6 @@
 
 #include "gpu/context.h"
 
-/* The build makes it from kernels/cuda/. */
-extern const unsigned long long gradd_fatbin[];
-
 enum { OLDEST_MAJOR = 8 };
 
 #define ASK(name, ...)                                                                             \
@@ -83,12 +80,13 @@ static gradd_code take_context(struct gpu *gpu, int ordinal, gradd_error *error)
     ASK(cuDeviceGet, &gpu->device, ordinal);
     ASK(cuDevicePrimaryCtxRetain, &gpu->context, gpu->device);
     gpu_enter(gpu);
-    (void)CALL(gpu, cuModuleLoadData, &gpu->module, gradd_fatbin);
+    const gradd_code code = gpu->failure.code == GRADD_OK
+                                ? gpu_load_kernels(gpu, error)
+                                : FAIL(error, GRADD_UNIMPLEMENTED, "%s", gpu->failure.message);
     gpu_leave(gpu);
-    if (gpu->failure.code == GRADD_OK)
-        return GRADD_OK;
-    driver.cuDevicePrimaryCtxRelease(gpu->device);
-    return FAIL(error, GRADD_UNIMPLEMENTED, "%s", gpu->failure.message);
+    if (code != GRADD_OK)
+        driver.cuDevicePrimaryCtxRelease(gpu->device);
+    return code;
 }
 
 gradd_code gpu_open(int ordinal, struct gpu **out, gradd_error *error) {

@@ -2,7 +2,18 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "common/util.h"
 #include "gpu/context.h"
+#include "kernels/rules/list.h"
+
+/* The build makes it from kernels/cuda/. */
+extern const unsigned long long gradd_fatbin[];
+
+#define UPDATE_NAMES(name, body) "gradd_update_" #name, "gradd_update_small_" #name,
+static const char *const kernel_names[] = {"gradd_accumulate", "gradd_sum_squares",
+                                           "gradd_fingerprint", "gradd_stage",
+                                           FOR_EACH_RULE(UPDATE_NAMES)};
+_Static_assert(COUNT_OF(kernel_names) <= MAX_KERNELS, "struct gpu holds every kernel");
 
 gpu_stream gpu_stream_create(struct gpu *gpu) {
     CUstream stream;
@@ -74,15 +85,34 @@ void gpu_fill(struct gpu *gpu, gpu_stream stream, void *device, uint32_t pattern
         (void)CALL(gpu, cuMemsetD32Async, address, pattern, size / sizeof pattern, stream);
 }
 
-static CUfunction find_kernel(struct gpu *gpu, const char *name) {
-    size_t i = 0; /* the last entry is overwritten when all are taken */
-    while (i + 1 < MAX_KERNELS && gpu->kernels[i].function &&
-           strcmp(gpu->kernels[i].name, name) != 0)
-        i++;
-    if (strcmp(gpu->kernels[i].name, name) != 0 &&
-        CALL(gpu, cuModuleGetFunction, &gpu->kernels[i].function, gpu->module, name))
-        (void)snprintf(gpu->kernels[i].name, sizeof gpu->kernels[i].name, "%s", name);
-    return gpu->kernels[i].function;
+static gradd_code check_loaded(CUresult result, const char *call, gradd_error *error) {
+    if (result == CUDA_SUCCESS)
+        return GRADD_OK;
+    const gradd_code code =
+        result == CUDA_ERROR_OUT_OF_MEMORY ? GRADD_RESOURCE_EXHAUSTED : GRADD_UNIMPLEMENTED;
+    driver_describe(result, call, code, error);
+    return code;
+}
+
+/* The driver loads a kernel only when it is looked up, and needs memory for that. By the first
+ * launch the GPU may be full, and the failure would end the job. */
+gradd_code gpu_load_kernels(struct gpu *gpu, gradd_error *error) {
+    TRY(check_loaded(driver.cuModuleLoadData(&gpu->module, gradd_fatbin), "cuModuleLoadData",
+                     error));
+    CUresult result = CUDA_SUCCESS;
+    for (size_t i = 0; i < COUNT_OF(kernel_names) && result == CUDA_SUCCESS; i++)
+        result = driver.cuModuleGetFunction(&gpu->kernels[i], gpu->module, kernel_names[i]);
+    if (result != CUDA_SUCCESS)
+        driver.cuModuleUnload(gpu->module);
+    return check_loaded(result, "cuModuleGetFunction", error);
+}
+
+/* Null, which no launch accepts, for one that the list lacks. */
+static CUfunction find_kernel(const struct gpu *gpu, const char *name) {
+    for (size_t i = 0; i < COUNT_OF(kernel_names); i++)
+        if (strcmp(kernel_names[i], name) == 0)
+            return gpu->kernels[i];
+    return NULL;
 }
 
 /* No GPU holds enough elements for a grid of 2^31 blocks, which is the driver's limit. */
@@ -97,7 +127,7 @@ static void launch(struct gpu *gpu, gpu_stream stream, const char *name, uint64_
 
 void gpu_update(struct gpu *gpu, gpu_stream stream, const struct rule *rule,
                 enum state_format format, struct cuda_pass pass) {
-    char name[sizeof gpu->kernels->name];
+    char name[64];
     (void)snprintf(name, sizeof name, "gradd_update_%s%s", format == STATE_FP32 ? "" : "small_",
                    rule->name);
     launch(gpu, stream, name, cuda_update_blocks(pass.chunk_count), &pass);

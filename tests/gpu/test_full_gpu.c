@@ -178,6 +178,19 @@ TEST(a_runner_without_room_for_a_context_is_out_of_memory) {
     trainer_train(trainer, 1, plain);
 }
 
+/* The driver takes a kernel's memory when it is looked up, which must not wait for a step. */
+TEST(a_runner_without_room_for_its_kernels_leaves_the_job_to_the_host) {
+    needs_simulator();
+    node_start((struct node){.variable = "GRADD_SIM_FAIL=cuModuleGetFunction 2"});
+    struct trainer *trainer =
+        trainer_start_with((struct plan){.arrangement = AUTOMATIC}, plain_model);
+    assert_contains(job_text(trainer->name, "offload_reason"), "out of memory");
+    sim_fail(getpid(), "cuModuleGetFunction", OUT_OF_MEMORY, 0);
+    trainer_train(trainer, 1, plain);
+    assert_false(sim_has_failed(getpid()));
+    trainer_finish(trainer);
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         NODE_TEST(a_first_declaration_is_offloaded),
@@ -191,6 +204,7 @@ int main(int argc, char **argv) {
         NODE_TEST(an_offloaded_job_is_refused_until_it_can_copy),
         NODE_TEST(pages_that_cannot_be_pinned_are_tried_again),
         NODE_TEST(a_runner_without_room_for_a_context_is_out_of_memory),
+        NODE_TEST(a_runner_without_room_for_its_kernels_leaves_the_job_to_the_host),
     };
     return node_main(argc, argv, tests, COUNT_OF(tests));
 }
