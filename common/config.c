@@ -4,6 +4,7 @@
 #include "common/bounds.h"
 #include "common/setting.h"
 #include "common/util.h"
+#include "kernels/activations/codec.h"
 
 #define TEN_YEARS (3650 * 86400.0)
 
@@ -92,6 +93,15 @@ static const struct setting job_rows[] = {
     {"memory.memory_mapping.page_size", &setting_integer, "\"off\"",
      "keeps the job in files, and reads its weights and gradients ahead by this many bytes",
      FIELD(job_config, page_size, 4096, 1 << 30), .words = "[\"off\"]"},
+    {"memory.activation_checkpointing.checkpoint_ratio", &setting_share, "0",
+     "the share of the model's blocks that backward computes again",
+     FIELD(job_config, activations.checkpoint_ratio, 0, 1)},
+    {"memory.activation_compression.compression_ratio", &setting_share, "1",
+     "the share of their bytes that quantised activations may take",
+     FIELD(job_config, activations.compression_ratio, 0, 1)},
+    {"memory.activation_offloading.level", &setting_choice, "\"off\"",
+     "where activations wait for backward",
+     CHOICE(job_config, activations.parking, "[\"off\", \"host\", \"disk\"]")},
     {"gpu.acceleration", &setting_choice, "\"auto\"", "where a GPU model's update runs",
      CHOICE(job_config, gpu.acceleration, "[\"auto\", \"gpu\", \"cpu\"]")},
     {"gpu.gpu_cpu_load_balance", &setting_share, "\"auto\"", "the GPU's share of the update",
@@ -124,8 +134,6 @@ static const struct setting job_rows[] = {
      FIELD(job_config, max_retries, 0, 1 << 20)},
     {"strategy", &setting_fixed, "[\"single\"]", .help = "how ranks share the work"},
     FIXED("memory.parameter_sharding", "[false]"),
-    FIXED("memory.activation_checkpointing.checkpoint_ratio", "[0]"),
-    FIXED("memory.activation_compression.compression_ratio", "[1]"),
     FIXED("sparse.enabled", "[false]"),
     FIXED("sparse.sparsity_threshold", "[1e-8]"),
     FIXED("sparse.min_sparsity_ratio", "[0.1]"),
@@ -184,6 +192,12 @@ static gradd_code check_job(const void *config, gradd_error *error) {
     if (job->checkpoint_interval && !*job->checkpoint_dir)
         return FAIL(error, GRADD_INVALID_ARGUMENT,
                     "fault_tolerance.checkpoint_interval needs a checkpoint_dir; give one");
+    const double least = (double)codec_size(CODEC_GROUP, 2) / (CODEC_GROUP * sizeof(float));
+    if (job->activations.compression_ratio < least)
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "memory.activation_compression.compression_ratio must be at least %g, which is "
+                    "float32 in 2 bits; raise it, and checkpoint or park activations too",
+                    least);
     return gpu_config_check(&job->gpu, error);
 }
 

@@ -77,12 +77,19 @@ const char *gpu_required_by(const struct gpu_config *config);
 /* Refuses settings that contradict each other. */
 gradd_code gpu_config_check(const struct gpu_config *config, gradd_error *error);
 
+/* The trainer carries these out. */
+struct activation_config {
+    double checkpoint_ratio, compression_ratio;
+    uint64_t parking; /* a gradd_parking */
+};
+
 struct job_config {
     double loss_scale;     /* one of the two above, or a fixed scale */
     uint64_t state_format; /* enum state_format */
     uint64_t rounding_seed;
     uint64_t accumulation_steps;
     uint64_t page_size; /* of memory mapping; 0 for off */
+    struct activation_config activations;
     struct gpu_config gpu;
     uint64_t checkpoint_interval; /* 0 for off */
     char checkpoint_dir[PATH_MAX];

@@ -37,3 +37,5 @@ kernels = declare_dependency(
   dependencies: libm,
   include_directories: root,
 )
+
+subdir('activations')

@@ -5,6 +5,7 @@
 #define VEC_TARGET "kernels/vec/cuda.h"
 
 #include "kernels/cuda/accumulate.cuh"
+#include "kernels/cuda/codec.cuh"
 #include "kernels/cuda/fingerprint.cuh"
 #include "kernels/cuda/norm.cuh"
 #include "kernels/cuda/small_state.cuh"
@@ -27,3 +28,5 @@ KERNEL(6) gradd_accumulate(const cuda_pass pass) { accumulate_chunk(pass); }
 KERNEL(4) gradd_sum_squares(const cuda_pass pass) { sum_squares_of_chunks(pass); }
 KERNEL(4) gradd_fingerprint(const cuda_ranges ranges) { fingerprint_block(ranges); }
 KERNEL(3) gradd_stage(const cuda_staging staging) { stage_block(staging); }
+KERNEL(3) gradd_encode(const coding work) { encode_groups(work); }
+KERNEL(3) gradd_decode(const coding work) { decode_groups(work); }

@@ -2,6 +2,7 @@
  * Every pointer here is a device address. This header is both C and CUDA C++. */
 #pragma once
 
+#include "kernels/activations/codec.h"
 #include "kernels/kernels.h"
 
 enum { CUDA_BLOCK_THREADS = 256 };
@@ -57,6 +58,14 @@ struct cuda_staging {
     enum dtype dtype;
     bool add;
 };
+
+/* gradd_encode and gradd_decode take a struct coding, and give the bytes of codec_encode() and
+ * codec_decode(). Its `refused` may be in pinned host memory. */
+enum { CUDA_CODEC_BLOCK_GROUPS = 32 };
+
+static inline uint64_t cuda_codec_blocks(uint64_t count) {
+    return (codec_groups(count) + CUDA_CODEC_BLOCK_GROUPS - 1) / CUDA_CODEC_BLOCK_GROUPS;
+}
 
 enum { CUDA_RANGE_BLOCK_BYTES = 1 << 15 };
 

@@ -28,6 +28,8 @@ def pose(assign=setattr):
     assign(_cuda, "device", lambda gpu: DEVICE)
     assign(_cuda, "stream", lambda gpu: 0)
     assign(_cuda, "is_capturing", lambda: False)
+    assign(_cuda, "pinned_word", lambda: torch.empty(1, dtype=torch.int32))
+    assign(_cuda, "waiter", lambda gpu: lambda: None)
     assign(_cuda, "as_bytes", _as_bytes)
     assign(_cuda, "return_cached_memory", lambda: None)
 

@@ -100,6 +100,8 @@ const kernel kernels[] = {
     ROW(gradd_sum_squares, cuda_pass)
     ROW(gradd_fingerprint, cuda_ranges)
     ROW(gradd_stage, cuda_staging)
+    ROW(gradd_encode, coding)
+    ROW(gradd_decode, coding)
     {},
 };
 /* clang-format on */

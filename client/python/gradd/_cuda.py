@@ -1,5 +1,6 @@
 """All that the package asks of torch.cuda. libgradd does the rest."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,6 +26,16 @@ def is_capturing() -> bool:
 def as_bytes(memory: Any, gpu: int) -> torch.Tensor:
     """A tensor on the memory of an object with ``__cuda_array_interface__``, which it keeps."""
     return torch.as_tensor(memory, device=device(gpu))
+
+
+def pinned_word() -> torch.Tensor:
+    """Host memory that any GPU's kernels can write, at the same address."""
+    return torch.empty(1, dtype=torch.int32, device="cpu", pin_memory=True)
+
+
+def waiter(gpu: int) -> Callable[[], None]:
+    """What waits for the work that the current stream has now, and for none that comes later."""
+    return torch.cuda.current_stream(gpu).record_event().synchronize
 
 
 def random_states() -> list[torch.Tensor]:

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "kernels/activations/codec.h"
 #include "tests/c/kernels/tensor.h"
 
 static void print_case(struct tensor_spec spec, enum isa isa) {
@@ -30,6 +31,27 @@ static void print_cases(enum isa isa, enum state_format format) {
     }
 }
 
+static uint64_t fold(uint64_t hash, const void *data, size_t size) {
+    for (size_t i = 0; i < size; i++)
+        hash = (hash ^ ((const unsigned char *)data)[i]) * 0x100000001b3U;
+    return hash;
+}
+
+static void print_codec_case(enum isa isa, enum mix mix, enum dtype dtype, unsigned bits) {
+    enum { COUNT = 1000 };
+    float values[COUNT];
+    float encoded[COUNT];
+    uint32_t refused = 0;
+    random_fill(&(uint64_t){bits}, mix, dtype, values, COUNT);
+    memset(values, 0, 40);
+    const struct coding coding = {values, encoded, COUNT, dtype, bits, 1, 100, &refused};
+    codec_encode(isa, &coding, 0, codec_groups(COUNT));
+    codec_decode(isa, &coding, 0, codec_groups(COUNT));
+    const uint64_t codes = fold(refused, encoded, codec_size(COUNT, bits));
+    printf("%016" PRIx64 " codec mix=%d dtype=%d bits=%u\n",
+           fold(codes, values, COUNT * dtype_size(dtype)), mix, dtype, bits);
+}
+
 int main(int argc, char **argv) {
     enum isa isa = isa_best(ISA_COUNT - 1);
     if (argc != 2 || (strcmp(argv[1], "best") != 0 && !isa_parse(argv[1], &isa))) {
@@ -43,5 +65,9 @@ int main(int argc, char **argv) {
     printf("%s\n", isa_name(isa));
     for (enum state_format format = 0; format < STATE_FORMATS; format++)
         print_cases(isa, format);
+    for (enum mix mix = MIX_ORDINARY; mix <= MIX_TINY; mix++)
+        for (enum dtype dtype = 0; dtype < DTYPE_COUNT; dtype++)
+            for (unsigned bits = 2; bits <= 8; bits *= 2)
+                print_codec_case(isa, mix, dtype, bits);
     return 0;
 }

@@ -17,10 +17,10 @@ executable(
   'digest.c',
   c_args: fixture_args,
   link_with: kernel_fixtures,
-  dependencies: kernels,
+  dependencies: [codec, kernels],
 )
 
-foreach name : ['bounds', 'dispatch', 'gradients', 'journal', 'masters', 'rules']
+foreach name : ['bounds', 'codec', 'dispatch', 'gradients', 'journal', 'masters', 'rules']
   test(
     name,
     executable(
@@ -28,7 +28,7 @@ foreach name : ['bounds', 'dispatch', 'gradients', 'journal', 'masters', 'rules'
       'test_@0@.c'.format(name),
       c_args: fixture_args,
       link_with: kernel_fixtures,
-      dependencies: [kernels, cmocka],
+      dependencies: [codec, kernels, cmocka],
     ),
     env: {'UBSAN_OPTIONS': 'halt_on_error=1:print_stacktrace=1'},
     suite: 'kernels',

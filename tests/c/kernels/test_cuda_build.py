@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[3]
 RULES = re.findall(r"^ +X\((\w+),", (ROOT / "kernels/rules/list.h").read_text(), re.MULTILINE)
 SMALL = [f"gradd_update_small_{rule}" for rule in RULES]
 WRITERS = [*(f"gradd_update_{rule}" for rule in RULES), *SMALL, "gradd_accumulate", "gradd_stage"]
-KERNELS = [*WRITERS, "gradd_sum_squares", "gradd_fingerprint"]
+KERNELS = [*WRITERS, "gradd_sum_squares", "gradd_fingerprint", "gradd_encode", "gradd_decode"]
 
 ASKS_FOR_A_GPU = """
 #include <stdio.h>
@@ -100,7 +100,8 @@ def test_memory_moves_16_bytes_at_a_time(compiled: Compiled, kernel: str) -> Non
     """Only the bulk of the data is marked as streaming; tables and tails are not."""
     streaming = set(re.findall(r"\b(ld|st)\.global\.cs\.(\S+)", compiled.ptx[kernel]))
     codes = {("ld", "v2.u32"), ("st", "v2.u32")} if kernel in SMALL else set()  # 8 of one byte
-    assert streaming == {("ld", "v4.u32"), ("st" if kernel in WRITERS else "ld", "v4.u32"), *codes}
+    ways = ["ld", "st"] if kernel in WRITERS else ["st" if kernel == "gradd_decode" else "ld"]
+    assert streaming == {(way, "v4.u32") for way in ways} | codes
 
 
 @pytest.mark.parametrize("kernel", KERNELS)

@@ -16,6 +16,14 @@ def accumulation(steps):
     return {"memory": {"gradient_accumulation": {"accumulation_steps": steps}}}
 
 
+def activations(checkpoint, compression, level):
+    return {
+        "activation_checkpointing": {"checkpoint_ratio": checkpoint},
+        "activation_compression": {"compression_ratio": compression},
+        "activation_offloading": {"level": level},
+    }
+
+
 def listing(*levels):
     return {"memory": {"hierarchical_memory": {"levels": list(levels)}}}
 
@@ -59,6 +67,7 @@ JOB = {
     "precision": {"loss_scale": 128, "state": "int8", "seed": 7},
 } | accumulation(4)
 JOB["memory"]["memory_mapping"] = {"page_size": 65536}
+JOB["memory"] |= activations(0.5, 0.25, "disk")
 JOB["gpu"] = GPU
 JOB["fault_tolerance"] = {
     "checkpoint_dir": "runs/a",
@@ -116,7 +125,8 @@ def test_defaults_are_filled_in(check):
             "checkpoint_buffer_mb": 1024,
             "max_retries": 3,
         },
-    } | accumulation(1)
+        "memory": accumulation(1)["memory"] | activations(0, 1, "off"),
+    }
 
 
 @pytest.mark.parametrize("config", [NODE, JOB], ids=["node", "job"])
