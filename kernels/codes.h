@@ -4,7 +4,7 @@
  * rounds it stochastically, and without bias. bf16 keeps the top 16 bits. An int8 code keeps three
  * bits of the fraction, and counts its exponent from the block's scale:
  *
- *     bits of the magnitude = (scale << 23) + (code << 20),   or zero for the code 0
+ *     the magnitude's bits as bf16 = (scale << 7) + (code << 4),   or zero for the code 0
  *
  * So every block has the same grid, of which its scale only picks a window, and a value does not
  * move when the scale does. A slot of squares spends all 8 bits on the window (32 octaves), and the
@@ -14,61 +14,94 @@
  * A NaN that is stored must be the canonical one. It and infinity are on the grid. */
 #pragma once
 
+#include "kernels/noise.h"
 #include "kernels/state.h"
-#include "kernels/vec/vec.h"
 
-enum { CODE_SHIFT = 20, SCALE_SHIFT = 23, BF16_SHIFT = 16 };
+enum { CODE_SHIFT = 4, SCALE_SHIFT = 7 };
 
-VEC_INLINE vi magnitude_of(vf x) { return vi_and(v_bits(x), vi_set(0x7fffffff)); }
+#define FOR_EACH_PART VEC_UNROLL(2) for (unsigned p = 0; p < VEC_PARTS; p++)
 
-/* A slot's share of 32 bits of noise, for dropping `shift` bits. Slots of squares have the same, so
- * that rounding keeps their order. */
-VEC_INLINE vi noise_for(bool squares, vi noise, int shift) {
-    return squares ? vi_right(noise, 32 - shift) : vi_and(noise, vi_set((1U << shift) - 1));
+/* The low bits of a float that the format drops. */
+VEC_INLINE int dropped_bits(enum state_format format) {
+    return format == STATE_INT8 ? 16 + CODE_SHIFT : 16;
 }
 
-/* The result is in the high half. */
-VEC_INLINE vi round_to_bf16(bool squares, vf x, vi noise) {
-    if (!squares)
-        return vi_add(v_bits(x), noise);
-    const vi magnitude = magnitude_of(x);
-    return vi_max(vi_add(magnitude, noise), vi_where(magnitude, vi_set(1 << BF16_SHIFT)));
+/* An element's noise is the exclusive or of these two: its block's, which is drawn anew for each
+ * update, and a constant for its place in the block. So it is uniform, and independent from update
+ * to update. All slots get the same, so that rounding keeps the order of two squares. */
+VEC_INLINE vi noise_of_block(enum state_format format, uint64_t key, uint64_t element) {
+    return vi_set((uint32_t)noise_mix(key, element / STATE_BLOCK) >> (32 - dropped_bits(format)));
 }
 
-/* The least scale whose window holds the magnitude `most`, even if that is rounded up. */
-VEC_INLINE uint32_t scale_for(bool squares, uint32_t most) {
-    const uint32_t span = (squares ? 255U : 127U) << CODE_SHIFT;
-    return most > span ? (most - span + (1U << SCALE_SHIFT) - 1) >> SCALE_SHIFT : 0;
+VEC_INLINE vi noise_of_place(enum state_format format, uint32_t place) {
+    return vi_right(noise_at(0, place), 32 - dropped_bits(format));
 }
 
-VEC_INLINE vi encode(bool squares, vf x, vi noise, uint32_t scale) {
-    const vi magnitude = magnitude_of(x);
-    const vi above = vi_sub(vi_add(magnitude, noise), vi_set(scale << SCALE_SHIFT));
-    if (squares)
-        return vi_right(vi_max(above, vi_where(magnitude, vi_set(1 << CODE_SHIFT))), CODE_SHIFT);
-    return vi_or(vi_right(vi_max(above, vi_set(0)), CODE_SHIFT),
-                 vi_left(vi_right(v_bits(x), 31), 7));
-}
+/* Values on their way into a slot. */
+struct rounded {
+    vh bits;     /* the top half, with the noise added */
+    vh positive; /* 1 where the value was, however small */
+};
 
-/* Stores element `i` of a slot, with all 32 bits of its noise. bf16 has no `scale`. */
-VEC_INLINE void store_rounded(enum state_format format, bool squares, void *slot, size_t i, vf x,
-                              vi noise, uint32_t scale) {
-    if (format == STATE_INT8)
-        vi_store_bytes((uint8_t *)slot + i,
-                       encode(squares, x, noise_for(squares, noise, CODE_SHIFT), scale));
-    else
-        vi_store_high((uint16_t *)slot + i,
-                      round_to_bf16(squares, x, noise_for(squares, noise, BF16_SHIFT)));
-}
-
-VEC_INLINE vf decode(bool squares, const uint8_t *codes, uint32_t scale) {
-    const vi base = vi_set(scale << SCALE_SHIFT);
-    if (squares) {
-        const vi above = vi_left(vi_load_bytes(codes), CODE_SHIFT);
-        return v_from_bits(vi_add(above, vi_where(above, base)));
+VEC_INLINE struct rounded round_with(const vf *values, const vi *noise) {
+    vi exact[VEC_PARTS];
+    vi noisy[VEC_PARTS];
+    FOR_EACH_PART {
+        exact[p] = v_bits(values[p]);
+        noisy[p] = vi_add(exact[p], noise[p]);
     }
-    const vi spread = vi_left(vi_load_signed_bytes(codes), CODE_SHIFT);
-    const vi above = vi_and(spread, vi_set(127 << CODE_SHIFT));
-    return v_from_bits(
-        vi_add(vi_and(spread, vi_set(1U << 31 | 127 << CODE_SHIFT)), vi_where(above, base)));
+    const struct rounded out = {vh_high(noisy), vh_positive(exact)};
+    return out;
+}
+
+VEC_INLINE vh magnitude_of(struct rounded x) { return vh_and(x.bits, vh_set(0x7fff)); }
+
+/* The least scale whose window holds the magnitude `most`. */
+VEC_INLINE uint8_t scale_for(bool squares, uint16_t most) {
+    const unsigned octaves = squares ? 32 : 16;
+    const unsigned reach = (most >> SCALE_SHIFT) + 1U;
+    return (uint8_t)(reach > octaves ? reach - octaves : 0);
+}
+
+VEC_INLINE vh base_of(uint8_t scale) { return vh_set((uint16_t)(scale << SCALE_SHIFT)); }
+
+VEC_INLINE vh to_bf16(bool squares, struct rounded x) {
+    return squares ? vh_max(x.bits, x.positive) : x.bits;
+}
+
+VEC_INLINE vh to_code(bool squares, struct rounded x, vh base) {
+    const vh code = vh_right(vh_excess(magnitude_of(x), base), CODE_SHIFT);
+    return squares ? vh_max(code, x.positive)
+                   : vh_or(code, vh_and(vh_right(x.bits, 8), vh_set(0x80)));
+}
+
+/* Gives bf16. */
+VEC_INLINE vh load_codes(bool squares, const uint8_t *codes, vh base) {
+    if (squares) {
+        const vh above = vh_left(vh_load_bytes(codes), CODE_SHIFT);
+        return vh_add(above, vh_where(above, base));
+    }
+    const vh spread = vh_left(vh_load_signed_bytes(codes), CODE_SHIFT);
+    const vh above = vh_and(spread, vh_set(127 << CODE_SHIFT));
+    return vh_add(vh_and(spread, vh_set(0x8000 | 127 << CODE_SHIFT)), vh_where(above, base));
+}
+
+VEC_INLINE void widen(vh bf16, vf *out) {
+    FOR_EACH_PART out[p] = v_from_bits(vi_join(bf16, vh_set(0), p));
+}
+
+/* From element `i` of a slot on. Only STATE_INT8 reads `base`. */
+VEC_INLINE void load_slot(enum state_format format, bool squares, const void *slot, size_t i,
+                          vh base, vf *out) {
+    widen(format == STATE_INT8 ? load_codes(squares, (const uint8_t *)slot + i, base)
+                               : vh_load((const uint16_t *)slot + i),
+          out);
+}
+
+VEC_INLINE void store_slot(enum state_format format, bool squares, void *slot, size_t i, vh base,
+                           struct rounded x) {
+    if (format == STATE_INT8)
+        vh_store_bytes((uint8_t *)slot + i, to_code(squares, x, base));
+    else
+        vh_store((uint16_t *)slot + i, to_bf16(squares, x));
 }

@@ -4,18 +4,24 @@
 
 #include "kernels/codes.h"
 #include "kernels/loops.h"
-#include "kernels/noise.h"
 
 enum { CACHE_LINE = 64 };
 
 #define FOR_EACH_USED_SLOT(u) FOR_EACH_SLOT if ((u)->coefficients.slots >> s & 1)
 
-/* Elements [start, start + count) of a call, and their slots' new values until those are stored. */
+/* The elements that go through the rule together. */
+enum { GROUP = VEC_PARTS * VEC_WIDTH, GROUPS = STATE_BLOCK / GROUP };
+
+/* Elements of a call from `start` on, and their new int8 state until its scales are known. */
 struct block {
-    size_t start, count;
-    uint32_t draw;
-    vi most[RULE_MAX_SLOTS];
-    _Alignas(CACHE_LINE) float slots[RULE_MAX_SLOTS][STATE_BLOCK];
+    size_t start, groups;
+    vh most[RULE_MAX_SLOTS];
+    struct rounded slots[GROUPS][RULE_MAX_SLOTS];
+};
+
+/* By group. It is the same for every block. */
+struct places {
+    vi noise[GROUPS][VEC_PARTS];
 };
 
 VEC_INLINE bool is_squares(const struct update *u, unsigned slot) {
@@ -54,66 +60,142 @@ VEC_INLINE void keep_block(const struct update *u, size_t start, size_t count,
     }
 }
 
-/* Stores the block's weights, and leaves its slots in `block`. The rule sees them unrounded. */
-VEC_INLINE void apply_to_block(rule_body *apply, const struct update *u, struct block *block) {
+VEC_INLINE bool any_nan(const vf *a, const vf *b) {
+    return v_any_nan(a[0], a[VEC_PARTS - 1], b[0], b[VEC_PARTS - 1]);
+}
+
+/* These three do what elements.h does, but in the parts' order, which for bf16 is the cheaper. */
+VEC_INLINE void load_gradients(const struct update *u, size_t i, vf *out) {
+    const struct gradient *gradient = &u->gradient;
+    if (gradient->dtype == DTYPE_BF16 && !gradient->accumulated) {
+        widen(vh_load((const uint16_t *)gradient->values + i), out);
+        FOR_EACH_PART out[p] = out[p] * v_set(gradient->unscale);
+        return;
+    }
+    FOR_EACH_PART out[p] = load_gradient(gradient->dtype, gradient, i + (size_t)p * VEC_WIDTH);
+    v_reorder(out, out);
+}
+
+VEC_INLINE void load_masters(const struct update *u, size_t i, vf *out) {
+    if (u->dtype == DTYPE_BF16) {
+        const vh low = vh_load((const uint16_t *)u->master + i);
+        const vh high = vh_sub(vh_load((const uint16_t *)u->weights + i), vh_right(low, 15));
+        FOR_EACH_PART out[p] = v_from_bits(vi_join(high, low, p));
+        if (__builtin_expect(!any_nan(out, out), 1))
+            return;
+    }
+    FOR_EACH_PART out[p] = load_master(u->dtype, u->weights, u->master, i + (size_t)p * VEC_WIDTH);
+    v_reorder(out, out);
+}
+
+VEC_INLINE void store_masters(const struct update *u, size_t i, vf *masters) {
+    if (u->dtype == DTYPE_BF16) {
+        vi bits[VEC_PARTS];
+        FOR_EACH_PART bits[p] = v_bits(masters[p]);
+        const vh low = vh_low(bits);
+        vh_store((uint16_t *)u->weights + i, vh_add(vh_high(bits), vh_right(low, 15)));
+        vh_store((uint16_t *)u->master + i, low);
+        return;
+    }
+    v_reorder(masters, masters);
+    FOR_EACH_PART store_master(u->dtype, u->weights, u->master, i + (size_t)p * VEC_WIDTH,
+                               masters[p]);
+}
+
+/* Stores a group's weights, and leaves its new state, unrounded, in `slots`. */
+VEC_INLINE void apply_to_group(rule_body *apply, const struct update *u, size_t i,
+                               vf slots[RULE_MAX_SLOTS][VEC_PARTS]) {
     const vf factor = v_set(u->coefficients.maximize ? -u->factor : u->factor);
-    uint32_t scales[RULE_MAX_SLOTS] = {0};
+    vf gradients[VEC_PARTS];
+    vf weights[VEC_PARTS];
+    load_gradients(u, i, gradients);
+    load_masters(u, i, weights);
+    FOR_EACH_PART {
+        vf own[RULE_MAX_SLOTS];
+        FOR_EACH_SLOT own[s] = slots[s][p];
+        weights[p] = apply(&u->coefficients, weights[p], gradients[p] * factor, own);
+        FOR_EACH_SLOT slots[s][p] = own[s];
+    }
+    /* Without amsgrad, a NaN in Adam's state always reaches the weight. */
+    const bool weight_tells = apply == adam_apply && u->coefficients.slots == 3;
+    if (__builtin_expect(weight_tells ? any_nan(weights, weights)
+                                      : any_nan(weights, slots[0]) || any_nan(slots[1], slots[2]),
+                         0)) {
+        FOR_EACH_PART {
+            weights[p] = canonical(weights[p]);
+            FOR_EACH_SLOT slots[s][p] = canonical(slots[s][p]);
+        }
+    }
+    store_masters(u, i, weights);
+}
+
+VEC_INLINE void apply_to_block(rule_body *apply, const struct update *u,
+                               const struct places *places, struct block *block) {
+    const vi drawn = noise_of_block(u->format, u->noise_key, u->first + block->start);
+    vh bases[RULE_MAX_SLOTS] = {0};
+    FOR_EACH_SLOT block->most[s] = vh_set(0);
     FOR_EACH_USED_SLOT(u) {
-        scales[s] = u->format == STATE_INT8 ? u->scales[s][block->start / STATE_BLOCK] : 0;
-        block->most[s] = vi_set(0);
+        if (u->format == STATE_INT8)
+            bases[s] = base_of(u->scales[s][block->start / STATE_BLOCK]);
     }
     VEC_UNROLL(1)
-    for (size_t at = 0; at < block->count; at += VEC_WIDTH) {
-        const size_t i = block->start + at;
-        vf slots[RULE_MAX_SLOTS] = {0};
+    for (size_t group = 0; group < block->groups; group++) {
+        const size_t i = block->start + group * GROUP;
+        vf slots[RULE_MAX_SLOTS][VEC_PARTS] = {0};
+        FOR_EACH_USED_SLOT(u)
+        load_slot(u->format, is_squares(u, s), u->slots[s], i, bases[s], slots[s]);
+        apply_to_group(apply, u, i, slots);
+        vi noise[VEC_PARTS];
+        FOR_EACH_PART noise[p] = vi_xor(drawn, places->noise[group][p]);
         FOR_EACH_USED_SLOT(u) {
-            slots[s] = u->format == STATE_INT8
-                           ? decode(is_squares(u, s), (const uint8_t *)u->slots[s] + i, scales[s])
-                           : load_as(DTYPE_BF16, u->slots[s], i);
-        }
-        const vf gradient = load_gradient(u->gradient.dtype, &u->gradient, i) * factor;
-        vf weight = load_master(u->dtype, u->weights, u->master, i);
-
-        weight = apply(&u->coefficients, weight, gradient, slots);
-
-        if (__builtin_expect(v_any_nan(weight, slots[0], slots[1], slots[2]), 0)) {
-            weight = canonical(weight);
-            FOR_EACH_SLOT slots[s] = canonical(slots[s]);
-        }
-        store_master(u->dtype, u->weights, u->master, i, weight);
-        FOR_EACH_USED_SLOT(u) {
-            v_store(block->slots[s] + at, slots[s]);
-            block->most[s] = vi_max(block->most[s], magnitude_of(slots[s]));
+            const struct rounded rounded = round_with(slots[s], noise);
+            if (u->format == STATE_INT8) {
+                block->slots[group][s] = rounded;
+                block->most[s] = vh_max(block->most[s], magnitude_of(rounded));
+            } else {
+                store_slot(STATE_BF16, is_squares(u, s), u->slots[s], i, bases[s], rounded);
+            }
         }
     }
 }
 
-VEC_INLINE void store_slot(const struct update *u, const struct block *block, unsigned s) {
-    const bool squares = is_squares(u, s);
-    const uint32_t scale = scale_for(squares, (uint32_t)vi_most(block->most[s]));
-    if (u->format == STATE_INT8)
-        u->scales[s][block->start / STATE_BLOCK] = (uint8_t)scale;
-    for (size_t at = 0; at < block->count; at += VEC_WIDTH)
-        store_rounded(u->format, squares, u->slots[s], block->start + at,
-                      v_load(block->slots[s] + at), noise_at(block->draw, (uint32_t)at), scale);
+VEC_INLINE void store_codes(const struct update *u, const struct block *block, unsigned s) {
+    const uint8_t scale = scale_for(is_squares(u, s), vh_most(block->most[s]));
+    u->scales[s][block->start / STATE_BLOCK] = scale;
+    for (size_t group = 0; group < block->groups; group++)
+        store_slot(STATE_INT8, is_squares(u, s), u->slots[s], block->start + group * GROUP,
+                   base_of(scale), block->slots[group][s]);
+}
+
+static void find_places(enum state_format format, struct places *out) {
+    for (unsigned group = 0; group < GROUPS; group++) {
+        vf noise[VEC_PARTS];
+        FOR_EACH_PART noise[p] = v_from_bits(noise_of_place(format, group * GROUP + p * VEC_WIDTH));
+        v_reorder(noise, noise);
+        FOR_EACH_PART out->noise[group][p] = v_bits(noise[p]);
+    }
 }
 
 /* `u` is a copy, which no store can alias. Whatever the caller has made constant in it is
  * specialised, and the rest is tested as the loop goes. */
 VEC_INLINE void update_blocks(rule_body *apply, const struct update u, size_t begin, size_t end,
                               struct bookmark bookmark) {
+    struct places places;
+    find_places(u.format, &places);
     struct block block;
     for (block.start = begin; block.start < end; block.start += STATE_BLOCK) {
         const size_t left = end - block.start;
-        block.count = VEC_WIDTH == 1 && left < STATE_BLOCK ? left : STATE_BLOCK;
-        block.draw = (uint32_t)noise_mix(u.noise_key, (u.first + block.start) / STATE_BLOCK);
+        const size_t count = VEC_WIDTH == 1 && left < STATE_BLOCK ? left : STATE_BLOCK;
+        block.groups = count / GROUP;
         if (u.gradient.values)
             fetch_ahead(u.gradient.values, block.start, dtype_size(u.gradient.dtype));
-        keep_block(&u, block.start, block.count, bookmark.journal);
-        journal_mark(bookmark.journal, bookmark.origin + block.start, block.count);
-        apply_to_block(apply, &u, &block);
-        FOR_EACH_USED_SLOT(&u) store_slot(&u, &block, s);
-        journal_mark(bookmark.journal, bookmark.origin + block.start + block.count, 0);
+        keep_block(&u, block.start, count, bookmark.journal);
+        journal_mark(bookmark.journal, bookmark.origin + block.start, count);
+        apply_to_block(apply, &u, &places, &block);
+        if (u.format == STATE_INT8) {
+            FOR_EACH_USED_SLOT(&u) store_codes(&u, &block, s);
+        }
+        journal_mark(bookmark.journal, bookmark.origin + block.start + count, 0);
     }
 }
 

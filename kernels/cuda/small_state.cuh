@@ -4,7 +4,6 @@
 
 #include "kernels/codes.h"
 #include "kernels/cuda/update.cuh"
-#include "kernels/noise.h"
 
 VEC_INLINE bool uses_slot(const update &u, unsigned slot) {
     return u.coefficients.slots >> slot & 1;
@@ -13,21 +12,16 @@ VEC_INLINE bool is_squares(const update &u, unsigned slot) {
     return u.coefficients.squares >> slot & 1;
 }
 
-/* The noise of element `i` of a piece. */
-VEC_INLINE uint32_t draw_for(const update &u, size_t i) {
-    return (uint32_t)noise_mix(u.noise_key, (u.first + i) / STATE_BLOCK);
-}
-
 /* Every thread of the warp must call it. `threads` of them share a block. */
-VEC_INLINE uint32_t scale_among(unsigned threads, bool squares, uint32_t most) {
+VEC_INLINE uint8_t scale_among(unsigned threads, bool squares, unsigned most) {
     VEC_UNROLL(5)
     for (unsigned flips = 1; flips < threads; flips *= 2)
         most = max(most, __shfl_xor_sync(~0U, most, (int)flips));
-    return scale_for(squares, most);
+    return scale_for(squares, (uint16_t)most);
 }
 
 /* Codes fill `x` and `y`, and `z` is their scale. */
-VEC_INLINE uint4 load_slot(const update &u, unsigned s, place at) {
+VEC_INLINE uint4 load_slot_group(const update &u, unsigned s, place at) {
     if (!uses_slot(u, s))
         return {};
     if (u.format == STATE_BF16)
@@ -36,54 +30,48 @@ VEC_INLINE uint4 load_slot(const update &u, unsigned s, place at) {
     return {codes.x, codes.y, u.scales[s][at.low / STATE_BLOCK], 0};
 }
 
-/* Calls `function` with whether the slot holds squares, as a constant. */
+/* Calls `function` with the format, and whether the slot holds squares, as constants. */
 template <typename Function>
-VEC_INLINE void with_squares(const update &u, unsigned s, Function function) {
-    if (is_squares(u, s))
-        function(true);
+VEC_INLINE void with_slot_kind(const update &u, unsigned s, Function function) {
+    if (u.format == STATE_INT8)
+        is_squares(u, s) ? function(STATE_INT8, true) : function(STATE_INT8, false);
     else
-        function(false);
+        is_squares(u, s) ? function(STATE_BF16, true) : function(STATE_BF16, false);
 }
 
-VEC_INLINE unpacked<float> decode_slot(const update &u, unsigned s, uint4 stored) {
+VEC_INLINE unpacked<float> decode_slot_group(const update &u, unsigned s, uint4 stored) {
     unpacked<float> values = {};
-    if (!uses_slot(u, s))
-        return values;
-    if (u.format == STATE_BF16) {
-        const auto halves = unpack<uint16_t>({stored, {}});
-        UNROLLED(i, GROUP) values.at[i] = load_as(DTYPE_BF16, halves.at, i);
-        return values;
-    }
+    const auto halves = unpack<uint16_t>({stored, {}});
     const auto codes = unpack<uint8_t>({stored, {}});
-    with_squares(u, s, [&](bool squares) {
-        UNROLLED(i, GROUP) values.at[i] = decode(squares, codes.at + i, stored.z);
-    });
+    if (uses_slot(u, s))
+        with_slot_kind(u, s, [&](state_format format, bool squares) {
+            const vh base = base_of((uint8_t)stored.z);
+            UNROLLED(i, GROUP)
+            widen(format == STATE_INT8 ? load_codes(squares, codes.at + i, base) : halves.at[i],
+                  values.at + i);
+        });
     return values;
 }
 
-VEC_INLINE void store_slot(const update &u, unsigned s, place at, const unpacked<float> &values,
-                           uint32_t draw) {
-    const unsigned first = at.low % STATE_BLOCK;
-    with_squares(u, s, [&](bool squares) {
-        if (u.format == STATE_BF16) {
+VEC_INLINE void store_slot_group(const update &u, unsigned s, place at,
+                                 const unpacked<float> &values, const unpacked<vi> &noise) {
+    with_slot_kind(u, s, [&](state_format format, bool squares) {
+        unpacked<rounded> fresh;
+        UNROLLED(i, GROUP) fresh.at[i] = round_with(values.at + i, noise.at + i);
+        if (format == STATE_BF16) {
             unpacked<uint16_t> halves;
-            UNROLLED(i, GROUP) {
-                const vi noise = noise_for(squares, noise_at(draw, first + i), BF16_SHIFT);
-                vi_store_high(halves.at + i, round_to_bf16(squares, values.at[i], noise));
-            }
+            UNROLLED(i, GROUP) halves.at[i] = to_bf16(squares, fresh.at[i]);
             return store_group(u.slots[s], sizeof(uint16_t), at, pack(halves));
         }
-        uint32_t most = 0;
-        UNROLLED(i, GROUP) most = max(most, magnitude_of(values.at[i]));
-        const uint32_t scale = scale_among(STATE_BLOCK / GROUP, squares, most);
+        vh most = 0;
+        UNROLLED(i, GROUP) most = vh_max(most, magnitude_of(fresh.at[i]));
+        const uint8_t scale = scale_among(STATE_BLOCK / GROUP, squares, most);
         uint32_t words[2] = {};
-        UNROLLED(i, GROUP) {
-            const vi noise = noise_for(squares, noise_at(draw, first + i), CODE_SHIFT);
-            words[i / 4] |= encode(squares, values.at[i], noise, scale) << i % 4 * 8;
-        }
+        UNROLLED(i, GROUP)
+        words[i / 4] |= (uint32_t)to_code(squares, fresh.at[i], base_of(scale)) << i % 4 * 8;
         __stcs((uint2 *)((uint8_t *)u.slots[s] + at.low), make_uint2(words[0], words[1]));
-        if (first == 0)
-            u.scales[s][at.low / STATE_BLOCK] = (uint8_t)scale;
+        if (at.low % STATE_BLOCK == 0)
+            u.scales[s][at.low / STATE_BLOCK] = scale;
     });
 }
 
@@ -93,64 +81,66 @@ VEC_INLINE void update_small_group(const update &u, float factor, place at) {
     const packed weights = load_group(u.weights, dtype_size(u.dtype), at);
     const packed kept = load_group(u.master, master_size(u.dtype), at);
     uint4 stored[RULE_MAX_SLOTS];
-    UNROLLED(s, RULE_MAX_SLOTS) stored[s] = load_slot(u, s, at);
+    UNROLLED(s, RULE_MAX_SLOTS) stored[s] = load_slot_group(u, s, at);
 
     const unpacked<float> gradients = decode_gradient(u.gradient, incoming);
     unpacked<float> masters = decode_masters(u.dtype, weights, kept);
     unpacked<float> state[RULE_MAX_SLOTS];
-    UNROLLED(s, RULE_MAX_SLOTS) state[s] = decode_slot(u, s, stored[s]);
+    UNROLLED(s, RULE_MAX_SLOTS) state[s] = decode_slot_group(u, s, stored[s]);
     step_group<Apply>(u.coefficients, factor, gradients, masters, state);
-
     store_masters(u, at, masters);
-    const uint32_t draw = draw_for(u, at.low);
+
+    const vi drawn = noise_of_block(u.format, u.noise_key, u.first + at.low);
+    unpacked<vi> noise;
+    UNROLLED(i, GROUP) noise.at[i] = drawn ^ noise_of_place(u.format, at.low % STATE_BLOCK + i);
     UNROLLED(s, RULE_MAX_SLOTS) {
         if (uses_slot(u, s))
-            store_slot(u, s, at, state[s], draw);
+            store_slot_group(u, s, at, state[s], noise);
     }
 }
 
-/* Updates the weight, and leaves the new state in `slots`. */
+/* Updates the weight, and leaves the new state in `fresh`. */
 template <rule_body Apply>
-VEC_INLINE void update_small_element(const update &u, float factor, size_t i, float *slots) {
+VEC_INLINE void update_small_element(const update &u, float factor, size_t i, rounded *fresh) {
+    float slots[RULE_MAX_SLOTS] = {};
     UNROLLED(s, RULE_MAX_SLOTS) {
         if (uses_slot(u, s))
-            slots[s] = u.format == STATE_BF16
-                           ? load_as(DTYPE_BF16, u.slots[s], i)
-                           : decode(is_squares(u, s), (const uint8_t *)u.slots[s] + i,
-                                    u.scales[s][i / STATE_BLOCK]);
+            load_slot(u.format, is_squares(u, s), u.slots[s], i,
+                      base_of(u.format == STATE_INT8 ? u.scales[s][i / STATE_BLOCK] : 0),
+                      slots + s);
     }
     const float gradient = load_gradient(u.gradient.dtype, &u.gradient, i);
     const float weight = load_master(u.dtype, u.weights, u.master, i);
     store_master(u.dtype, u.weights, u.master, i,
                  step<Apply>(u.coefficients, factor, weight, gradient, slots));
+    const vi noise = noise_of_block(u.format, u.noise_key, u.first + i) ^
+                     noise_of_place(u.format, i % STATE_BLOCK);
+    UNROLLED(s, RULE_MAX_SLOTS) fresh[s] = round_with(slots + s, &noise);
 }
 
 /* A whole warp takes the block of state at `start`, as far as `end`, element by element. */
 template <rule_body Apply>
 VEC_INLINE void update_last_block(const update &u, float factor, size_t start, size_t end) {
     enum { TURNS = STATE_BLOCK / WARP_THREADS };
-    const unsigned thread = threadIdx.x % WARP_THREADS;
-    float slots[TURNS][RULE_MAX_SLOTS] = {};
+    const size_t first = start + threadIdx.x % WARP_THREADS;
+    rounded fresh[TURNS][RULE_MAX_SLOTS] = {};
     UNROLLED(turn, TURNS) {
-        const size_t i = start + turn * WARP_THREADS + thread;
-        if (i < end)
-            update_small_element<Apply>(u, factor, i, slots[turn]);
+        if (first + turn * WARP_THREADS < end)
+            update_small_element<Apply>(u, factor, first + turn * WARP_THREADS, fresh[turn]);
     }
-    const uint32_t draw = draw_for(u, start);
+    __syncwarp(); /* all have read the scales */
     UNROLLED(s, RULE_MAX_SLOTS) {
         if (!uses_slot(u, s))
             continue;
-        const bool squares = is_squares(u, s);
-        uint32_t most = 0;
-        UNROLLED(turn, TURNS) most = max(most, magnitude_of(slots[turn][s]));
-        const uint32_t scale = scale_among(WARP_THREADS, squares, most);
-        if (u.format == STATE_INT8 && thread == 0)
-            u.scales[s][start / STATE_BLOCK] = (uint8_t)scale;
+        vh most = 0;
+        UNROLLED(turn, TURNS) most = vh_max(most, magnitude_of(fresh[turn][s]));
+        const uint8_t scale = scale_among(WARP_THREADS, is_squares(u, s), most);
+        if (u.format == STATE_INT8 && first == start)
+            u.scales[s][start / STATE_BLOCK] = scale;
         UNROLLED(turn, TURNS) {
-            const unsigned at = turn * WARP_THREADS + thread;
-            if (start + at < end)
-                store_rounded(u.format, squares, u.slots[s], start + at, slots[turn][s],
-                              noise_at(draw, at), scale);
+            if (first + turn * WARP_THREADS < end)
+                store_slot(u.format, is_squares(u, s), u.slots[s], first + turn * WARP_THREADS,
+                           base_of(scale), fresh[turn][s]);
         }
     }
 }

@@ -5,6 +5,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "kernels/vec/halves256.h"
+
 enum { VEC_WIDTH = 8 };
 typedef __m256 vf;
 typedef __m256i vi;
@@ -44,7 +46,6 @@ static inline vi vi_left(vi x, int bits) { return _mm256_slli_epi32(x, bits); }
 static inline vi vi_right(vi x, int bits) { return _mm256_srli_epi32(x, bits); }
 static inline vf v_from_int(vi x) { return _mm256_cvtepi32_ps(x); }
 static inline vi v_to_int(vf x) { return _mm256_cvttps_epi32(x); }
-static inline vi vi_where(vi test, vi x) { return _mm256_sign_epi32(x, test); }
 
 static inline int32_t vi_most(vi x) {
     __m128i half = _mm_max_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1));
@@ -60,9 +61,6 @@ static inline int32_t vi_least(vi x) {
 
 static inline __m128i load_bytes(const uint8_t *p) { return _mm_loadl_epi64((const void *)p); }
 static inline vi vi_load_bytes(const uint8_t *p) { return _mm256_cvtepu8_epi32(load_bytes(p)); }
-static inline vi vi_load_signed_bytes(const uint8_t *p) {
-    return _mm256_cvtepi8_epi32(load_bytes(p));
-}
 static inline void vi_store_bytes(uint8_t *p, vi x) {
     const __m128i halves =
         _mm_packus_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1));
@@ -88,3 +86,32 @@ static inline __m128i to_f16(vf x) { return _mm256_cvtps_ph(x, _MM_FROUND_TO_NEA
 static inline vf v_load_f16(const uint16_t *p) { return _mm256_cvtph_ps(load_halves(p)); }
 static inline void v_store_f16(uint16_t *p, vf x) { _mm_storeu_si128((void *)p, to_f16(x)); }
 static inline vf v_round_f16(vf x) { return _mm256_cvtph_ps(to_f16(x)); }
+
+/* Unpacking stays within 128 bits, so part 0 has lanes 0 to 3 and 8 to 11. */
+enum { VEC_PARTS = 2 };
+
+static inline vi vi_join(vh high, vh low, unsigned part) {
+    return part ? _mm256_unpackhi_epi16(low, high) : _mm256_unpacklo_epi16(low, high);
+}
+
+/* The low halves, and then the high ones, of each 128 bits. */
+static inline vi sort_halves(vi x) {
+    const __m128i order = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+    return _mm256_shuffle_epi8(x, _mm256_broadcastsi128_si256(order));
+}
+
+static inline vh vh_high(const vi *parts) {
+    return _mm256_unpackhi_epi64(sort_halves(parts[0]), sort_halves(parts[1]));
+}
+static inline vh vh_low(const vi *parts) {
+    return _mm256_unpacklo_epi64(sort_halves(parts[0]), sort_halves(parts[1]));
+}
+static inline vh vh_positive(const vi *parts) {
+    return _mm256_min_epu16(_mm256_packus_epi32(parts[0], parts[1]), vh_set(1));
+}
+
+static inline void v_reorder(const vf *parts, vf *out) {
+    const vf first = _mm256_insertf128_ps(parts[0], _mm256_castps256_ps128(parts[1]), 1);
+    out[1] = _mm256_permute2f128_ps(parts[0], parts[1], 0x31);
+    out[0] = first;
+}

@@ -5,6 +5,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "kernels/vec/halves256.h"
+
 enum { VEC_WIDTH = 16 };
 typedef __m512 vf;
 typedef __m512i vi;
@@ -45,17 +47,11 @@ static inline vi vi_left(vi x, int bits) { return _mm512_slli_epi32(x, (unsigned
 static inline vi vi_right(vi x, int bits) { return _mm512_srli_epi32(x, (unsigned)bits); }
 static inline vf v_from_int(vi x) { return _mm512_cvtepi32_ps(x); }
 static inline vi v_to_int(vf x) { return _mm512_cvttps_epi32(x); }
-static inline vi vi_where(vi test, vi x) {
-    return _mm512_maskz_mov_epi32(_mm512_test_epi32_mask(test, test), x);
-}
 static inline int32_t vi_most(vi x) { return _mm512_reduce_max_epi32(x); }
 static inline int32_t vi_least(vi x) { return _mm512_reduce_min_epi32(x); }
 
 static inline __m128i load_bytes(const uint8_t *p) { return _mm_loadu_si128((const void *)p); }
 static inline vi vi_load_bytes(const uint8_t *p) { return _mm512_cvtepu8_epi32(load_bytes(p)); }
-static inline vi vi_load_signed_bytes(const uint8_t *p) {
-    return _mm512_cvtepi8_epi32(load_bytes(p));
-}
 static inline void vi_store_bytes(uint8_t *p, vi x) {
     _mm_storeu_si128((void *)p, _mm512_cvtepi32_epi8(x));
 }
@@ -72,3 +68,17 @@ static inline __m256i to_f16(vf x) { return _mm512_cvtps_ph(x, _MM_FROUND_TO_NEA
 static inline vf v_load_f16(const uint16_t *p) { return _mm512_cvtph_ps(load_halves(p)); }
 static inline void v_store_f16(uint16_t *p, vf x) { store_halves(p, to_f16(x)); }
 static inline vf v_round_f16(vf x) { return _mm512_cvtph_ps(to_f16(x)); }
+
+enum { VEC_PARTS = 1 };
+
+static inline vi vi_join(vh high, vh low, unsigned part) {
+    (void)part;
+    return vi_or(vi_left(_mm512_cvtepu16_epi32(high), 16), _mm512_cvtepu16_epi32(low));
+}
+
+static inline vh vh_high(const vi *parts) { return _mm512_cvtepi32_epi16(vi_right(*parts, 16)); }
+static inline vh vh_low(const vi *parts) { return _mm512_cvtepi32_epi16(*parts); }
+static inline vh vh_positive(const vi *parts) {
+    return _mm512_cvtepi32_epi16(vi_min(vi_max(*parts, vi_set(0)), vi_set(1)));
+}
+static inline void v_reorder(const vf *parts, vf *out) { *out = *parts; }

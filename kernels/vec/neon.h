@@ -40,7 +40,6 @@ static inline vi vi_or(vi a, vi b) { return vorrq_u32(a, b); }
 static inline vi vi_xor(vi a, vi b) { return veorq_u32(a, b); }
 static inline vi vi_left(vi x, int bits) { return x << bits; }
 static inline vi vi_right(vi x, int bits) { return x >> bits; }
-static inline vi vi_where(vi test, vi x) { return vandq_u32(vtstq_u32(test, test), x); }
 
 static inline int32x4_t as_signed(vi x) { return vreinterpretq_s32_u32(x); }
 static inline vi as_unsigned(int32x4_t x) { return vreinterpretq_u32_s32(x); }
@@ -59,10 +58,6 @@ static inline uint8x8_t load_bytes(const uint8_t *p) {
 
 static inline vi vi_load_bytes(const uint8_t *p) {
     return vmovl_u16(vget_low_u16(vmovl_u8(load_bytes(p))));
-}
-
-static inline vi vi_load_signed_bytes(const uint8_t *p) {
-    return as_unsigned(vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u8(load_bytes(p))))));
 }
 
 static inline void vi_store_bytes(uint8_t *p, vi x) {
@@ -90,3 +85,44 @@ static inline void v_store_f16(uint16_t *p, vf x) {
 }
 
 static inline vf v_round_f16(vf x) { return vcvt_f32_f16(vcvt_f16_f32(x)); }
+
+enum { VEC_PARTS = 2 };
+typedef uint16x8_t vh;
+
+static inline vh vh_set(uint16_t x) { return vdupq_n_u16(x); }
+static inline vh vh_load(const uint16_t *p) { return vld1q_u16(p); }
+static inline void vh_store(uint16_t *p, vh x) { vst1q_u16(p, x); }
+static inline vh vh_add(vh a, vh b) { return vaddq_u16(a, b); }
+static inline vh vh_sub(vh a, vh b) { return vsubq_u16(a, b); }
+static inline vh vh_excess(vh a, vh b) { return vqsubq_u16(a, b); }
+static inline vh vh_and(vh a, vh b) { return vandq_u16(a, b); }
+static inline vh vh_or(vh a, vh b) { return vorrq_u16(a, b); }
+static inline vh vh_left(vh x, int bits) { return vshlq_u16(x, vdupq_n_s16((int16_t)bits)); }
+static inline vh vh_right(vh x, int bits) { return vshlq_u16(x, vdupq_n_s16((int16_t)-bits)); }
+static inline vh vh_max(vh a, vh b) { return vmaxq_u16(a, b); }
+static inline vh vh_where(vh test, vh x) { return vandq_u16(vtstq_u16(test, test), x); }
+static inline uint16_t vh_most(vh x) { return vmaxvq_u16(x); }
+static inline vh vh_load_bytes(const uint8_t *p) { return vmovl_u8(vld1_u8(p)); }
+static inline vh vh_load_signed_bytes(const uint8_t *p) {
+    return vreinterpretq_u16_s16(vmovl_s8(vreinterpret_s8_u8(vld1_u8(p))));
+}
+static inline void vh_store_bytes(uint8_t *p, vh x) { vst1_u8(p, vmovn_u16(x)); }
+
+static inline vi vi_join(vh high, vh low, unsigned part) {
+    return vreinterpretq_u32_u16(part ? vzip2q_u16(low, high) : vzip1q_u16(low, high));
+}
+static inline vh vh_high(const vi *parts) {
+    return vuzp2q_u16(vreinterpretq_u16_u32(parts[0]), vreinterpretq_u16_u32(parts[1]));
+}
+static inline vh vh_low(const vi *parts) {
+    return vuzp1q_u16(vreinterpretq_u16_u32(parts[0]), vreinterpretq_u16_u32(parts[1]));
+}
+static inline vh vh_positive(const vi *parts) {
+    return vminq_u16(vqmovun_high_s32(vqmovun_s32(as_signed(parts[0])), as_signed(parts[1])),
+                     vh_set(1));
+}
+
+static inline void v_reorder(const vf *parts, vf *out) {
+    out[0] = parts[0];
+    out[1] = parts[1];
+}

@@ -58,8 +58,6 @@ VEC_WORD vi vi_xor(vi a, vi b) { return a ^ b; }
 /* Shifts by 0 to 31 bits, which bring in zeros. */
 VEC_WORD vi vi_left(vi x, int bits) { return x << bits; }
 VEC_WORD vi vi_right(vi x, int bits) { return x >> bits; }
-/* `x` where `test` is not zero, and zero elsewhere. `test` must be below 2^31. */
-VEC_WORD vi vi_where(vi test, vi x) { return test ? x : 0; }
 
 /* These read lanes as signed numbers. vi_most() and vi_least() go across the lanes. */
 VEC_WORD vi vi_max(vi a, vi b) { return (int32_t)a > (int32_t)b ? a : b; }
@@ -69,9 +67,8 @@ VEC_WORD int32_t vi_least(vi x) { return (int32_t)x; }
 VEC_WORD vf v_from_int(vi x) { return (float)(int32_t)x; }
 VEC_WORD vi v_to_int(vf x) { return (vi)(int32_t)x; } /* towards zero; it must be in range */
 
-/* Bytes, without and with their sign extended. A lane that is stored must be below 256. */
+/* A lane that is stored as a byte must be below 256. */
 VEC_WORD vi vi_load_bytes(const uint8_t *p) { return *p; }
-VEC_WORD vi vi_load_signed_bytes(const uint8_t *p) { return (vi)(int32_t)(int8_t)*p; }
 VEC_WORD void vi_store_bytes(uint8_t *p, vi x) { *p = (uint8_t)x; }
 
 /* 16-bit values, to and from the high or the (sign-extended) low half of each lane. */
@@ -113,3 +110,37 @@ VEC_WORD vf v_round_f16(vf x) {
     v_store_f16(&half, x);
     return v_load_f16(&half);
 }
+
+/* `vh` holds unsigned 16-bit integers, and has the lanes of VEC_PARTS other vectors. Which of its
+ * lanes go to which part is up to the target; v_reorder() goes between that order and memory's,
+ * either way. */
+enum { VEC_PARTS = 1 };
+typedef uint16_t vh;
+
+VEC_WORD vh vh_set(uint16_t x) { return x; }
+VEC_WORD vh vh_load(const uint16_t *p) { return *p; }
+VEC_WORD void vh_store(uint16_t *p, vh x) { *p = x; }
+VEC_WORD vh vh_add(vh a, vh b) { return (vh)(a + b); }
+VEC_WORD vh vh_sub(vh a, vh b) { return (vh)(a - b); }
+VEC_WORD vh vh_excess(vh a, vh b) { return a > b ? (vh)(a - b) : 0; }
+VEC_WORD vh vh_and(vh a, vh b) { return a & b; }
+VEC_WORD vh vh_or(vh a, vh b) { return a | b; }
+VEC_WORD vh vh_left(vh x, int bits) { return (vh)(x << bits); }
+VEC_WORD vh vh_right(vh x, int bits) { return (vh)(x >> bits); }
+VEC_WORD vh vh_max(vh a, vh b) { return a > b ? a : b; }
+/* `test` must be below 2^15. */
+VEC_WORD vh vh_where(vh test, vh x) { return test ? x : 0; }
+VEC_WORD uint16_t vh_most(vh x) { return x; }
+VEC_WORD vh vh_load_bytes(const uint8_t *p) { return *p; }
+VEC_WORD vh vh_load_signed_bytes(const uint8_t *p) { return (vh)(int16_t)(int8_t)*p; }
+VEC_WORD void vh_store_bytes(uint8_t *p, vh x) { *p = (uint8_t)x; }
+
+/* Between 32-bit lanes and their halves. */
+VEC_WORD vi vi_join(vh high, vh low, unsigned part) {
+    (void)part;
+    return (vi)high << 16 | low;
+}
+VEC_WORD vh vh_high(const vi *parts) { return (vh)(*parts >> 16); }
+VEC_WORD vh vh_low(const vi *parts) { return (vh)*parts; }
+VEC_WORD vh vh_positive(const vi *parts) { return (int32_t)*parts > 0; } /* 1 or 0 */
+VEC_WORD void v_reorder(const vf *parts, vf *out) { *out = *parts; }

@@ -20,7 +20,7 @@ executable(
   dependencies: [codec, kernels],
 )
 
-foreach name : ['bounds', 'codec', 'dispatch', 'gradients', 'journal', 'masters', 'rules']
+foreach name : ['bounds', 'codec', 'dispatch', 'gradients', 'journal', 'masters', 'rules', 'small_state']
   test(
     name,
     executable(

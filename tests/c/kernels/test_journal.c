@@ -12,12 +12,13 @@
 #include "kernels/journal.h"
 #include "tests/c/kernels/testing.h"
 
-enum { ROOM = 64 };
+enum { ROOM = 2 * STATE_BLOCK + 3 };
 
 /* All that outlives the process. Each array has room for any dtype. */
 struct memory {
     struct arrays {
         float weights[ROOM], master[ROOM], slots[RULE_MAX_SLOTS][ROOM], values[ROOM], sum[ROOM];
+        uint8_t scales[RULE_MAX_SLOTS][4];
     } arrays;
     struct journal journal;
 };
@@ -29,22 +30,27 @@ struct task {
     enum dtype dtype;
     bool adds; /* to the sum */
     size_t counts[2];
+    enum state_format format;
 };
 
 static void call(const struct task *task, struct memory *memory, enum isa isa, size_t index) {
     struct arrays *arrays = &memory->arrays;
     const size_t first = index ? task->counts[0] : 0;
     const size_t offset = first * dtype_size(task->dtype);
-    const struct update update = {
+    struct update update = {
         .weights = (char *)arrays->weights + offset,
         .master = (char *)arrays->master + first * master_size(task->dtype),
         .dtype = task->dtype,
-        .slots = {arrays->slots[0] + first, arrays->slots[1] + first, arrays->slots[2] + first},
+        .format = task->format,
         .gradient = {(char *)arrays->values + offset, task->adds ? arrays->sum + first : NULL,
                      task->dtype, 0.3F},
         .factor = 0.7F,
         .coefficients = task->coefficients,
     };
+    for (unsigned s = 0; s < RULE_MAX_SLOTS; s++) {
+        update.slots[s] = (char *)arrays->slots[s] + first * state_size(task->format);
+        update.scales[s] = arrays->scales[s] + 2 * index;
+    }
     /* No gap between the calls, so that the end of the first is also the start of the second. */
     const struct bookmark bookmark = {&memory->journal, CHUNK_ELEMENTS + first};
     if (task->rule)
@@ -71,6 +77,14 @@ static struct memory seeded(enum dtype dtype) {
         for (size_t i = 0; i < ROOM; i++)
             arrays->slots[s][i] = (float)(1 + random_below(&seed, 100)) / (float)(100 << 3 * s);
     return memory;
+}
+
+/* State that the update must give other scales. */
+static void seed_small_state(struct arrays *arrays, enum state_format format) {
+    memset(arrays->scales, 70, sizeof arrays->scales);
+    for (unsigned s = 0; s < RULE_MAX_SLOTS && format == STATE_BF16; s++)
+        for (size_t i = 0; i < ROOM; i++)
+            arrays->slots[s][i] = bits_float((0x3c003d00U + 0x10003U * (uint32_t)i));
 }
 
 static bool differ(const void *a, const void *b, size_t size) { return memcmp(a, b, size) != 0; }
@@ -136,7 +150,13 @@ static void check_task(struct task task) {
         /* Two runs and a tail, and then one run; the scalar runs are of one element. */
         task.counts[0] = isa == ISA_SCALAR ? 2 : 2 * JOURNAL_RUN + 1;
         task.counts[1] = isa == ISA_SCALAR ? 1 : JOURNAL_RUN;
+        if (task.format != STATE_FP32 && isa != ISA_SCALAR) {
+            task.counts[0] = STATE_BLOCK + 3;
+            task.counts[1] = STATE_BLOCK;
+        }
         struct memory memory = seeded(task.dtype);
+        if (task.format != STATE_FP32)
+            seed_small_state(&memory.arrays, task.format);
         struct memory undisturbed = memory;
         run(&task, &undisturbed, ISA_SCALAR);
         check_every_state(&task, &memory, isa, &undisturbed.arrays);
@@ -159,6 +179,19 @@ TEST(every_slot_in_the_general_loop) {
 }
 
 TEST(no_slot) { check_recipe(&(struct recipe){"sgd", {{"lr", 0.1}}}, false); }
+
+TEST(small_state_in_both_loops) {
+    const struct rule *rule = rule_find("adamw");
+    for (enum state_format format = STATE_BF16; format < STATE_FORMATS; format++) {
+        for (int general = 0; general < 2; general++) {
+            const struct hypers hypers =
+                recipe_hypers(&(struct recipe){"adamw", {{"lr", 0.1}, {"amsgrad", general}}});
+            check_task((struct task){rule, rule_prepare(rule, &hypers, 3),
+                                     general ? DTYPE_F16 : DTYPE_BF16, .adds = general,
+                                     .format = format});
+        }
+    }
+}
 
 TEST(accumulation) {
     for (enum dtype dtype = 0; dtype < DTYPE_COUNT; dtype++)
@@ -189,6 +222,7 @@ int main(void) {
         cmocka_unit_test(adamw_in_its_own_loop),
         cmocka_unit_test(every_slot_in_the_general_loop),
         cmocka_unit_test(no_slot),
+        cmocka_unit_test(small_state_in_both_loops),
         cmocka_unit_test(accumulation),
         cmocka_unit_test(a_damaged_marker_reaches_nothing_beyond_the_call),
     };
