@@ -24,7 +24,8 @@ class Checkpoint:
     def _follow(self) -> None:
         if self._job is None or self._job.checkpoints.finished < self._number:
             return
-        news, self._job = self._job.checkpoints, None
+        job, self._job = self._job, None  # its handle owns the news, and must outlive them
+        news = job.checkpoints
         # A periodic checkpoint may have ended too since the last look.
         failures = news.failed - self._failed_before
         if failures and (failures > news.finished - self._number or news.step != self.step):
