@@ -30,7 +30,9 @@ class Contender:
         dtype: torch.dtype,
         clip: bool,
         device: str = "cpu",
+        state: str = "fp32",
     ) -> None:
+        """``state`` is gradd's precision.state."""
         generator = torch.Generator(device).manual_seed(0)
 
         def draw(shape: tuple[int, ...]) -> torch.Tensor:
@@ -43,7 +45,8 @@ class Contender:
         self.step: Callable[[], object]
         if name == GRADD:
             norm = MAX_NORM if clip else None
-            optimizer = gradd.AdamW(self.weights, max_grad_norm=norm, **SETTINGS)
+            config = {"precision": {"state": state}}
+            optimizer = gradd.AdamW(self.weights, max_grad_norm=norm, config=config, **SETTINGS)
             self.step, self.stats = optimizer.step, optimizer.stats
             return
 

@@ -29,6 +29,12 @@ CASES = [
         for kind, half in (("fp32", False), ("bf16, clipped", True))
         for shapes, whole in (("2^28", True), ("transformer", False))
     ),
+    Case(
+        "resident bf16, int8 state, clipped: 2^28",
+        "resident",
+        20,
+        {"half": True, "whole": True, "state": "int8"},
+    ),
     Case("offloaded iteration: 1B", "offloaded", 60),
     Case("within 24 GB: 7B", "large", 120),  # last: its memory takes a while to come back
 ]

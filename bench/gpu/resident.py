@@ -14,12 +14,13 @@ _ELEMENTS = 256 * _WIDTH**2
 # The automatic balance gives the CPU a trial within these.
 _WARM_UP_STEPS = 20
 _COPY_SHARE = 0.85
+_STATE_BYTES = {"fp32": 8, "int8": 2 + 2 / 64}
 
 
-def measure(*, half: bool, whole: bool) -> Result:
+def measure(*, half: bool, whole: bool, state: str = "fp32") -> Result:
     shapes: models.Shapes = [(_ELEMENTS,)] if whole else models.transformer_shapes(_WIDTH)
     dtype = torch.bfloat16 if half else torch.float32
-    own, peer = (Contender(name, shapes, dtype, half, DEVICE) for name in (GRADD, TORCH))
+    own, peer = (Contender(name, shapes, dtype, half, DEVICE, state) for name in (GRADD, TORCH))
 
     # Equal work: one step from the same start must reach the same weights.
     own.step()
@@ -42,9 +43,9 @@ def measure(*, half: bool, whole: bool) -> Result:
     # The update reads the gradient, and reads and writes the master and both moments. Clipping
     # reads the gradient once more.
     elements = sum(map(math.prod, shapes))
-    rate = elements * (dtype.itemsize * (1 + half) + 24) / times[GRADD]
+    rate = elements * (dtype.itemsize * (1 + half) + 2 * (4 + _STATE_BYTES[state])) / times[GRADD]
     copy_rate = 2 * source.nbytes / times.pop("copy")
-    speedup, least = times[TORCH] / times[GRADD], 1.8 if half else 1.0
+    speedup, least = times[TORCH] / times[GRADD], 2.5 if state == "int8" else 1.8 if half else 1.0
     steps = after["completed_steps"] - before["completed_steps"]
     result: Result = {
         "parameters": elements,
