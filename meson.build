@@ -28,6 +28,7 @@ if not get_option('kernels_only')
   jansson = dependency('jansson', version: '>=2.14')
   libsystemd = dependency('libsystemd')
   xxhash = dependency('libxxhash', version: '>=0.8')
+  liburing = dependency('liburing', version: '>=2.0')
   libuv = dependency('libuv')
   protobuf_c = dependency('libprotobuf-c', version: '>=1.4')
 

@@ -21,9 +21,11 @@ libgradd = shared_library(
   'lib/groups.c',
   'lib/job.c',
   'lib/layout.c',
+  'lib/loans.c',
   'lib/mapping.c',
   'lib/operator.c',
   'lib/recovery.c',
+  'lib/scratch.c',
   'lib/session.c',
   dependencies: [common, gpu, kernels, private_grpc, grpc, dependency('libcares'), dependency('zlib')],
   # nodelete: gRPC's threads and the fork handlers must never outlive their code.

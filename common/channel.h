@@ -4,6 +4,7 @@
 
 #include <limits.h>
 
+#include "common/paging.h"
 #include "common/regions.h"
 
 /* How gradd starts a runner: its own executable under this name, with these fds. */
@@ -13,7 +14,8 @@ enum {
     RUNNER_CONTROL_FD,
     RUNNER_REGION_FD,
     RUNNER_DOOR_FD = RUNNER_REGION_FD + REGION_COUNT, /* a socket to the trainer: see gradd.proto */
-    RUNNER_FDS,
+    RUNNER_DISK_FD,
+    RUNNER_FDS = RUNNER_DISK_FD + MAX_DISKS,
 };
 
 enum command_kind {
@@ -31,7 +33,10 @@ enum command_kind {
     COMMAND_AWAIT,      /* if `extent` is set, until no checkpoint is being written */
     COMMAND_FIND,       /* in `path`; replies with a struct found_checkpoint */
     COMMAND_LOAD,       /* from `path` */
-    COMMAND_NOTHING,    /* only replies */
+    COMMAND_SPILL,      /* gradd's own, which no trainer waits for */
+    COMMAND_LEND,       /* replies with struct spilled_run's; `extent` is set if there may be any */
+    COMMAND_SCRATCH,
+    COMMAND_NOTHING, /* only replies */
 };
 
 struct start_command {
@@ -39,6 +44,24 @@ struct start_command {
     int32_t trainer;   /* whose CPUs to take; 0 if unknown */
     uint32_t threads;  /* 0 for one per CPU */
     uint32_t isa;
+    uint32_t disks; /* the disk fds that it has, as a bit mask */
+    uint32_t try_uring;
+};
+
+struct map_command {
+    uint32_t extent;
+    struct spill goal;
+};
+
+struct spill_command {
+    struct spill goal;
+    uint32_t drop_cache; /* frees the checkpoint buffer, and says so in the control file */
+    uint32_t giving;     /* for gradd: it expects memory back */
+};
+
+struct scratch_command {
+    uint32_t file; /* 0 for the gradients' region; else 1 + a disk */
+    struct span span;
 };
 
 struct copy_command {
@@ -70,6 +93,9 @@ struct command {
     union {
         struct start_command start;
         uint32_t extent;
+        struct map_command map;
+        struct spill_command spill;
+        struct scratch_command scratch;
         struct copy_command copy;
         struct move_command move;
         struct span span;

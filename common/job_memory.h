@@ -20,6 +20,7 @@
 
 #include "common/bounds.h"
 #include "common/config.h"
+#include "common/paging.h"
 #include "common/regions.h"
 #include "gpu/gpu.h"
 #include "kernels/dtype.h"
@@ -30,8 +31,8 @@
 #define JOB_MEMORY_MAGIC UINT64_C(0x626f6a6464617267) /* "graddjob" */
 enum { JOB_MEMORY_VERSION = 1, JOB_ID_SIZE = 16, CONFIG_TEXT_SIZE = 1 << 15 };
 
-/* A job's files: its regions', and then this one. */
-enum { FILE_CONTROL = REGION_COUNT, FILE_COUNT };
+/* A job's files: its regions', this one, and then one for each disk level (paging.h). */
+enum { FILE_CONTROL = REGION_COUNT, FILE_COUNT, MOST_FILES = FILE_COUNT + MAX_DISKS };
 
 /* Bytes of the control file that a live runner and a live trainer lock, with F_SETLK. */
 enum { RUNNER_LOCK, TRAINER_LOCK };
@@ -165,6 +166,7 @@ struct job_control {
     struct progress progress;
     /* `decision` is being carried out, and `progress` may be half way to its `after`. */
     _Atomic uint32_t committing;
+    struct paging paging;
     struct gpu_report gpu;
     struct checkpoint_report checkpoints;
     uint64_t checkpoint_buffer_bytes;
@@ -201,6 +203,11 @@ static inline enum region buffer_region(enum buffer buffer) {
  * like the rest of its optimizer's state. */
 static inline bool buffer_is_count(enum buffer buffer) {
     return buffer == BUFFER_STEP || buffer == BUFFER_ACCUMULATED;
+}
+
+/* Scales are a small part of the state, and would need frames of their own. */
+static inline bool buffer_may_spill(enum buffer buffer) {
+    return !buffer_is_count(buffer) && buffer < BUFFER_SCALES;
 }
 
 static inline bool buffer_is_for_accumulation(enum buffer buffer) {

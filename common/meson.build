@@ -8,6 +8,7 @@ common = declare_dependency(
     'crash.c',
     'error.c',
     'level_settings.c',
+    'movable.c',
     'regions.c',
     'segments.c',
     'setting_types.c',

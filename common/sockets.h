@@ -4,6 +4,7 @@
 #include <sys/types.h>
 #include <sys/un.h>
 
+#include "common/bounds.h"
 #include "common/error.h"
 
 #define SYSTEM_SOCKET_DIRECTORY "/run/gradd"
@@ -31,8 +32,8 @@ struct handover_request {
     uint8_t ticket[TICKET_SIZE];
 };
 
-/* A job's files, and then its door, a socket to its runner. */
-enum { MAX_PASSED_FDS = 5 };
+/* A job's four files, its door (a socket to its runner), and its files on disks. */
+enum { MAX_PASSED_FDS = 5 + MAX_DISKS };
 
 /* One zero byte with `count` fds. Both return false on failure; received fds are close-on-exec. */
 bool socket_send_fds(int socket, const int *fds, size_t count);

@@ -10,6 +10,7 @@
 #define METHOD_STATUS "/gradd.v1.Operator/Status"
 #define METHOD_LIST_JOBS "/gradd.v1.Operator/ListJobs"
 #define METHOD_GET_JOB "/gradd.v1.Operator/GetJob"
+#define METHOD_COLLECT "/gradd.v1.Operator/Collect"
 #define METHOD_REMOVE_JOB "/gradd.v1.Operator/RemoveJob"
 
 /* The channel arguments that both ends use. Constant. */

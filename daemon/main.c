@@ -22,7 +22,8 @@ enum { DISCONNECT_TIMEOUT_MS = 2000 };
 static const int stop_signals[] = {SIGTERM, SIGINT, SIGHUP};
 
 static const struct method *const methods[] = {
-    &method_session, &method_status, &method_list_jobs, &method_get_job, &method_remove_job, NULL,
+    &method_session, &method_status, &method_list_jobs, &method_get_job, &method_remove_job,
+    &method_collect, NULL,
 };
 
 struct daemon {
@@ -60,6 +61,7 @@ static void shut_down(struct daemon *daemon, const char *why) {
     log_event("shutting down: %s", why);
     listener_stop(&daemon->listener);
     jobs_close(&daemon->jobs);
+    gc_stop(&daemon->jobs);
     daemon->jobs.on_change(&daemon->jobs);
 }
 
@@ -109,6 +111,13 @@ static gradd_code take_state_dir(struct daemon *daemon, gradd_error *error) {
     return lock_take(daemon->pid_path, &daemon->pid_fd, error);
 }
 
+static void log_disks(const struct levels *levels) {
+    for (const struct disk *disk = levels->disks; disk < levels->disks + levels->disk_count; disk++)
+        log_event("the level \"%s\" has %s in %s, at %.0f MiB/s", disk->pool.level.name,
+                  text_bytes(disk->pool.capacity).text, disk->pool.level.path,
+                  disk->pool.level.bandwidth_mb_per_s);
+}
+
 static void log_gpus(const struct gpus *gpus) {
     for (const struct gpu_pool *gpu = gpus->all; gpu < gpus->all + gpus->count; gpu++)
         log_event("%s (%s) has a pool of %s", gpu->info.uuid, gpu->info.name,
@@ -127,8 +136,7 @@ static gradd_code start(struct daemon *daemon, uv_loop_t *loop, gradd_error *err
         .started = monotonic_seconds(),
         .on_change = on_jobs_change,
     };
-    pool_init(&daemon->jobs.pool, &config->levels.all[0]);
-    gpus_find(&daemon->jobs.gpus, &config->levels.all[1]);
+    gpus_find(&daemon->jobs.gpus, config);
     for (size_t i = 0; i < COUNT_OF(stop_signals); i++) {
         uv_signal_init(loop, &daemon->signals[i]);
         daemon->signals[i].data = daemon;
@@ -144,7 +152,9 @@ static gradd_code start(struct daemon *daemon, uv_loop_t *loop, gradd_error *err
     TRY(server_start(&daemon->jobs, methods, &daemon->server, error));
     TRY(listener_bind(&daemon->listener, config->socket, error));
     listener_start(&daemon->listener, &daemon->jobs, daemon->server);
-    const gradd_code code = take_state_dir(daemon, error);
+    gradd_code code = take_state_dir(daemon, error);
+    if (code == GRADD_OK)
+        code = levels_open(&daemon->jobs.levels, config, error);
     if (code != GRADD_OK) {
         listener_stop(&daemon->listener);
         return code;
@@ -152,8 +162,10 @@ static gradd_code start(struct daemon *daemon, uv_loop_t *loop, gradd_error *err
     on_jobs_change(&daemon->jobs);
     log_event("version " GRADD_VERSION " is listening on %s, with %s kernels and a pool of %s",
               config->socket, isa_name(daemon->jobs.isa),
-              text_bytes(daemon->jobs.pool.capacity).text);
+              text_bytes(host_capacity(&daemon->jobs.levels)).text);
+    log_disks(&daemon->jobs.levels);
     log_gpus(&daemon->jobs.gpus);
+    gc_start(&daemon->jobs);
     store_recover(&daemon->jobs);
     return GRADD_OK;
 }

@@ -56,13 +56,80 @@ static void show_status(const json_t *status) {
     const json_t *level;
     json_array_foreach(json_object_get(status, "levels"), i, level) {
         const char *gpu = text_of(level, "gpu");
-        FACT(table, "pool", "%s: %s of %s used%s%s%s%s", text_of(level, "name"),
+        const char *path = text_of(level, "path");
+        FACT(table, "pool", "%s: %s of %s used%s%s%s%s%s%s", text_of(level, "name"),
              bytes_of(level, "used_bytes").text, bytes_of(level, "capacity_bytes").text,
-             *gpu ? " on " : "", text_of(level, "model"), *gpu ? ", " : "", gpu);
+             *gpu ? " on " : "", text_of(level, "model"), *gpu ? ", " : "", gpu,
+             *path ? " in " : "", path);
     }
     if (*text_of(status, "gpu_problem"))
         FACT(table, "no GPU", "%s", text_of(status, "gpu_problem"));
     table_print(table, "ll");
+}
+
+static json_t *table_with(const char *const *headings) {
+    json_t *table = json_array();
+    table_row(table);
+    for (; *headings; headings++)
+        table_cell(table, "%s", *headings);
+    return table;
+}
+
+static gradd_code run_pools(gradd_client *client, const char *operand, json_t **result,
+                            gradd_error *error) {
+    json_auto_t *status = NULL;
+    TRY(run_status(client, operand, &status, error));
+    *result = json_incref(json_object_get(status, "levels"));
+    return GRADD_OK;
+}
+
+static struct short_text quota_text(const json_t *level, const char *key, const char *wider) {
+    return count_of(level, key) < count_of(level, wider) ? bytes_of(level, key)
+                                                         : (struct short_text){"-"};
+}
+
+static void show_pools(const json_t *levels) {
+    static const char *const headings[] = {"NAME",     "KIND",    "USED",    "CAPACITY",
+                                           "PER USER", "PER JOB", "LATENCY", "BANDWIDTH",
+                                           "COST",     "WHERE",   NULL};
+    json_auto_t *table = table_with(headings);
+    size_t i;
+    const json_t *level;
+    json_array_foreach(levels, i, level) {
+        const double latency = number_of(level, "latency_us");
+        const double bandwidth = number_of(level, "bandwidth_mb_per_s");
+        table_row(table);
+        table_cell(table, "%s", text_of(level, "name"));
+        table_cell(table, "%s", text_of(level, "kind"));
+        table_cell(table, "%s", bytes_of(level, "used_bytes").text);
+        table_cell(table, "%s", bytes_of(level, "capacity_bytes").text);
+        table_cell(table, "%s", quota_text(level, "per_user_bytes", "capacity_bytes").text);
+        table_cell(table, "%s", quota_text(level, "per_job_bytes", "per_user_bytes").text);
+        if (latency > 0)
+            table_cell(table, "%.*f us", latency < 10 ? 2 : 0, latency);
+        else
+            table_cell(table, "-");
+        if (bandwidth > 0)
+            table_cell(table, "%s/s", text_bytes((uint64_t)(bandwidth * (1 << 20))).text);
+        else
+            table_cell(table, "-");
+        table_cell(table, "%g", number_of(level, "cost_factor"));
+        table_cell(table, "%s%s", text_of(level, "path"), text_of(level, "gpu"));
+    }
+    table_print(table, "llrrrrrrrl");
+}
+
+static gradd_code run_gc(gradd_client *client, const char *operand, json_t **result,
+                         gradd_error *error) {
+    (void)operand;
+    char *text;
+    return parse(gradd_collect(client, &text, error), &text, result, error);
+}
+
+static void show_gc(const json_t *result) {
+    printf("freed %s of RAM; removed %lld file(s) of dead jobs, which took %s\n",
+           bytes_of(result, "freed_bytes").text, count_of(result, "removed_files"),
+           bytes_of(result, "removed_bytes").text);
 }
 
 static gradd_code run_jobs(gradd_client *client, const char *operand, json_t **result,
@@ -94,10 +161,7 @@ static void show_jobs(const json_t *jobs) {
     }
     static const char *const headings[] = {"NAME",  "USER",   "STATE",     "RULE",     "PARAMETERS",
                                            "STEPS", "MEMORY", "LAST STEP", "KEPT FOR", NULL};
-    json_auto_t *table = json_array();
-    table_row(table);
-    for (const char *const *heading = headings; *heading; heading++)
-        table_cell(table, "%s", *heading);
+    json_auto_t *table = table_with(headings);
     size_t i;
     const json_t *job;
     json_array_foreach(jobs, i, job) {
@@ -137,6 +201,13 @@ static void show_job(const json_t *job) {
         FACT(table, "loss scale", "%g", number_of(job, "loss_scale"));
     FACT(table, "memory", "%s, of which %s is state", total_memory(job).text,
          bytes_of(job, "state_bytes").text);
+    const char *level;
+    json_t *bytes;
+    json_t *levels = json_object_get(job, "bytes_by_level");
+    json_object_foreach(levels, level, bytes) {
+        if (json_object_size(levels) > 1)
+            FACT(table, "", "%s in %s", bytes_of(levels, level).text, level);
+    }
     if (*text_of(job, "offload_reason"))
         FACT(table, "GPU", "%s, offloaded: %s", text_of(job, "gpu"),
              text_of(job, "offload_reason"));
@@ -192,7 +263,9 @@ static gradd_code run_check_config(gradd_client *client, const char *path, json_
 }
 
 const struct command commands[] = {
-    {"status", NULL, "the daemon, its kernels and its pool", true, run_status, show_status},
+    {"status", NULL, "the daemon, its kernels and its pools", true, run_status, show_status},
+    {"pools", NULL, "the levels of memory: use, quotas and speed", true, run_pools, show_pools},
+    {"gc", NULL, "move idle jobs to disk, and free what is not needed", true, run_gc, show_gc},
     {"jobs", NULL, "your jobs; for an operator, everyone's", true, run_jobs, show_jobs},
     {"job", "NAME", "one job in detail", true, run_job, show_job},
     {"rm", "NAME", "end a job and free its memory", true, run_rm, show_rm},

@@ -108,6 +108,8 @@ gradd_code gradd_list_jobs(gradd_client *client, char **json, gradd_error *error
 gradd_code gradd_describe_job(gradd_client *client, const char *name, char **json,
                               gradd_error *error);
 gradd_code gradd_remove_job(gradd_client *client, const char *name, gradd_error *error);
+/* Moves idle jobs to disk, and frees caches and the files of dead jobs. */
+gradd_code gradd_collect(gradd_client *client, char **json, gradd_error *error);
 
 /* ---- Jobs ---- */
 
@@ -125,6 +127,9 @@ typedef struct gradd_job_options {
     bool stream;        /* map no memory: use gradd_job_write() and gradd_job_read() */
     gradd_offload offload;
     bool start_afresh; /* remove a job of this name that has lost its trainer, not resume it */
+    /* You call gradd_job_fetch_state() before you touch the state, so it may be on disk while the
+     * job trains. Without this, or `stream`, a job that does not fit the host is refused. */
+    bool movable_state;
     uint64_t reserved[8];
 } gradd_job_options;
 
@@ -187,6 +192,27 @@ typedef struct gradd_buffer {
 gradd_code gradd_job_buffer(const gradd_job *job, uint32_t tensor, const char *name,
                             gradd_buffer *out, gradd_error *error);
 
+/* For a job with `movable_state`, or in a GPU's pool: must come before any use of the `data` of
+ * state other than "step" and "accumulated". That is then valid until the next declaration, or the
+ * next step that lacks `hold_state` or is refused. State on disk is checked, and mapped from there.
+ */
+gradd_code gradd_job_fetch_state(gradd_job *job, gradd_error *error);
+
+/* A copy-on-write view of all of the state, in which each buffer lies at its `offset`. Release its
+ * `mapping`. A page that you have not written follows the job, and is valid for as long as after
+ * gradd_job_fetch_state(). */
+gradd_code gradd_job_snapshot(gradd_job *job, gradd_buffer *out, gradd_error *error);
+
+typedef enum gradd_scratch_kind {
+    GRADD_SCRATCH_HOST = 0,
+    GRADD_SCRATCH_DISK = 1
+} gradd_scratch_kind;
+
+/* Takes at least `size` more bytes of the daemon's pools for your own use, until the job ends. The
+ * job must be unnamed, share memory, and have no tensors. */
+gradd_code gradd_job_scratch(gradd_job *job, gradd_scratch_kind kind, uint64_t size,
+                             gradd_buffer *out, gradd_error *error);
+
 /* Keeps a buffer's `data` valid after its job is freed. Any thread may call these. */
 void gradd_mapping_retain(gradd_mapping *mapping);
 void gradd_mapping_release(gradd_mapping *mapping);
@@ -214,7 +240,7 @@ typedef struct gradd_step {
     double max_grad_norm;  /* clip to this global norm, and skip a non-finite update; 0 for not */
     double gradient_scale; /* your own loss scale, to divide the gradients by; 0 for none */
     bool overflow;         /* count the step, but skip its update */
-    bool hold_state;       /* a GPU job's state stays where gradd_job_fetch_state() put it */
+    bool hold_state;       /* the state stays where gradd_job_fetch_state() found or put it */
     /* Bytes of your own, which are committed with the step and saved in its checkpoint. */
     const void *record;
     uint64_t record_size;
@@ -346,11 +372,6 @@ gradd_code gradd_job_bind(gradd_job *job, uint32_t tensor, void *weights, const 
  * stream's later work. `add` then adds to the copy instead of replacing it. */
 gradd_code gradd_job_offer(gradd_job *job, uint32_t tensor, const void *gradient, bool add,
                            void *stream, gradd_error *error);
-
-/* Brings a pooled job's state to host memory, which must come before any use of its buffers other
- * than "step" and "accumulated". They are valid until the next declaration, or the next step
- * that lacks `hold_state` or is refused. For any other job this does nothing. */
-gradd_code gradd_job_fetch_state(gradd_job *job, gradd_error *error);
 
 #ifdef __cplusplus
 }

@@ -26,12 +26,16 @@ static void after_fork_in_child(void) {
             dup3(null, sockets->grpc_fd, O_CLOEXEC);
         dup3(null, sockets->own_fd, O_CLOEXEC);
     }
-    for (; memories; memories = memories->next) {
-        (void)mmap(memories->base, memories->span.size, PROT_READ | PROT_WRITE,
-                   MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, memories->fd,
-                   (off_t)memories->span.offset);
-        memories->link = NULL;
+    for (int overlays = 0; overlays < 2; overlays++) {
+        for (struct guarded_memory *memory = memories; memory; memory = memory->next) {
+            if (memory->overlay == overlays)
+                (void)mmap(memory->base, memory->span.size, PROT_READ | PROT_WRITE,
+                           MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, memory->fd,
+                           (off_t)memory->span.offset);
+            memory->link = NULL;
+        }
     }
+    memories = NULL;
     pthread_mutex_unlock(&lock);
 }
 

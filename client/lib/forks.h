@@ -26,6 +26,7 @@ struct guarded_memory {
     void *base;
     struct span span;
     int fd;
+    bool overlay; /* it lies over part of another */
     struct guarded_memory *next, **link;
 };
 

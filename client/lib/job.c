@@ -33,8 +33,14 @@ static gradd_code absorb(gradd_job *job, gradd_error *error) {
     const Gradd__V1__Response *response = job->response;
     if (response->kind_case != job->expected)
         return FAIL(error, GRADD_INTERNAL, "the daemon answered a request that was not made");
-    if (response->kind_case == GRADD__V1__RESPONSE__KIND_DECLARED)
+    if (response->kind_case == GRADD__V1__RESPONSE__KIND_DECLARED) {
+        job->loans.complete &= response->declared->n_tensors == 0;
         return layout_add(&job->layout, response->declared, &job->session.arena, error);
+    }
+    if (response->kind_case == GRADD__V1__RESPONSE__KIND_LENT)
+        return loans_take(job, response->lent, error);
+    if (response->kind_case == GRADD__V1__RESPONSE__KIND_SCRATCH)
+        return scratch_take(job, response->scratch, error);
     if (response->kind_case == GRADD__V1__RESPONSE__KIND_RESTORED)
         return take_progress(job, response->restored, error);
     if (response->kind_case == GRADD__V1__RESPONSE__KIND_RESERVED) {
@@ -148,6 +154,7 @@ static gradd_code open_job(gradd_job *job, const gradd_job_options *options, gra
     message.share_memory = !options->stream;
     message.offload = (Gradd__V1__Offload)(job->offload = options->offload);
     message.start_afresh = options->start_afresh;
+    message.movable_state = job->loans.movable = options->movable_state && !options->stream;
     char here[PATH_MAX];
     if (getcwd(here, sizeof here) && text_is_utf8(here))
         message.directory = here;
@@ -168,7 +175,7 @@ gradd_code gradd_job_open(gradd_client *client, const gradd_job_options *options
     if (!job)
         return FAIL_NO_MEMORY(error);
     job->session.client = client;
-    job->door = job->control_fd = -1;
+    job->door = -1;
     layout_init(&job->layout);
     const gradd_code code = open_job(job, options, error);
     if (code == GRADD_OK)
@@ -209,9 +216,12 @@ void gradd_job_free(gradd_job *job) {
         shutdown(job->door, SHUT_RDWR); /* forked children would keep it open */
     link_free(job->link);
     cleanup_close(&job->door);
-    cleanup_close(&job->control_fd);
     records_free(&job->records);
+    loans_free(&job->loans);
+    scratch_free(job);
     layout_free(&job->layout);
+    while (job->file_count)
+        close(job->files[--job->file_count]);
     groups_free(&job->groups);
     free(job->numbers);
     free(job->reloaded);
@@ -366,6 +376,8 @@ gradd_code gradd_job_step(gradd_job *job, const gradd_step *step, gradd_error *e
     Gradd__V1__Span record;
     TRY(records_write(job, step->record, step->record_size, &record, error));
     message.record = record.size ? &record : NULL;
+    if (!(message.hold_state = step->hold_state))
+        loans_end(job);
     if (job_is_on_gpu(job))
         return job_step_on_gpu(job, &message, step, error);
     return EXCHANGE(job, STEP, step, &message, STEPPED, error);

@@ -3,6 +3,7 @@
 
 #include "client/lib/gpu/link.h"
 #include "client/lib/groups.h"
+#include "client/lib/loans.h"
 #include "client/lib/session.h"
 #include "common/job_memory.h"
 
@@ -27,7 +28,12 @@ struct gradd_job {
     struct records records;
     gradd_checkpoints checkpoints;
     uint8_t id[JOB_ID_SIZE];
-    int control_fd; /* held only to be locked and handed back */
+    int files[MOST_FILES]; /* as the daemon gave them, to hand them back */
+    size_t file_count;     /* 0 when streaming */
+    struct loans loans;
+    gradd_mapping **scratch;
+    size_t scratch_count;
+    bool scratch_on_disk; /* what was last asked for */
     int door;
     gradd_offload offload;
     struct link *link; /* null until a GPU is first asked for */
@@ -76,7 +82,15 @@ void records_free(struct records *records);
 /* Accepts null. */
 void job_take_checkpoints(gradd_job *job, const Gradd__V1__Checkpoints *message);
 
+/* ---- scratch.c ---- */
+
+gradd_code scratch_take(gradd_job *job, const Gradd__V1__OnDisk *given, gradd_error *error);
+void scratch_free(gradd_job *job);
+
 /* ---- gpu/calls.c ---- */
+
+/* Brings a pooled job's state to the host. */
+gradd_code job_fetch_from_gpu(gradd_job *job, gradd_error *error);
 
 static inline bool job_is_on_gpu(const gradd_job *job) { return job->link && job->link->signals; }
 

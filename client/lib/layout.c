@@ -59,6 +59,16 @@ gradd_code layout_add(struct layout *layout, const Gradd__V1__Declared *declared
     return GRADD_OK;
 }
 
+void *layout_state_at(const struct layout *layout, struct span span) {
+    for (size_t i = 0; i < layout->declaration_count; i++) {
+        const gradd_mapping *mapping = layout->declarations[i].mappings[REGION_STATE];
+        const uint64_t start = span.offset - mapping->span.offset;
+        if (start < mapping->span.size && span.size <= mapping->span.size - start)
+            return mapping->base + start;
+    }
+    return NULL;
+}
+
 gradd_code layout_find(const struct layout *layout, uint32_t tensor, const char *name,
                        gradd_buffer *out, gradd_error *error) {
     if (tensor >= layout->tensor_count)

@@ -18,5 +18,8 @@ void layout_free(struct layout *layout);
 gradd_code layout_add(struct layout *layout, const Gradd__V1__Declared *declared,
                       struct wire_arena *arena, gradd_error *error);
 
+/* Where that part of the state region is mapped; null if it is not. */
+void *layout_state_at(const struct layout *layout, struct span span);
+
 gradd_code layout_find(const struct layout *layout, uint32_t tensor, const char *name,
                        gradd_buffer *out, gradd_error *error);

@@ -34,6 +34,14 @@ gradd_code mapping_of_file(int fd, struct span span, gradd_mapping **out, gradd_
     return GRADD_OK;
 }
 
+gradd_code mapping_of_copy(int fd, uint64_t size, gradd_mapping **out, gradd_error *error) {
+    void *base = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, fd, 0);
+    if (base == MAP_FAILED)
+        return FAIL(error, GRADD_RESOURCE_EXHAUSTED,
+                    "cannot map the job's memory: %m; see `ulimit -v` and vm.max_map_count");
+    return keep(&(gradd_mapping){.base = base, .span = {0, size}}, out, error);
+}
+
 gradd_code mapping_of_block(struct gpu *gpu, int fd, struct span span, gradd_mapping **out,
                             gradd_error *error) {
     struct gpu_block block;

@@ -17,6 +17,9 @@ gradd_code mapping_of_file(int fd, struct span span, gradd_mapping **out, gradd_
 gradd_code mapping_of_block(struct gpu *gpu, int fd, struct span span, gradd_mapping **out,
                             gradd_error *error);
 
+/* The start of a file, copy-on-write. */
+gradd_code mapping_of_copy(int fd, uint64_t size, gradd_mapping **out, gradd_error *error);
+
 /* The address of what lies at `offset` in the region. */
 static inline char *mapping_at(const gradd_mapping *mapping, uint64_t offset) {
     return mapping->base + (offset - mapping->span.offset);

@@ -80,6 +80,12 @@ gradd_code gradd_status(gradd_client *client, char **json, gradd_error *error) {
                json, error);
 }
 
+gradd_code gradd_collect(gradd_client *client, char **json, gradd_error *error) {
+    const Gradd__V1__CollectRequest request = GRADD__V1__COLLECT_REQUEST__INIT;
+    return ask(client, METHOD_COLLECT, &request.base, &gradd__v1__collected__descriptor, NULL, json,
+               error);
+}
+
 gradd_code gradd_list_jobs(gradd_client *client, char **json, gradd_error *error) {
     const Gradd__V1__ListJobsRequest request = GRADD__V1__LIST_JOBS_REQUEST__INIT;
     return ask(client, METHOD_LIST_JOBS, &request.base, &gradd__v1__job_list__descriptor, "jobs",

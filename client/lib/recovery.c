@@ -11,30 +11,50 @@ enum { ATTEMPTS_PER_SECOND = 50 };
  * does. A forked child does not inherit it. Closing any fd of the file drops it. */
 static gradd_code lock_job(const gradd_job *job, gradd_error *error) {
     struct flock lock = {.l_type = F_WRLCK, .l_start = TRAINER_LOCK, .l_len = 1};
-    if (fcntl(job->control_fd, F_SETLK, &lock) == 0)
+    if (fcntl(job->files[FILE_CONTROL], F_SETLK, &lock) == 0)
         return GRADD_OK;
-    fcntl(job->control_fd, F_GETLK, &lock);
+    fcntl(job->files[FILE_CONTROL], F_GETLK, &lock);
     return FAIL(error, GRADD_ALREADY_EXISTS,
                 "you already have a job \"%s\", with a live trainer (pid %d); stop that trainer, "
                 "or choose another name",
                 job->name, lock.l_pid);
 }
 
+/* A file description of this process's own, to map a region by. Its lock lasts until the last
+ * mapping has gone, which tells the daemon that it may move the region to disk. Where the file
+ * cannot be opened anew, the description is the daemon's too, and the lock never ends. */
+static gradd_code open_region(int shared, int *out, gradd_error *error) {
+    char path[32];
+    (void)snprintf(path, sizeof path, "/proc/self/fd/%d", shared);
+    if ((*out = open(path, O_RDWR | O_CLOEXEC)) < 0)
+        *out = fcntl(shared, F_DUPFD_CLOEXEC, 0);
+    const struct flock lock = {.l_type = F_RDLCK, .l_start = MAPPING_LOCK, .l_len = 1};
+    if (*out < 0 || fcntl(*out, F_OFD_SETLK, &lock) != 0)
+        return FAIL(error, GRADD_RESOURCE_EXHAUSTED,
+                    "cannot open the job's memory: %m; see `ulimit -n`");
+    return GRADD_OK;
+}
+
 gradd_code job_fetch_files(gradd_job *job, const Gradd__V1__Opened *opened, gradd_error *error) {
-    if (opened->ticket.len != TICKET_SIZE || opened->id.len != JOB_ID_SIZE)
+    if (opened->ticket.len != TICKET_SIZE || opened->id.len != JOB_ID_SIZE ||
+        opened->disk_files > MAX_DISKS)
         return FAIL(error, GRADD_ABORTED, "job \"%s\" ended as it was opened", job->name);
-    int fds[FILE_COUNT + 1];
-    TRY(client_fetch_files(job->session.client, opened->ticket.data, fds, COUNT_OF(fds), error));
-    if (job->control_fd < 0) {
-        memcpy(job->id, opened->id.data, JOB_ID_SIZE);
-        memcpy(job->layout.fds, fds, sizeof job->layout.fds);
-        job->control_fd = fds[FILE_CONTROL];
-        job->door = fds[FILE_COUNT];
-    } else { /* only the door is new, and it keeps its number */
+    int fds[MOST_FILES + 1];
+    const size_t count = FILE_COUNT + 1 + opened->disk_files;
+    TRY(client_fetch_files(job->session.client, opened->ticket.data, fds, count, error));
+    if (job->file_count) { /* only the door is new, and it keeps its number */
         dup3(fds[FILE_COUNT], job->door, O_CLOEXEC);
-        for (size_t i = 0; i < COUNT_OF(fds); i++)
+        for (size_t i = 0; i < count; i++)
             close(fds[i]);
+        return lock_job(job, error);
     }
+    memcpy(job->id, opened->id.data, JOB_ID_SIZE);
+    job->door = fds[FILE_COUNT];
+    for (size_t i = 0; i < count; i++)
+        if (i != FILE_COUNT)
+            job->files[job->file_count++] = fds[i];
+    for (enum region region = 0; region < REGION_COUNT; region++)
+        TRY(open_region(job->files[region], &job->layout.fds[region], error));
     return lock_job(job, error);
 }
 
@@ -59,16 +79,14 @@ static gradd_code attempt(gradd_job *job, gradd_error *error) {
     const gradd_code code = reopen(job, error);
     if (code != GRADD_NOT_FOUND)
         return code;
-    int fds[FILE_COUNT] = {[FILE_CONTROL] = job->control_fd};
-    memcpy(fds, job->layout.fds, sizeof job->layout.fds);
-    TRY(client_hand_back(job->session.client, job->id, fds, FILE_COUNT, error));
+    TRY(client_hand_back(job->session.client, job->id, job->files, job->file_count, error));
     return reopen(job, error);
 }
 
 bool job_can_recover(const gradd_job *job) {
     /* An unnamed job that is being closed is as good as gone, and a pooled one is gone. */
     const bool closing = job->fate.code != GRADD_OK;
-    return job->control_fd >= 0 && !job->session.client->timed_out && !job->gpu.pooled &&
+    return job->file_count && !job->session.client->timed_out && !job->gpu.pooled &&
            !(closing && *job->name == '@');
 }
 

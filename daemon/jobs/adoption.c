@@ -15,9 +15,9 @@
 #define IS_TEXT(array) (memchr((array), '\0', sizeof(array)) != NULL)
 
 /* The seals come first, because asking any other file about itself could wait for ever. */
-static gradd_code check_files(const int fds[FILE_COUNT], uint64_t sizes[FILE_COUNT],
+static gradd_code check_files(const int *fds, int first, int end, uint64_t sizes[FILE_COUNT],
                               gradd_error *error) {
-    for (int i = 0; i < FILE_COUNT; i++) {
+    for (int i = first; i < end; i++) {
         struct statfs system;
         struct stat file;
         if (fcntl(fds[i], F_GET_SEALS) != (F_SEAL_SHRINK | F_SEAL_SEAL) ||
@@ -60,16 +60,16 @@ static gradd_code take_tensors(struct job *job, const struct job_description *de
     if (*end > sizes[REGION_STATE] || description->records_size > *end)
         return DAMAGED(error, "its state's file is too short");
     job->records_size = description->records_size;
-    TRY(pool_charge(&job->jobs->pool, bytes + job->records_size, error));
-    job->charged = bytes + job->records_size;
-    return GRADD_OK;
+    TRY(spilling_find_files(job, error));
+    return spilling_adopt(job, bytes + job->records_size, error);
 }
 
 /* `fds` are the job's as soon as there is one. */
-static gradd_code adopt(struct jobs *jobs, const struct caller *owner, int fds[FILE_COUNT],
+static gradd_code adopt(struct jobs *jobs, const struct caller *owner, int *fds, size_t count,
                         struct job_description *description, struct job **out, gradd_error *error) {
-    uint64_t sizes[FILE_COUNT];
-    TRY(check_files(fds, sizes, error));
+    /* Only the runner can ask the size of a file on a disk, which may wait. */
+    uint64_t sizes[FILE_COUNT] = {UINT64_C(1) << 56, UINT64_C(1) << 56};
+    TRY(check_files(fds, REGION_STATE, FILE_COUNT, sizes, error));
     TRY(read_description(fds[FILE_CONTROL], sizes[FILE_CONTROL], description, error));
     struct job_spec spec = {
         .name = description->named ? description->name : "",
@@ -78,13 +78,16 @@ static gradd_code adopt(struct jobs *jobs, const struct caller *owner, int fds[F
     };
     TRY(settings_parse(&job_settings, description->config, &spec.config, error));
     spec.config.gpu.offload = description->offload;
+    if (!spec.config.page_size)
+        TRY(check_files(fds, 0, REGION_STATE, sizes, error));
     if (jobs_find(jobs, owner->uid, spec.name, description->id))
         return FAIL(error, GRADD_ALREADY_EXISTS, "its name has been taken by another job");
 
     struct job *job;
     TRY(job_create(jobs, owner, &spec, &job, error));
-    for (int i = 0; i < FILE_COUNT; i++)
+    for (size_t i = 0; i < count; i++)
         job->fds[i] = take_fd(&fds[i]);
+    job->spilling.file_count = (uint32_t)(count - FILE_COUNT);
     memcpy(job->id, description->id, JOB_ID_SIZE);
     job->adopted = true;
     gradd_code code = job_map_control(job, error);
@@ -97,14 +100,14 @@ static gradd_code adopt(struct jobs *jobs, const struct caller *owner, int fds[F
     return GRADD_OK;
 }
 
-gradd_code job_adopt(struct jobs *jobs, const struct caller *owner, const int fds[FILE_COUNT],
+gradd_code job_adopt(struct jobs *jobs, const struct caller *owner, const int *fds, size_t count,
                      struct job **out, gradd_error *error) {
-    int own[FILE_COUNT];
-    memcpy(own, fds, sizeof own);
+    int own[MOST_FILES];
+    memcpy(own, fds, count * sizeof *fds);
     AUTO_FREE struct job_description *description = malloc(sizeof *description);
-    const gradd_code code =
-        description ? adopt(jobs, owner, own, description, out, error) : FAIL_NO_MEMORY(error);
-    for (int i = 0; i < FILE_COUNT; i++)
+    const gradd_code code = description ? adopt(jobs, owner, own, count, description, out, error)
+                                        : FAIL_NO_MEMORY(error);
+    for (size_t i = 0; i < count; i++)
         cleanup_close(&own[i]);
     if (code != GRADD_OK) {
         error_set(error, code, "cannot take a job of user %u back: %.900s", owner->uid,

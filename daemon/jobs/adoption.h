@@ -4,6 +4,7 @@
 
 #include "daemon/jobs/job.h"
 
-/* Takes over `fds`, whatever it returns. The job is left detached. */
-gradd_code job_adopt(struct jobs *jobs, const struct caller *owner, const int fds[FILE_COUNT],
+/* Takes over `fds`, of which there are FILE_COUNT to MOST_FILES, whatever it returns. The job is
+ * left detached. */
+gradd_code job_adopt(struct jobs *jobs, const struct caller *owner, const int *fds, size_t count,
                      struct job **out, gradd_error *error);

@@ -47,7 +47,7 @@ uint64_t catalog_slice_bytes(const struct tensor_record *tensor, uint64_t elemen
     return bytes;
 }
 
-static uint64_t cost(const struct tensor_record *tensor, unsigned buffers) {
+uint64_t catalog_cost(const struct tensor_record *tensor, unsigned buffers) {
     uint64_t bytes = 0;
     for (enum buffer buffer = 0; buffers >> buffer; buffer++)
         if (buffer_in(buffers, buffer) && (tensor->home != HOME_POOL || buffer_is_count(buffer)))
@@ -108,7 +108,7 @@ gradd_code catalog_stage_record(struct catalog *catalog, const struct tensor_rec
         return FAIL_NO_MEMORY(error);
     catalog->tensors[catalog->count + extent->tensor_count++] =
         (struct tensor){.record = *record, .name = copy};
-    *bytes += cost(record, record->in_use) + BOOKKEEPING;
+    *bytes += catalog_cost(record, record->in_use) + BOOKKEEPING;
     return GRADD_OK;
 }
 
@@ -184,7 +184,8 @@ gradd_code catalog_missing_state(const struct catalog *catalog, struct groups gr
                     catalog->group_count, groups.count);
     for (uint32_t i = 0; i < catalog->count; i++) {
         const struct tensor_record *record = &catalog->tensors[i].record;
-        *bytes += cost(record, slots_needed(catalog, groups, record->group) & ~record->in_use);
+        *bytes +=
+            catalog_cost(record, slots_needed(catalog, groups, record->group) & ~record->in_use);
     }
     return GRADD_OK;
 }

@@ -76,6 +76,9 @@ void catalog_undo_state(struct catalog *catalog, struct tensor_record *shared);
 /* Of that many elements, in all arrays that are in use. */
 uint64_t catalog_slice_bytes(const struct tensor_record *tensor, uint64_t elements);
 
+/* What these buffers, a bit mask, take of the host when they are in the regions. */
+uint64_t catalog_cost(const struct tensor_record *tensor, unsigned buffers);
+
 /* Null for a buffer that the tensor can never have. */
 const char *catalog_buffer_name(const struct catalog *catalog, const struct tensor_record *tensor,
                                 enum buffer buffer);

@@ -16,8 +16,7 @@ static void finish_reserve(struct job *job, bool succeeded, const void *data, si
     (void)size;
     const struct span room = job->command.span;
     if (!succeeded) {
-        pool_refund(&job->jobs->pool, room.size);
-        job->charged -= room.size;
+        job_refund(job, room.size);
         return;
     }
     job->records = room;
@@ -33,8 +32,7 @@ gradd_code job_reserve(struct job *job, uint64_t size, struct waiter *waiter, gr
         job_send(job, &(struct command){.kind = COMMAND_NOTHING}, NULL, NULL, waiter);
         return GRADD_OK;
     }
-    TRY(pool_charge(&job->jobs->pool, size, error));
-    job->charged += size;
+    TRY(job_charge(job, size, error));
     const struct span room = {round_up(job->catalog.region_end[REGION_STATE], HUGE_PAGE), size};
     job_send(job, &(struct command){COMMAND_GROW, .span = room}, NULL, finish_reserve, waiter);
     return GRADD_OK;
@@ -52,16 +50,15 @@ gradd_code job_check_record(const struct job *job, struct span record, gradd_err
 }
 
 void job_grant_checkpoint_buffer(struct job *job) {
-    struct pool *pool = &job->jobs->pool;
     const struct catalog_totals totals = catalog_totals(&job->catalog);
-    const uint64_t wanted = min_u64(job->config.checkpoint_buffer_mb * MIB,
-                                    totals.state_bytes + totals.weight_bytes + job->records_size);
+    uint64_t wanted = min_u64(job->config.checkpoint_buffer_mb * MIB,
+                              totals.state_bytes + totals.weight_bytes + job->records_size);
+    if (spill_pages(&job->spilling.now)) /* or the buffer would push more of its state out */
+        wanted = min_u64(wanted, job->spilling.now.frames * PAGE_BYTES);
     if (wanted > job->checkpoint_buffer) { /* half of what is free stays for jobs that need it */
-        const uint64_t more =
-            min_u64(wanted - job->checkpoint_buffer, (pool->capacity - pool->used) / 2);
-        pool_charge(pool, more, NULL);
-        job->charged += more;
-        job->checkpoint_buffer += more;
+        const uint64_t more = min_u64(wanted - job->checkpoint_buffer, job_host_room(job) / 2);
+        if (job_charge(job, more, NULL) == GRADD_OK)
+            job->checkpoint_buffer += more;
     }
     job->control->checkpoint_buffer_bytes = job->checkpoint_buffer;
 }

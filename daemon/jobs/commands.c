@@ -6,15 +6,15 @@
 #include "common/crash.h"
 #include "daemon/jobs/checkpoints.h"
 
-/* Makes these the job's groups, with any state that they newly need, if that and `extra_bytes`
- * fit the pool. */
-static gradd_code apply_groups(struct job *job, struct groups groups, uint64_t extra_bytes,
+/* Makes these the job's groups, with any state that they newly need, if that fits the pools, and so
+ * do the `staged` bytes of new tensors. */
+static gradd_code apply_groups(struct job *job, struct groups groups, uint64_t staged,
                                gradd_error *error) {
     uint64_t bytes;
     TRY(catalog_missing_state(&job->catalog, groups, &bytes, error));
-    TRY(pool_charge(&job->jobs->pool, bytes + extra_bytes, error));
-    job->last_charge = bytes + extra_bytes;
-    job->charged += job->last_charge;
+    job->last_charge = bytes;
+    TRY(staged ? spilling_admit(job, bytes + staged, &job->last_charge, error)
+               : job_charge(job, bytes, error));
     catalog_add_state(&job->catalog, groups, job->control->tensors);
     for (uint32_t i = 0; i < groups.count; i++)
         job->control->groups[i] = groups.values[i];
@@ -24,8 +24,7 @@ static gradd_code apply_groups(struct job *job, struct groups groups, uint64_t e
 /* For a request that was refused after apply_groups(). */
 static void undo_groups(struct job *job) {
     catalog_undo_state(&job->catalog, job->control->tensors);
-    pool_refund(&job->jobs->pool, job->last_charge);
-    job->charged -= job->last_charge;
+    job_refund(job, job->last_charge);
 }
 
 static void finish_declare(struct job *job, bool succeeded, const void *data, size_t size) {
@@ -39,8 +38,10 @@ static void finish_declare(struct job *job, bool succeeded, const void *data, si
         if (job->catalog.staged.tensor_count) /* with none, it repeats no earlier declaration */
             job->known_extents = job->catalog.extent_count;
         crash_point("declared");
+        spilling_conclude(job, true);
     } else {
         residence_discard(job);
+        spilling_conclude(job, false);
         catalog_discard(&job->catalog);
         undo_groups(job);
     }
@@ -53,8 +54,10 @@ static gradd_code stage(struct job *job, const struct declaration *declaration, 
     TRY(catalog_stage(&job->catalog, declaration->groups, home, declaration->specs,
                       declaration->count, &bytes, error));
     gradd_code code = apply_groups(job, declaration->groups, bytes, error);
-    if (code == GRADD_OK && (code = residence_admit(job, error)) != GRADD_OK)
+    if (code == GRADD_OK && (code = residence_admit(job, error)) != GRADD_OK) {
+        spilling_conclude(job, false);
         undo_groups(job);
+    }
     if (code != GRADD_OK)
         catalog_discard(&job->catalog);
     return code;
@@ -66,6 +69,9 @@ gradd_code job_declare(struct job *job, const struct declaration *declaration,
     const uint32_t count = declaration->count;
     if (count && job->known_extents < catalog->extent_count)
         return job_redeclare(job, declaration, waiter, error);
+    if (count && job_has_scratch(job))
+        return FAIL(error, GRADD_FAILED_PRECONDITION,
+                    "a job that has scratch takes no tensors; open another for them");
     enum home home = HOME_HOST;
     if (count)
         TRY(residence_choose(job, declaration->gpu, &home, error));
@@ -82,7 +88,7 @@ gradd_code job_declare(struct job *job, const struct declaration *declaration,
     struct command command = {.kind = COMMAND_NOTHING};
     if (count) {
         job->control->extents[catalog->extent_count] = catalog->staged;
-        command = (struct command){COMMAND_MAP, .extent = catalog->extent_count};
+        command = (struct command){COMMAND_MAP, .map = {catalog->extent_count, job->spilling.goal}};
     }
     job_send(job, &command, NULL, finish_declare, waiter);
     return GRADD_OK;
@@ -136,6 +142,7 @@ static void finish_step(struct job *job, bool succeeded, const void *data, size_
     job->last_step_seconds = monotonic_seconds() - job->step_started;
     job->total_step_seconds += job->last_step_seconds;
     catalog_forget_gradients(&job->catalog);
+    job->spilling.stepped = true;
     residence_observe(job, job->last_decision.action == STEP_UPDATE);
 }
 
@@ -165,6 +172,8 @@ gradd_code job_step(struct job *job, const struct step_spec *step, struct waiter
                     "the job has %s, but no tensor on a GPU; move the model there, or leave the "
                     "setting out",
                     setting);
+    if (!step->hold_state && job->spilling.loan)
+        spilling_set_loan(job, LOAN_NONE);
     TRY(job_check_declared(job, error));
     TRY(job_check_record(job, step->request.record, error));
     TRY(check_marks(job, step, error));

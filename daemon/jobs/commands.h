@@ -35,6 +35,7 @@ struct step_spec {
     const uint32_t *ready, *reloaded;
     size_t ready_count, reloaded_count;
     struct step_request request;
+    bool hold_state;
 };
 
 /* Whether `job->last_decision` is already the answer to this step. */

@@ -17,6 +17,7 @@ enum { HAND_BACK_MS = 30000 };
 static void free_job(uv_handle_t *retention) {
     struct job *job = retention->data;
     catalog_free(&job->catalog);
+    account_close(&job->account);
     free(job);
 }
 
@@ -37,28 +38,24 @@ static void close_files(uv_work_t *release) {
         munmap(job->control, sizeof *job->control);
     cleanup_close(&job->runner_door);
     cleanup_close(&job->trainer_door);
-    for (int i = 0; i < FILE_COUNT; i++)
+    for (size_t i = 0; i < job_file_count(job); i++)
         cleanup_close(&job->fds[i]);
 }
 
-static void tell(struct waiter **list) {
-    struct waiter *waiter = *list;
-    *list = NULL;
-    for (struct waiter *next; waiter; waiter = next) {
-        next = waiter->next;
-        waiter->done(waiter, NULL, NULL, 0);
-    }
+static void release_files(uv_work_t *release) {
+    close_files(release);
+    spilling_remove_files(CONTAINER_OF(release, struct job, release));
 }
 
-void job_announce(struct job *job) { tell(&job->awaiting_news); }
+void job_announce(struct job *job) { waiters_tell(&job->awaiting_news); }
 
 static void on_released(uv_work_t *release, int status) {
     (void)status;
     struct job *job = CONTAINER_OF(release, struct job, release);
-    pool_refund(&job->jobs->pool, job->charged);
-    job->charged = 0;
-    residence_release(&job->residence);
-    tell(&job->awaiting_release);
+    spilling_release(job);
+    residence_release(job);
+    gc_announce(job->jobs);
+    waiters_tell(&job->awaiting_release);
     job->released = true;
     if (job->ended)
         stop_holding(job);
@@ -66,12 +63,12 @@ static void on_released(uv_work_t *release, int status) {
 }
 
 void job_release(struct job *job) {
-    uv_queue_work(job->jobs->loop, &job->release, close_files, on_released);
+    uv_queue_work(job->jobs->loop, &job->release, release_files, on_released);
 }
 
 /* From here on, no daemon will take the job's files back. */
 static void condemn(struct job *job) {
-    job->control->description.ended = true;
+    job->control->description.ended = job->condemned = true;
     job->ticket_valid = false;
     store_drop(job);
 }
@@ -137,9 +134,10 @@ void job_retain(struct job *job) {
 }
 
 void job_hand_over(struct job *job, int socket) {
-    int fds[FILE_COUNT + 1] = {[FILE_COUNT] = job->trainer_door};
-    memcpy(fds, job->fds, sizeof job->fds);
-    socket_send_fds(socket, fds, COUNT_OF(fds));
+    int fds[MOST_FILES + 1] = {[FILE_COUNT] = job->trainer_door};
+    for (size_t i = 0; i < job_file_count(job); i++)
+        fds[i < FILE_COUNT ? i : i + 1] = job->fds[i];
+    socket_send_fds(socket, fds, job_file_count(job) + 1);
     close(take_fd(&job->trainer_door)); /* so that the runner sees the trainer close its own */
     job->ticket_valid = false;
 }
@@ -159,7 +157,9 @@ void job_detach(struct job *job) {
         job_end(job, "lost its trainer", NULL);
     } else {
         log_event("job \"%s\" of user %u lost its trainer, and is kept", job->name, job->owner.uid);
+        job->spilling.last_active = monotonic_seconds();
         job_retain(job);
+        gc_check(job->jobs);
     }
     job_announce(job);
 }
@@ -211,7 +211,8 @@ gradd_code job_create(struct jobs *jobs, const struct caller *owner, const struc
     *job = (struct job){
         .jobs = jobs,
         .owner = *owner,
-        .stored_gid = owner->gid,
+        .first_owner = *owner,
+        .spilling.last_active = monotonic_seconds(),
         .config = spec->config,
         .named = *spec->name,
         .catalog = {.rule = spec->rule,
@@ -224,6 +225,10 @@ gradd_code job_create(struct jobs *jobs, const struct caller *owner, const struc
         .runner_door = -1,
         .trainer_door = -1,
     };
+    if (account_open(&job->account, &jobs->levels.users, owner->uid, error) != GRADD_OK) {
+        free(job);
+        return error->code;
+    }
     if (job->named)
         (void)snprintf(job->name, sizeof job->name, "%s", spec->name);
     else
@@ -256,7 +261,8 @@ gradd_code job_launch(struct job *job, gradd_code code, gradd_error *error) {
     if (code == GRADD_OK)
         code = job_start_runner(job, error);
     if (code != GRADD_OK) {
-        pool_refund(&jobs->pool, job->charged);
+        spilling_release(job);
+        account_close(&job->account);
         close_files(&job->release);
         catalog_free(&job->catalog);
         free(job);

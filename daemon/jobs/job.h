@@ -11,6 +11,7 @@
 
 #include "common/sockets.h"
 #include "daemon/jobs/catalog.h"
+#include "daemon/jobs/gc.h"
 #include "daemon/jobs/process.h"
 #include "daemon/jobs/residence.h"
 #include "kernels/kernels.h"
@@ -26,7 +27,7 @@ struct jobs {
     uv_loop_t *loop;
     const struct node_config *config;
     enum isa isa;
-    struct pool pool;
+    struct levels levels;
     struct gpus gpus;
     double started;                       /* monotonic_seconds() */
     void (*on_change)(struct jobs *jobs); /* `holding` has changed */
@@ -36,6 +37,7 @@ struct jobs {
     uint32_t holding; /* the jobs that have not both ended and been released */
     uint64_t opened;
     bool closing;
+    struct gc gc;
 };
 
 struct job {
@@ -44,10 +46,11 @@ struct job {
     char name[MAX_JOB_NAME + 1];
     uint8_t id[JOB_ID_SIZE];
     struct caller owner;
-    gid_t stored_gid; /* the first trainer's, under which systemd has the files */
+    struct caller first_owner; /* under whose ids systemd and the disks have the files */
     struct started started;
     struct job_config config;
     bool named, attached, ended, released;
+    bool condemned;   /* no daemon will take its files back */
     bool abandoned;   /* its trainer is dead, but the session has not ended yet */
     bool resumed;     /* by its present trainer */
     gradd_error fate; /* GRADD_OK while the job works; then why it does not */
@@ -55,8 +58,9 @@ struct job {
     struct catalog catalog;
     uint32_t known_extents; /* to the trainer; it must repeat the declarations of the others */
     struct residence residence;
-    uint64_t charged; /* in the host's pool */
-    int fds[FILE_COUNT];
+    struct account account;
+    struct spilling spilling;
+    int fds[MOST_FILES];
     int runner_door, trainer_door; /* a socket's ends; the trainer's is kept until it is fetched */
     struct job_control *control;
     uint8_t ticket[TICKET_SIZE];
@@ -91,7 +95,12 @@ struct job_spec {
     const struct rule *rule;
     struct job_config config;
     bool streamed, start_afresh;
+    bool movable; /* its trainer asks for a loan before it touches the state */
 };
+
+static inline size_t job_file_count(const struct job *job) {
+    return FILE_COUNT + job->spilling.file_count;
+}
 
 gradd_code job_check_name(const char *name, gradd_error *error);
 
@@ -137,6 +146,7 @@ void job_release(struct job *job);
 /* Tells those in `awaiting_news` that the job has changed. */
 void job_announce(struct job *job);
 
+/* A new job's first runner starts once its files on the disks have been made. */
 gradd_code job_start_runner(struct job *job, gradd_error *error);
 
 /* Sends a command to a job that works and has none in flight. If the runner dies, its successor

@@ -38,7 +38,7 @@ static gradd_code create_memory(struct job *job, gradd_error *error) {
                            {"gradd-gradients", 0},
                            {"gradd-state", sizeof(struct signals)},
                            {"gradd-control", sizeof(struct job_control)}};
-    for (int i = 0; i < FILE_COUNT; i++)
+    for (int i = job->config.page_size ? REGION_STATE : 0; i < FILE_COUNT; i++)
         TRY(pool_create_file(files[i].name, files[i].size, &job->fds[i], error));
     TRY(job_map_control(job, error));
     TRY(randomise(job->id, JOB_ID_SIZE, error));
@@ -82,11 +82,18 @@ static gradd_code open_new(struct jobs *jobs, const struct caller *caller,
     if (setting && jobs->gpus.count == 0)
         return FAIL(error, GRADD_UNIMPLEMENTED, "the job has %s, but the daemon has no GPU: %.800s",
                     setting, jobs->gpus.problem.message);
+    if (spec->config.page_size && jobs->levels.disk_count == 0)
+        return FAIL(
+            error, GRADD_FAILED_PRECONDITION,
+            "the job has memory.memory_mapping.page_size, but the daemon has no disk level; "
+            "add one to its memory.hierarchical_memory.levels");
     struct job *job;
     TRY(job_create(jobs, caller, spec, &job, error));
     gradd_code code = create_memory(job, error);
     if (code == GRADD_OK)
         code = welcome(job, caller, error);
+    if (code == GRADD_OK)
+        job->control->paging.movable = job->spilling.movable = spec->movable;
     TRY(job_launch(job, code, error));
     job_send(job, &(struct command){.kind = COMMAND_NOTHING}, NULL, finish_start, waiter);
     *out = job;
@@ -119,10 +126,38 @@ static gradd_code find_difference(const struct job *job, const struct job_spec *
     return settings_compare(&job_settings, &spec->config, &job->config, error);
 }
 
+static gradd_code await_news(struct job *job, struct waiter *waiter) {
+    waiter->next = job->awaiting_news;
+    job->awaiting_news = waiter;
+    return GRADD_OK;
+}
+
+/* Sets `ready` if all that a trainer maps is in the host's memory. If not, the waiter is told when
+ * that may have changed. */
+static gradd_code bring_back(struct job *job, bool movable, struct waiter *waiter, bool *ready,
+                             gradd_error *error) {
+    *ready = false;
+    if (job->spilling.moving)
+        return await_news(job, waiter);
+    const gradd_code code = spilling_prepare_attach(job, movable, ready, error);
+    if (code == GRADD_OK)
+        return *ready ? code : await_news(job, waiter);
+    if (gc_make_room(job, waiter))
+        return GRADD_OK;
+    return FAIL(error, code, "cannot bring job \"%s\" back from the disk: %.850s", job->name,
+                error->message);
+}
+
 static gradd_code resume(struct job *job, const struct caller *caller, const struct job_spec *spec,
                          struct waiter *waiter, struct job **out, gradd_error *error) {
     if (find_difference(job, spec, error) != GRADD_OK)
         return job_refuse_resume(job, error);
+    bool ready;
+    TRY(bring_back(job, spec->movable, waiter, &ready, error));
+    if (!ready)
+        return GRADD_OK;
+    job->control->paging.movable = job->spilling.movable = spec->movable;
+    spilling_set_loan(job, LOAN_NONE);
     TRY(attach(job, caller, 0, waiter, out, error));
     job->resumed = true;
     log_event("job \"%s\" of user %u is resumed after %" PRIu64 " steps", job->name, job->owner.uid,
@@ -143,11 +178,8 @@ gradd_code job_open(struct jobs *jobs, const struct caller *caller, const struct
     struct job *old = jobs_find(jobs, caller->uid, spec->name, NULL);
     if (old && old->attached && !old->abandoned)
         return is_taken(old, error);
-    if (old && (old->attached || old->starting)) { /* its last step may still be running */
-        waiter->next = old->awaiting_news;
-        old->awaiting_news = waiter;
-        return GRADD_OK;
-    }
+    if (old && (old->attached || old->starting)) /* its last step may still be running */
+        return await_news(old, waiter);
     if (old && old->fate.code == GRADD_OK && old->progress.resumable && !spec->start_afresh)
         return resume(old, caller, spec, waiter, out, error);
     if (old && !job_end(old, "was replaced by a new job", waiter))
@@ -158,6 +190,7 @@ gradd_code job_open(struct jobs *jobs, const struct caller *caller, const struct
 gradd_code job_reopen(struct jobs *jobs, const struct caller *caller, const uint8_t id[JOB_ID_SIZE],
                       uint32_t declarations, struct waiter *waiter, struct job **out,
                       gradd_error *error) {
+    *out = NULL;
     TRY(jobs_check_open(jobs, error));
     struct job *job = jobs_find(jobs, caller->uid, NULL, id);
     if (!job)
@@ -169,5 +202,7 @@ gradd_code job_reopen(struct jobs *jobs, const struct caller *caller, const uint
     if (declarations > job->catalog.extent_count)
         return FAIL(error, GRADD_INVALID_ARGUMENT, "job \"%s\" has had %u declarations, not %u",
                     job->name, job->catalog.extent_count, declarations);
-    return attach(job, caller, declarations, waiter, out, error);
+    bool ready;
+    TRY(bring_back(job, job->spilling.movable, waiter, &ready, error));
+    return ready ? attach(job, caller, declarations, waiter, out, error) : GRADD_OK;
 }

@@ -161,14 +161,20 @@ static bool reserve_inbox(struct process *process, size_t data_size) {
     return inbox != NULL;
 }
 
+/* Beyond what every inbox has room for. */
+static size_t longest_reply(const struct command *command) {
+    if (command->kind == COMMAND_LEND && command->extent)
+        return MAX_SPILLED_RUNS * sizeof(struct spilled_run);
+    return command->kind == COMMAND_READ ? command->copy.size : 0;
+}
+
 void process_send(struct process *process, const struct command *command, const void *payload) {
     process->busy = true;
     if (process->exited)
         return;
     watch(process);
     struct sending *sending = malloc(sizeof *sending);
-    if (!sending ||
-        (command->kind == COMMAND_READ && !reserve_inbox(process, command->copy.size))) {
+    if (!sending || !reserve_inbox(process, longest_reply(command))) {
         free(sending);
         kill_for(process, "could not be reached, because gradd is out of memory");
         return;
@@ -209,6 +215,11 @@ static int spawn(struct process *process) {
     for (enum region region = 0; region < REGION_COUNT; region++)
         fds[RUNNER_REGION_FD + region] =
             (uv_stdio_container_t){UV_INHERIT_FD, .data.fd = process->options.region_fds[region]};
+    for (int disk = 0; disk < MAX_DISKS; disk++) {
+        const int fd = process->options.disk_fds[disk];
+        fds[RUNNER_DISK_FD + disk] =
+            (uv_stdio_container_t){fd < 0 ? UV_IGNORE : UV_INHERIT_FD, .data.fd = fd};
+    }
     char *arguments[] = {RUNNER_NAME, NULL};
     const uv_process_options_t options = {
         .exit_cb = on_child_exit,

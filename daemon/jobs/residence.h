@@ -77,4 +77,4 @@ gradd_code residence_check_on_host(const struct job *job, uint32_t tensor, enum 
 double residence_share(const struct residence *own, const struct catalog *catalog);
 
 /* The runner is gone: refunds the GPU's pool. */
-void residence_release(struct residence *own);
+void residence_release(struct job *job);

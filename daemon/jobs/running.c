@@ -5,12 +5,23 @@
 #include "daemon/jobs/checkpoints.h"
 #include "daemon/log.h"
 
+struct creation {
+    uv_work_t work;
+    struct job *job;
+    struct disk_files files;
+    gradd_code code;
+    gradd_error error;
+};
+
 static void deliver(struct job *job, const gradd_error *error, const void *data, size_t size) {
     struct waiter *waiter = job->waiter;
     job->waiter = NULL;
     if (job->finish)
         job->finish(job, !error, data, size);
+    if (waiter != &job->spilling.own && job->command.kind != COMMAND_AWAIT)
+        job->spilling.last_active = monotonic_seconds();
     waiter->done(waiter, error, data, size);
+    spilling_tend(job);
 }
 
 static void transmit(struct job *job) {
@@ -47,6 +58,8 @@ static void on_started(struct job *job, const gradd_error *error, const void *da
     job->starting = false;
     if (!error) {
         memcpy(&job->started, data, min_u64(size, sizeof job->started - 1));
+        if (job->adopted)
+            spilling_recount(job);
         if (job->adopted && job_take_progress(job, &refusal) != GRADD_OK)
             error = &refusal;
     }
@@ -108,10 +121,10 @@ static void on_runner_exit(void *context, const char *cause) {
     job_announce(job);
 }
 
-gradd_code job_start_runner(struct job *job, gradd_error *error) {
+static gradd_code spawn_runner(struct job *job, gradd_error *error) {
     const struct jobs *jobs = job->jobs;
     job->control->runner_timeout = jobs->config->runner_timeout;
-    const struct process_options options = {
+    struct process_options options = {
         .loop = jobs->loop,
         .control_fd = job->fds[FILE_CONTROL],
         .region_fds = job->fds,
@@ -122,13 +135,52 @@ gradd_code job_start_runner(struct job *job, gradd_error *error) {
         .on_exit = on_runner_exit,
         .context = job,
     };
+    uint32_t disks = 0;
+    for (unsigned file = 0; file < MAX_DISKS; file++) {
+        options.disk_fds[file] = job->spilling.disks[file] ? job->fds[FILE_COUNT + file] : -1;
+        disks |= (options.disk_fds[file] >= 0) << file;
+    }
     TRY(process_start(&options, &job->runner, error));
     job->starting = true;
     const struct command start = {
         COMMAND_START,
         .start = {job->owner.uid, job->owner.gid, job->owner.pid, (uint32_t)jobs->config->threads,
-                  jobs->isa},
+                  jobs->isa, disks, (uint32_t)jobs->config->io_uring},
     };
     process_send(job->runner, &start, NULL);
+    return GRADD_OK;
+}
+
+static void create_files(uv_work_t *work) {
+    struct creation *creation = CONTAINER_OF(work, struct creation, work);
+    creation->code = spilling_create_files(creation->job, &creation->files, &creation->error);
+}
+
+static void on_files_created(uv_work_t *work, int status) {
+    (void)status;
+    AUTO_FREE struct creation *creation = CONTAINER_OF(work, struct creation, work);
+    struct job *job = creation->job;
+    spilling_take_files(job, &creation->files);
+    if (job->fate.code != GRADD_OK)
+        creation->error = job->fate;
+    else if (creation->code == GRADD_OK && spawn_runner(job, &creation->error) == GRADD_OK)
+        return;
+    job_fail(job, creation->error.message);
+    job->starting = false;
+    if (job->waiter)
+        deliver(job, &creation->error, NULL, 0);
+    job_release(job);
+    job_announce(job);
+}
+
+gradd_code job_start_runner(struct job *job, gradd_error *error) {
+    if (job->adopted || job->restarts || !job->jobs->levels.disk_count)
+        return spawn_runner(job, error);
+    struct creation *creation = malloc(sizeof *creation);
+    if (!creation)
+        return FAIL_NO_MEMORY(error);
+    creation->job = job;
+    job->starting = true;
+    uv_queue_work(job->jobs->loop, &creation->work, create_files, on_files_created);
     return GRADD_OK;
 }

@@ -15,14 +15,14 @@ struct stem {
 
 static struct stem stem_of(const struct job *job) {
     struct stem stem;
-    int length = sprintf(stem.text, "job.%u.%u.", job->owner.uid, job->stored_gid);
+    int length = sprintf(stem.text, "job.%u.%u.", job->first_owner.uid, job->first_owner.gid);
     for (int i = 0; i < JOB_ID_SIZE; i++)
         length += sprintf(stem.text + length, "%02x", job->id[i]);
     return stem;
 }
 
 void store_keep(const struct job *job) {
-    for (int i = 0; i < FILE_COUNT && job->named; i++) {
+    for (int i = 0; i < (int)job_file_count(job) && job->named; i++) {
         char message[160];
         (void)snprintf(message, sizeof message, "FDSTORE=1\nFDPOLL=0\nFDNAME=%s.%d",
                        stem_of(job).text, i);
@@ -32,45 +32,50 @@ void store_keep(const struct job *job) {
     }
 }
 
-static void drop(const char *stem) {
-    for (int i = 0; i < FILE_COUNT; i++)
+static void drop(const char *stem, size_t count) {
+    for (int i = 0; i < (int)count; i++)
         sd_notifyf(false, "FDSTOREREMOVE=1\nFDNAME=%s.%d", stem, i);
 }
 
 void store_drop(const struct job *job) {
     if (job->named)
-        drop(stem_of(job).text);
+        drop(stem_of(job).text, job_file_count(job));
 }
 
-/* Takes the files of the job that `names[first]` belongs to out of the list. */
-static int gather(char **names, int count, int first, struct stem *stem, int fds[FILE_COUNT]) {
+/* Takes the files of the job that `names[first]` belongs to out of the list. Returns how many there
+ * are before the first that is missing, and closes the others. */
+static size_t gather(char **names, int count, int first, struct stem *stem, int fds[MOST_FILES]) {
     const int length = (int)(strrchr(names[first], '.') - names[first]);
     (void)snprintf(stem->text, sizeof stem->text, "%.*s", length, names[first]);
-    int found = 0;
-    for (int file = 0; file < FILE_COUNT; file++) {
+    size_t found = 0;
+    for (int file = 0; file < MOST_FILES; file++) {
         char name[sizeof stem->text + 16];
         (void)snprintf(name, sizeof name, "%s.%d", stem->text, file);
         fds[file] = -1;
         for (int i = first; i < count; i++) {
             if (strcmp(names[i], name) != 0)
                 continue;
-            found += fds[file] < 0;
             cleanup_close(&fds[file]);
             fds[file] = SD_LISTEN_FDS_START + i;
             *names[i] = '\0';
         }
+        if (fds[file] >= 0 && found == (size_t)file)
+            found++;
+        else
+            cleanup_close(&fds[file]);
     }
     return found;
 }
 
 static void recover(struct jobs *jobs, char **names, int count, int first) {
     struct stem stem;
-    int fds[FILE_COUNT];
-    if (gather(names, count, first, &stem, fds) < FILE_COUNT) {
+    int fds[MOST_FILES];
+    const size_t found = gather(names, count, first, &stem, fds);
+    if (found < FILE_COUNT) {
         log_event("systemd kept only some files of %s; raise FileDescriptorStoreMax", stem.text);
-        for (int i = 0; i < FILE_COUNT; i++)
-            cleanup_close(&fds[i]);
-        drop(stem.text);
+        for (size_t i = 0; i < found; i++)
+            close(fds[i]);
+        drop(stem.text, MOST_FILES);
         return;
     }
     char *rest;
@@ -78,10 +83,10 @@ static void recover(struct jobs *jobs, char **names, int count, int first) {
     owner.gid = (gid_t)strtoul(rest + (*rest != '\0'), NULL, 10);
     struct job *job;
     gradd_error error;
-    const gradd_code code = job_adopt(jobs, &owner, fds, &job, &error);
+    const gradd_code code = job_adopt(jobs, &owner, fds, found, &job, &error);
     /* A daemon with a larger pool, or a newer one, may still take it. */
     if (code != GRADD_OK && code != GRADD_RESOURCE_EXHAUSTED && code != GRADD_UNIMPLEMENTED)
-        drop(stem.text);
+        drop(stem.text, MOST_FILES);
 }
 
 void store_recover(struct jobs *jobs) {

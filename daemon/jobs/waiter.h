@@ -9,3 +9,13 @@ struct waiter {
     void (*done)(struct waiter *waiter, const gradd_error *error, const void *data, size_t size);
     struct waiter *next;
 };
+
+/* Empties a list, and tells each that it may go on. They may join it again. */
+static inline void waiters_tell(struct waiter **list) {
+    struct waiter *waiter = *list;
+    *list = NULL;
+    for (struct waiter *next; waiter; waiter = next) {
+        next = waiter->next;
+        waiter->done(waiter, NULL, NULL, 0);
+    }
+}

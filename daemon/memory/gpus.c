@@ -45,13 +45,34 @@ static gradd_code probe_in_child(struct gpus *gpus, gradd_error *error) {
                     : FAIL(error, GRADD_INTERNAL, "the NVIDIA driver crashed; check `nvidia-smi`");
 }
 
-void gpus_find(struct gpus *gpus, const struct level_config *level) {
+/* The device level that names the GPU, or else the one that names none; -1 if there is neither. */
+static int level_of(const struct level_list *levels, const char *uuid) {
+    int found = -1;
+    for (int i = 0; i < (int)levels->count; i++) {
+        if (strcasecmp(levels->all[i].gpu, uuid) == 0)
+            return i;
+        if (levels->all[i].kind == LEVEL_DEVICE && !*levels->all[i].gpu)
+            found = i;
+    }
+    return found;
+}
+
+void gpus_find(struct gpus *gpus, const struct node_config *config) {
     *gpus = (struct gpus){0};
     probe_in_child(gpus, &gpus->problem);
-    for (struct gpu_pool *gpu = gpus->all; gpu < gpus->all + gpus->count; gpu++) {
-        const uint64_t wanted = level->capacity_mb ? level->capacity_mb * MIB : UINT64_MAX;
-        gpu->pool.capacity = min_u64(wanted, gpu->info.total_bytes);
-        memcpy(gpu->pool.name, level->name, sizeof gpu->pool.name);
+    const uint32_t found = gpus->count;
+    gpus->count = 0;
+    for (uint32_t i = 0; i < found; i++) {
+        const struct gpu_info info = gpus->all[i].info;
+        const int level = level_of(&config->levels, info.uuid);
+        if (level < 0) {
+            error_set(&gpus->problem, GRADD_NOT_FOUND, "no device level names %s", info.uuid);
+            continue;
+        }
+        struct gpu_pool *gpu = &gpus->all[gpus->count++];
+        gpu->info = info;
+        pool_init(&gpu->pool, config, (uint32_t)level, info.total_bytes);
+        gpu->pool.capacity = min_u64(gpu->pool.capacity, info.total_bytes);
     }
 }
 

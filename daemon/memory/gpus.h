@@ -17,8 +17,8 @@ struct gpus {
 };
 
 /* Asks the driver from a child process, so that gradd itself never loads it. This waits, and forks:
- * call it before any thread starts. */
-void gpus_find(struct gpus *gpus, const struct level_config *level);
+ * call it before any thread starts. A GPU that no device level covers is left out. */
+void gpus_find(struct gpus *gpus, const struct node_config *config);
 
 /* Null if there is none of that UUID. */
 struct gpu_pool *gpus_lookup(struct gpus *gpus, const char *uuid);

@@ -2,71 +2,113 @@
 
 #include <fcntl.h>
 #include <stdio.h>
-#include <string.h>
 #include <sys/mman.h>
-#include <uv.h>
 
 #include "common/text.h"
 #include "common/util.h"
 
-/* The rest of the first line that starts with `prefix`. */
-static bool find_line(const char *path, const char *prefix, char out[PATH_MAX]) {
-    FILE *file = fopen(path, "re");
-    if (!file)
-        return false;
-    bool found = false;
-    char line[PATH_MAX];
-    while (!found && fgets(line, sizeof line, file))
-        found = strncmp(line, prefix, strlen(prefix)) == 0;
-    (void)fclose(file);
-    if (found) {
-        const char *rest = line + strlen(prefix);
-        (void)snprintf(out, PATH_MAX, "%.*s", (int)strcspn(rest, "\n"), rest);
+void pool_init(struct pool *pool, const struct node_config *config, uint32_t number,
+               uint64_t automatic) {
+    const struct level_config *level = &config->levels.all[number];
+    *pool = (struct pool){
+        .level = *level,
+        .number = number,
+        .capacity = level->capacity_mb ? level->capacity_mb * MIB : automatic,
+        .per_user = quota_of(&config->per_user, level->name),
+        .per_job = quota_of(&config->per_job, level->name),
+    };
+}
+
+gradd_code account_open(struct account *account, struct user_account **users, uid_t uid,
+                        gradd_error *error) {
+    while (*users && (*users)->uid != uid)
+        users = &(*users)->next;
+    if (!*users) {
+        if (!(*users = malloc(sizeof **users)))
+            return FAIL_NO_MEMORY(error);
+        **users = (struct user_account){.uid = uid, .link = users};
     }
-    return found;
-}
-
-uint64_t cgroup_memory_limit(const char *membership, const char *mount) {
-    uint64_t limit = UINT64_MAX;
-    char group[PATH_MAX];
-    if (!find_line(membership, "0::", group))
-        return limit;
-    for (char *end = group + strlen(group); end; end = strrchr(group, '/')) {
-        *end = '\0';
-        char path[2 * PATH_MAX];
-        char value[PATH_MAX];
-        (void)snprintf(path, sizeof path, "%s%s/memory.max", mount, group);
-        if (find_line(path, "", value) && *value >= '0' && *value <= '9')
-            limit = min_u64(limit, strtoull(value, NULL, 10));
-    }
-    return limit;
-}
-
-static uint64_t usable_memory(void) {
-    const uint64_t cgroup_v1 = uv_get_constrained_memory();
-    const uint64_t cgroup_v2 = cgroup_memory_limit("/proc/self/cgroup", "/sys/fs/cgroup");
-    return min_u64(uv_get_total_memory(), min_u64(cgroup_v1 ? cgroup_v1 : UINT64_MAX, cgroup_v2));
-}
-
-void pool_init(struct pool *pool, const struct level_config *config) {
-    *pool = (struct pool){.capacity = config->capacity_mb * MIB};
-    memcpy(pool->name, config->name, sizeof pool->name);
-    if (!pool->capacity)
-        pool->capacity = usable_memory() / 10 * 9;
-}
-
-gradd_code pool_charge(struct pool *pool, uint64_t bytes, gradd_error *error) {
-    if (bytes > pool->capacity - pool->used)
-        return FAIL(error, GRADD_RESOURCE_EXHAUSTED,
-                    "the pool \"%s\" is full: the job needs %s more, and %s of %s is free; remove "
-                    "a job (see `gradctl jobs`) or raise the level's capacity_mb",
-                    pool->name, text_bytes(bytes).text,
-                    text_bytes(pool->capacity - pool->used).text, text_bytes(pool->capacity).text);
-    pool->used += bytes;
+    account->user = *users;
+    account->user->jobs++;
     return GRADD_OK;
 }
 
-void pool_refund(struct pool *pool, uint64_t bytes) { pool->used -= bytes; }
+void account_close(struct account *account) {
+    struct user_account *user = account->user;
+    account->user = NULL;
+    if (!user || --user->jobs)
+        return;
+    *user->link = user->next;
+    if (user->next)
+        user->next->link = user->link;
+    free(user);
+}
+
+static uint64_t left_of(uint64_t limit, double share, uint64_t taken) {
+    if (limit == UINT64_MAX)
+        return limit;
+    return excess(share < 1 ? (uint64_t)((double)limit * share) : limit, taken);
+}
+
+struct room pool_room(const struct pool *pool, const struct account *account, double share) {
+    const uint64_t own = account->held[pool->number];
+    const uint64_t left[] = {
+        [LIMIT_CAPACITY] = left_of(pool->capacity, share, pool->used - own),
+        [LIMIT_USER] = left_of(pool->per_user, share, account->user->held[pool->number] - own),
+        [LIMIT_JOB] = left_of(pool->per_job, share, 0),
+    };
+    enum limit tightest = LIMIT_CAPACITY;
+    for (enum limit limit = LIMIT_USER; limit <= LIMIT_JOB; limit++)
+        if (left[limit] < left[tightest])
+            tightest = limit;
+    return (struct room){left[tightest], tightest, pool};
+}
+
+void pool_set(struct pool *pool, struct account *account, uint64_t bytes) {
+    const uint64_t change = bytes - account->held[pool->number]; /* wraps, to subtract */
+    pool->used += change;
+    account->user->held[pool->number] += change;
+    account->held[pool->number] = bytes;
+}
+
+gradd_code room_refuse(struct room room, uint64_t held, uint64_t more, const char *hint,
+                       gradd_error *error) {
+    static const struct {
+        const char *problem, *advice;
+    } words[] = {
+        [LIMIT_CAPACITY] = {"is full",
+                            "remove a job (see `gradctl jobs`), raise the level's capacity_mb"},
+        [LIMIT_USER] = {"has reached your quota",
+                        "remove a job of yours (see `gradctl jobs`), raise quotas.per_user_mb"},
+        [LIMIT_JOB] = {"has reached the quota of one job", "raise quotas.per_job_mb"},
+        [LIMIT_MACHINE] = {"is short of what other programs have taken",
+                           "end one of those, give the level a capacity_mb"},
+    };
+    const struct pool *pool = room.pool;
+    const uint64_t whole = room.limit == LIMIT_USER  ? pool->per_user
+                           : room.limit == LIMIT_JOB ? pool->per_job
+                                                     : pool->capacity;
+    return FAIL(error, GRADD_RESOURCE_EXHAUSTED,
+                "the pool \"%s\" %s: the job needs %s more, and %s of %s is free; %s%s, or train a "
+                "smaller model",
+                pool->level.name, words[room.limit].problem, text_bytes(more).text,
+                text_bytes(excess(room.bytes, held)).text, text_bytes(whole).text,
+                words[room.limit].advice, hint);
+}
+
+gradd_code pool_charge(struct pool *pool, struct account *account, uint64_t bytes,
+                       gradd_error *error) {
+    const struct room room = pool_room(pool, account, 1);
+    const uint64_t held = account->held[pool->number];
+    if (bytes > excess(room.bytes, held))
+        return room_refuse(room, held, bytes, "", error);
+    pool_set(pool, account, held + bytes);
+    return GRADD_OK;
+}
+
+void pool_refund(struct pool *pool, struct account *account, uint64_t bytes) {
+    pool_set(pool, account, account->held[pool->number] - bytes);
+}
 
 gradd_code pool_create_file(const char *name, uint64_t size, int *out, gradd_error *error) {
     AUTO_CLOSE int fd = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);

@@ -1,22 +1,64 @@
-/* The host pool: the accounts of the RAM that jobs hold. The loop's thread only. */
+/* The accounts of one pool of memory, and of the jobs and users that hold it. The loop's thread
+ * only.
+ */
 #pragma once
+
+#include <sys/types.h>
 
 #include "common/config.h"
 
 struct pool {
-    char name[LEVEL_NAME_SIZE];
+    struct level_config level; /* with the figures that were measured */
+    uint32_t number;           /* of the level; the GPUs of one level share it */
     uint64_t capacity, used;
+    uint64_t per_user, per_job;
 };
 
-void pool_init(struct pool *pool, const struct level_config *config);
+struct user_account {
+    uid_t uid;
+    uint32_t jobs;
+    uint64_t held[MAX_LEVELS];
+    struct user_account *next, **link;
+};
 
-/* Refuses, with the sizes, what does not fit. */
-gradd_code pool_charge(struct pool *pool, uint64_t bytes, gradd_error *error);
-void pool_refund(struct pool *pool, uint64_t bytes);
+/* One job's. Zero it at first. */
+struct account {
+    struct user_account *user;
+    uint64_t held[MAX_LEVELS];
+};
+
+/* `automatic` is the capacity unless the level gives one. */
+void pool_init(struct pool *pool, const struct node_config *config, uint32_t number,
+               uint64_t automatic);
+
+gradd_code account_open(struct account *account, struct user_account **users, uid_t uid,
+                        gradd_error *error);
+/* It must hold nothing. Accepts one that is not open. */
+void account_close(struct account *account);
+
+enum limit { LIMIT_CAPACITY, LIMIT_USER, LIMIT_JOB, LIMIT_MACHINE };
+
+/* The most that an account may hold in all, with what it holds now, and what says so. */
+struct room {
+    uint64_t bytes;
+    enum limit limit;
+    const struct pool *pool;
+};
+
+/* With each limit cut to this share of itself. */
+struct room pool_room(const struct pool *pool, const struct account *account, double share);
+
+/* Makes the account hold this much, whatever the limits. */
+void pool_set(struct pool *pool, struct account *account, uint64_t bytes);
+
+/* Refuses, with the sizes and the setting that would help, what does not fit. */
+gradd_code pool_charge(struct pool *pool, struct account *account, uint64_t bytes,
+                       gradd_error *error);
+void pool_refund(struct pool *pool, struct account *account, uint64_t bytes);
+
+/* `held` is what the account has of that room. `hint` is empty, or starts with ", ". */
+gradd_code room_refuse(struct room room, uint64_t held, uint64_t more, const char *hint,
+                       gradd_error *error);
 
 /* A new file of shared memory that nobody can shrink, so no holder can fault another. */
 gradd_code pool_create_file(const char *name, uint64_t size, int *out, gradd_error *error);
-
-/* The lowest memory.max of the cgroup (v2) named in the file `membership` and of its ancestors
- * under `mount`; UINT64_MAX if there is none. */
-uint64_t cgroup_memory_limit(const char *membership, const char *mount);

@@ -54,12 +54,15 @@ static int end_greeting(struct greeting *greeting) {
 static void take_back(struct greeting *greeting, const struct caller *caller) {
     gradd_error error = {GRADD_OK, ""};
     struct job *job;
-    if (greeting->fd_count != FILE_COUNT) {
-        error_set(&error, GRADD_INVALID_ARGUMENT, "a job has %d files, and %zu arrived", FILE_COUNT,
-                  greeting->fd_count);
+    const size_t count = greeting->fd_count;
+    if (count < FILE_COUNT || count > MOST_FILES) {
+        error_set(&error, GRADD_INVALID_ARGUMENT,
+                  "a job has %d files and up to %d on disks, and %zu arrived", FILE_COUNT,
+                  MAX_DISKS, count);
     } else {
         greeting->fd_count = 0;
-        if (job_adopt(greeting->listener->jobs, caller, greeting->fds, &job, &error) == GRADD_OK)
+        if (job_adopt(greeting->listener->jobs, caller, greeting->fds, count, &job, &error) ==
+            GRADD_OK)
             store_keep(job);
     }
     char answer[1 + sizeof error.message];

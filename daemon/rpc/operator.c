@@ -6,28 +6,41 @@
 #include "daemon/rpc/identity.h"
 #include "daemon/rpc/services.h"
 
-static Gradd__V1__LevelInfo describe_level(struct pool *pool, struct gpu_info *gpu) {
-    Gradd__V1__LevelInfo level = GRADD__V1__LEVEL_INFO__INIT;
-    level.name = pool->name;
-    level.kind = gpu ? "device" : "host";
-    level.capacity_bytes = pool->capacity;
-    level.used_bytes = pool->used;
-    if (gpu) {
-        level.gpu = gpu->uuid;
-        level.model = gpu->name;
-    }
+struct level_infos {
+    size_t count;
+    Gradd__V1__LevelInfo storage[MAX_LEVELS + MAX_GPUS], *all[MAX_LEVELS + MAX_GPUS];
+};
+
+static Gradd__V1__LevelInfo *describe_level(struct level_infos *infos, struct pool *pool) {
+    Gradd__V1__LevelInfo *level = infos->all[infos->count] = &infos->storage[infos->count];
+    infos->count++;
+    gradd__v1__level_info__init(level);
+    level->name = pool->level.name;
+    level->kind = (char *)level_kind_name((enum level_kind)pool->level.kind);
+    level->capacity_bytes = pool->capacity;
+    level->used_bytes = pool->used;
+    level->path = pool->level.path;
+    level->latency_us = pool->level.latency_us;
+    level->bandwidth_mb_per_s = pool->level.bandwidth_mb_per_s;
+    level->cost_factor = pool->level.cost_factor;
+    level->per_user_bytes = min_u64(pool->per_user, pool->capacity);
+    level->per_job_bytes = min_u64(pool->per_job, level->per_user_bytes);
     return level;
 }
 
 static void on_status(struct call *call, const void *request) {
     (void)request;
     struct jobs *jobs = call->jobs;
-    Gradd__V1__LevelInfo storage[1 + MAX_GPUS] = {describe_level(&jobs->pool, NULL)};
-    Gradd__V1__LevelInfo *levels[1 + MAX_GPUS] = {storage};
-    for (uint32_t i = 0; i < jobs->gpus.count; i++) {
-        storage[1 + i] = describe_level(&jobs->gpus.all[i].pool, &jobs->gpus.all[i].info);
-        levels[1 + i] = &storage[1 + i];
+    struct level_infos levels = {0};
+    for (uint32_t i = 0; i < jobs->levels.host_count; i++)
+        describe_level(&levels, &jobs->levels.hosts[i]);
+    for (struct gpu_pool *gpu = jobs->gpus.all; gpu < jobs->gpus.all + jobs->gpus.count; gpu++) {
+        Gradd__V1__LevelInfo *level = describe_level(&levels, &gpu->pool);
+        level->gpu = gpu->info.uuid;
+        level->model = gpu->info.name;
     }
+    for (uint32_t i = 0; i < jobs->levels.disk_count; i++)
+        describe_level(&levels, &jobs->levels.disks[i].pool);
 
     Gradd__V1__DaemonInfo info = GRADD__V1__DAEMON_INFO__INIT;
     info.version = GRADD_VERSION;
@@ -37,8 +50,8 @@ static void on_status(struct call *call, const void *request) {
     info.threads = (uint32_t)jobs->config->threads;
     info.jobs = jobs->count;
     info.gpu_problem = jobs->gpus.problem.message;
-    info.n_levels = 1 + jobs->gpus.count;
-    info.levels = levels;
+    info.n_levels = levels.count;
+    info.levels = levels.all;
     call_respond(call, &info.base);
 }
 
@@ -55,16 +68,17 @@ static struct number uid_text(uid_t uid) {
 /* A JobInfo and what it points at, so it is filled in place. */
 struct description {
     Gradd__V1__JobInfo info;
-    Gradd__V1__JobInfo__BytesByLevelEntry level[LEVEL_KINDS], *levels[LEVEL_KINDS];
+    Gradd__V1__JobInfo__BytesByLevelEntry level[MAX_LEVELS], *levels[MAX_LEVELS];
+    char suspension[512];
     struct number uid;
     struct checkpoint_news news;
 };
 
-static void add_level(struct description *out, struct pool *pool, uint64_t bytes) {
+static void add_level(struct description *out, const struct job *job, struct pool *pool) {
     const size_t i = out->info.n_bytes_by_level++;
     gradd__v1__job_info__bytes_by_level_entry__init(out->levels[i] = &out->level[i]);
-    out->level[i].key = pool->name;
-    out->level[i].value = bytes;
+    out->level[i].key = pool->level.name;
+    out->level[i].value = job->account.held[pool->number];
     out->info.bytes_by_level = out->levels;
 }
 
@@ -76,7 +90,20 @@ static void describe_gpu(struct job *job, struct description *out) {
     out->info.gpu_share = residence_share(residence, &job->catalog);
     out->info.offload_reason = residence->offload_reason;
     if (residence->pool)
-        add_level(out, &residence->pool->pool, residence->shared_bytes + residence->device_bytes);
+        add_level(out, job, &residence->pool->pool);
+}
+
+static void describe_levels(struct job *job, struct description *out) {
+    struct levels *levels = &job->jobs->levels;
+    for (uint32_t i = 0; i < levels->host_count; i++)
+        if (i == 0 || job->account.held[levels->hosts[i].number])
+            add_level(out, job, &levels->hosts[i]);
+    describe_gpu(job, out);
+    for (uint32_t i = 0; i < levels->disk_count; i++)
+        if (job->account.held[levels->disks[i].pool.number])
+            add_level(out, job, &levels->disks[i].pool);
+    out->info.spilled_bytes = spill_pages(&job->spilling.now) * PAGE_BYTES;
+    out->info.mapped_bytes = job->config.page_size ? job->spilling.fixed[0] : 0;
 }
 
 static void describe(struct job *job, struct description *out) {
@@ -98,8 +125,11 @@ static void describe(struct job *job, struct description *out) {
     info->completed_updates = job->progress.completed_updates;
     info->loss_scale = job->progress.loss_scale;
     info->state_bytes = failed ? 0 : totals.state_bytes;
-    add_level(out, &job->jobs->pool, job->charged);
-    describe_gpu(job, out);
+    describe_levels(job, out);
+    if (!failed && spilling_suspension(job, out->suspension, sizeof out->suspension)) {
+        info->state = "suspended";
+        info->failure = out->suspension;
+    }
     info->trainer_pid = job->attached ? (uint32_t)job->owner.pid : 0;
     info->runner_pid = job->runner ? (uint32_t)process_id(job->runner) : 0;
     info->isa = (char *)isa_name(job->jobs->isa);
@@ -210,6 +240,46 @@ static void on_remove_job(struct call *call, const void *request) {
         on_removed(&call->waiter, NULL, NULL, 0);
 }
 
+/* The collector's totals when the call began. */
+struct collection {
+    uint64_t freed_bytes;
+    struct swept swept;
+};
+
+static void on_collected(struct waiter *waiter, const gradd_error *error, const void *data,
+                         size_t size) {
+    (void)error;
+    (void)data;
+    (void)size;
+    struct call *call = CONTAINER_OF(waiter, struct call, waiter);
+    AUTO_FREE struct collection *before = call->state;
+    const struct gc *gc = &call->jobs->gc;
+    Gradd__V1__Collected result = GRADD__V1__COLLECTED__INIT;
+    result.freed_bytes = gc->freed_bytes - before->freed_bytes;
+    result.removed_files = gc->swept.files - before->swept.files;
+    result.removed_bytes = gc->swept.bytes - before->swept.bytes;
+    call_respond(call, &result.base);
+}
+
+static void on_collect(struct call *call, const void *request) {
+    (void)request;
+    gradd_error error;
+    struct collection *before = NULL;
+    if (jobs_check_open(call->jobs, &error) == GRADD_OK && !(before = malloc(sizeof *before)))
+        (void)FAIL_NO_MEMORY(&error);
+    if (!before) {
+        call_fail(call, &error);
+        return;
+    }
+    *before = (struct collection){call->jobs->gc.freed_bytes, call->jobs->gc.swept};
+    call->state = before;
+    call->waiter.done = on_collected;
+    gc_collect(call->jobs, caller_is_operator(&call->caller) ? NULL : &call->caller.uid,
+               &call->waiter);
+}
+
+const struct method method_collect = {METHOD_COLLECT, &gradd__v1__collect_request__descriptor,
+                                      .on_message = on_collect};
 const struct method method_status = {METHOD_STATUS, &gradd__v1__status_request__descriptor,
                                      .on_message = on_status};
 const struct method method_list_jobs = {METHOD_LIST_JOBS, &gradd__v1__list_jobs_request__descriptor,

@@ -33,6 +33,7 @@ gradd_code check_open(const Gradd__V1__Open *message, struct job_spec *out, grad
         .rule = rule_find(message->rule),
         .streamed = !message->share_memory,
         .start_afresh = message->start_afresh,
+        .movable = message->movable_state || !message->share_memory,
     };
     TRY(job_check_name(message->name, error));
     if (!out->rule) {
@@ -221,6 +222,7 @@ gradd_code check_step(const struct rule *rule, const Gradd__V1__Step *message,
         .reloaded_count = message->n_reloaded,
         .request = {message->max_grad_norm, message->gradient_scale, message->overflow,
                     check_span(message->record)},
+        .hold_state = message->hold_state,
     };
     if (!(message->max_grad_norm >= 0))
         return FAIL(error, GRADD_INVALID_ARGUMENT,

@@ -61,6 +61,7 @@ void respond_opened(struct call *call, const struct job *job) {
     message.name = (char *)job->name;
     message.id = (ProtobufCBinaryData){JOB_ID_SIZE, (uint8_t *)job->id};
     message.resumed = job->resumed;
+    message.disk_files = job->spilling.file_count;
     message.progress = &progress;
     char *hypers[RULE_MAX_HYPERS];
     message.hypers = hypers;
@@ -91,6 +92,36 @@ void respond_unplaced(struct call *call) {
 void respond_reserved(struct call *call, const struct job *job) {
     Gradd__V1__Span message = span_message(job->records);
     RESPOND(call, RESERVED, reserved, &message);
+}
+
+static Gradd__V1__OnDisk on_disk_message(uint64_t file, struct span span) {
+    Gradd__V1__OnDisk message = GRADD__V1__ON_DISK__INIT;
+    message.file = (uint32_t)file;
+    message.offset = span.offset;
+    message.size = span.size;
+    return message;
+}
+
+void respond_lent(struct call *call, const void *runs, size_t size) {
+    Gradd__V1__Lent message = GRADD__V1__LENT__INIT;
+    message.n_runs = size / sizeof(struct spilled_run);
+    Gradd__V1__OnDisk *all = gpr_malloc(message.n_runs * sizeof *all);
+    message.runs = gpr_malloc(message.n_runs * sizeof(Gradd__V1__OnDisk *));
+    for (size_t i = 0; i < message.n_runs; i++) {
+        struct spilled_run run;
+        memcpy(&run, (const char *)runs + i * sizeof run, sizeof run);
+        all[i] = on_disk_message(run.disk, (struct span){run.offset, run.size});
+        message.runs[i] = &all[i];
+    }
+    RESPOND(call, LENT, lent, &message);
+    gpr_free(message.runs);
+    gpr_free(all);
+}
+
+void respond_scratch(struct call *call, const struct job *job) {
+    const struct scratch_command scratch = job->command.scratch;
+    Gradd__V1__OnDisk message = on_disk_message(excess(scratch.file, 1), scratch.span);
+    RESPOND(call, SCRATCH, scratch, &message);
 }
 
 static Gradd__V1__Checkpoints checkpoints_message(struct job *job, struct checkpoint_news *news) {

@@ -4,6 +4,8 @@
 #include "daemon/rpc/server.h"
 
 void respond_error(struct call *call, const gradd_error *error);
+void respond_lent(struct call *call, const void *runs, size_t size);
+void respond_scratch(struct call *call, const struct job *job);
 void respond_done(struct call *call);
 void respond_data(struct call *call, const void *data, size_t size);
 void respond_opened(struct call *call, const struct job *job);

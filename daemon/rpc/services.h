@@ -4,4 +4,5 @@
 #include "daemon/rpc/server.h"
 
 extern const struct method method_session;
-extern const struct method method_status, method_list_jobs, method_get_job, method_remove_job;
+extern const struct method method_status, method_list_jobs, method_get_job, method_remove_job,
+    method_collect;

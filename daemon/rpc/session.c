@@ -11,7 +11,8 @@ struct session {
     struct call *call;
     struct job *job; /* null before Open and after Close */
     Gradd__V1__Request__KindCase pending;
-    const Gradd__V1__Open *opening; /* valid while it is pending */
+    const Gradd__V1__Request *request; /* valid while it is pending */
+    struct waiter retry;               /* for a request that has to wait for a move */
     struct group_store groups;
     /* A trainer's forked children keep its socket open, so its death must be watched for. */
     int trainer_fd;
@@ -25,7 +26,7 @@ static void detach(struct session *session) {
 }
 
 static gradd_code open_job(struct session *session, gradd_error *error) {
-    const Gradd__V1__Open *message = session->opening;
+    const Gradd__V1__Open *message = session->request->open;
     struct call *call = session->call;
     if (session->job)
         return FAIL(error, GRADD_FAILED_PRECONDITION,
@@ -61,6 +62,10 @@ static void respond(struct session *session, const void *data, size_t size) {
         return respond_checkpoints(call, session->job);
     case GRADD__V1__REQUEST__KIND_FIND:
         return respond_found(call, data, size);
+    case GRADD__V1__REQUEST__KIND_LEND:
+        return respond_lent(call, data, size);
+    case GRADD__V1__REQUEST__KIND_SCRATCH:
+        return respond_scratch(call, session->job);
     case GRADD__V1__REQUEST__KIND_RESTORE:
     case GRADD__V1__REQUEST__KIND_LOAD:
         return respond_restored(call, session->job);
@@ -130,17 +135,15 @@ static gradd_code restore(struct session *session, const Gradd__V1__Progress *me
 }
 
 /* On success the request has been answered, or will be by on_job_done(). */
-static gradd_code dispatch(struct session *session, const Gradd__V1__Request *request,
-                           gradd_error *error) {
+static gradd_code dispatch(struct session *session, gradd_error *error) {
+    const Gradd__V1__Request *request = session->request;
     struct job *job = session->job;
     struct waiter *waiter = &session->call->waiter;
     session->pending = request->kind_case;
     if (request->kind_case == GRADD__V1__REQUEST__KIND__NOT_SET)
         return FAIL(error, GRADD_INVALID_ARGUMENT, "the request is empty; set one of its fields");
-    if (request->kind_case == GRADD__V1__REQUEST__KIND_OPEN) {
-        session->opening = request->open;
+    if (request->kind_case == GRADD__V1__REQUEST__KIND_OPEN)
         return open_job(session, error);
-    }
     if (!job)
         return FAIL(error, GRADD_FAILED_PRECONDITION, "this session has no job; send Open first");
     if (job->fate.code == GRADD_UNAVAILABLE) /* even Close is for the next daemon */
@@ -152,6 +155,13 @@ static gradd_code dispatch(struct session *session, const Gradd__V1__Request *re
     }
     if (job->fate.code != GRADD_OK)
         return FAIL(error, GRADD_ABORTED, "%s", job->fate.message);
+    if (request->kind_case != GRADD__V1__REQUEST__KIND_AWAIT_CHECKPOINT)
+        spilling_note_activity(job);
+    if (job->spilling.moving) {
+        session->retry.next = job->awaiting_news;
+        job->awaiting_news = &session->retry;
+        return GRADD_OK;
+    }
 
     const Gradd__V1__Write *write = request->write;
     const Gradd__V1__Read *read = request->read;
@@ -182,9 +192,31 @@ static gradd_code dispatch(struct session *session, const Gradd__V1__Request *re
     case GRADD__V1__REQUEST__KIND_LOAD:
         return job_load_checkpoint(job, request->load->path, check_span(request->load->record),
                                    request->load->record_only, waiter, error);
+    case GRADD__V1__REQUEST__KIND_LEND:
+        job_lend(job, request->lend->writable, waiter);
+        return GRADD_OK;
+    case GRADD__V1__REQUEST__KIND_SCRATCH:
+        return job_scratch(job, request->scratch->size, request->scratch->on_disk, waiter, error);
     default:
         return restore(session, request->restore, error);
     }
+}
+
+static void attempt(struct session *session) {
+    gradd_error error;
+    if (session->job)
+        session->job->spilling.shortage = (struct shortage){0};
+    if (dispatch(session, &error) != GRADD_OK &&
+        !(session->job && gc_make_room(session->job, &session->retry)))
+        respond_error(session->call, &error);
+}
+
+static void on_retry(struct waiter *waiter, const gradd_error *error, const void *data,
+                     size_t size) {
+    (void)error;
+    (void)data;
+    (void)size;
+    attempt(CONTAINER_OF(waiter, struct session, retry));
 }
 
 static void on_trainer_exit(uv_poll_t *poll, int status, int events) {
@@ -204,6 +236,7 @@ static gradd_code begin_session(struct call *call, gradd_error *error) {
     call->state = session;
     call->waiter.done = on_job_done;
     session->call = call;
+    session->retry.done = on_retry;
     /* Without a pidfd, the socket's closing is the only sign. */
     AUTO_CLOSE int fd = call->caller.pid ? pidfd_open(call->caller.pid, 0) : -1;
     session->trainer_fd = -1;
@@ -216,9 +249,13 @@ static gradd_code begin_session(struct call *call, gradd_error *error) {
 
 static void on_request(struct call *call, const void *message) {
     gradd_error error;
-    if ((!call->state && begin_session(call, &error) != GRADD_OK) ||
-        dispatch(call->state, message, &error) != GRADD_OK)
+    if (!call->state && begin_session(call, &error) != GRADD_OK) {
         respond_error(call, &error);
+        return;
+    }
+    struct session *session = call->state;
+    session->request = message;
+    attempt(session);
 }
 
 static void free_session(uv_handle_t *trainer) {

@@ -24,18 +24,79 @@ static void run(const struct cpu_pass *pass, const struct piece *piece, uint64_t
     }
 }
 
-static void run_in_segment(struct cpu_pass *pass, const struct piece *piece, uint64_t first,
-                           uint64_t count, struct bookmark bookmark) {
-    const uint32_t segment = piece->slice->segment;
-    if (pass->abandoned || !trainer_await(pass->trainer, segment + 1)) {
+/* What a worker has in hand at once: some elements of one piece. */
+struct unit {
+    const struct piece *piece;
+    uint64_t first, count;
+    struct bookmark bookmark;
+};
+
+/* It has at most a page of any array, so it needs at most two. */
+enum { UNIT_CHUNKS = PAGE_BYTES / sizeof(float) / CHUNK_ELEMENTS };
+
+typedef void unit_function(struct cpu_pass *pass, struct unit unit);
+
+static void run_in_segment(struct cpu_pass *pass, struct unit unit) {
+    const uint32_t segment = unit.piece->slice->segment;
+    if (segment != NO_SEGMENT && (pass->abandoned || !trainer_await(pass->trainer, segment + 1))) {
         pass->abandoned = true;
         return;
     }
-    run(pass, piece, first, count, bookmark);
-    const uint32_t chunks = (uint32_t)divide_up(count, CHUNK_ELEMENTS);
-    if (pass->kind == PASS_UPDATE &&
+    run(pass, unit.piece, unit.first, unit.count, unit.bookmark);
+    const uint32_t chunks = (uint32_t)divide_up(unit.count, CHUNK_ELEMENTS);
+    if (segment != NO_SEGMENT && pass->kind == PASS_UPDATE &&
         atomic_fetch_sub(&pass->chunks_left[segment], chunks) == chunks)
         atomic_store(&pass->trainer->signals->updated[segment], 1);
+    crash_point(pass->kind == PASS_INSPECT ? "inspecting" : "applying");
+}
+
+static struct span bytes_of(struct unit unit, enum buffer buffer) {
+    const struct tensor_record *tensor = unit.piece->part->tensor;
+    return (struct span){buffer_offset(tensor, buffer, unit.piece->slice->first + unit.first),
+                         buffer_offset(tensor, buffer, unit.count)};
+}
+
+static bool writes(const struct cpu_pass *pass, enum buffer buffer) {
+    return pass->kind == (buffer == BUFFER_ACCUMULATOR ? PASS_ACCUMULATE : PASS_UPDATE);
+}
+
+/* None, unless the pass uses this array of the state. */
+static struct pages pages_needed(const struct cpu_pass *pass, struct unit unit,
+                                 enum buffer buffer) {
+    const struct part *part = unit.piece->part;
+    const bool used = buffer != BUFFER_ACCUMULATOR    ? pass->kind == PASS_UPDATE
+                      : pass->kind == PASS_ACCUMULATE ? part->ready
+                                                      : part->accumulated > 0;
+    const char *array = used ? memory_at(pass->work->memory, part->tensor, buffer, 0) : NULL;
+    if (!array)
+        return (struct pages){0};
+    const struct span bytes = bytes_of(unit, buffer);
+    return pages_of(pass->work->memory, part->tensor->extent, REGION_STATE, array + bytes.offset,
+                    bytes.size);
+}
+
+static void plan_unit(struct cpu_pass *pass, struct unit unit) {
+    for (enum buffer buffer = BUFFER_MASTER; buffer < BUFFER_SCALES; buffer++)
+        pager_plan(pass->work->memory->pager, buffer, pages_needed(pass, unit, buffer));
+}
+
+static void run_unit(struct cpu_pass *pass, struct unit unit) {
+    const struct memory *memory = pass->work->memory;
+    for (enum buffer buffer = BUFFER_WEIGHTS; buffer <= BUFFER_GRADIENT; buffer++)
+        if (memory->config.page_size &&
+            (buffer == BUFFER_WEIGHTS ? pass->kind == PASS_UPDATE : unit.piece->part->ready))
+            read_ahead(&pass->ahead, memory, unit.piece->part->tensor, buffer,
+                       bytes_of(unit, buffer));
+    if (!pager_has_pages(memory->pager)) {
+        run_in_segment(pass, unit);
+        return;
+    }
+    for (enum buffer buffer = BUFFER_MASTER; buffer < BUFFER_SCALES; buffer++)
+        if (!pager_hold(memory->pager, pages_needed(pass, unit, buffer), writes(pass, buffer)))
+            return;
+    run_in_segment(pass, unit);
+    for (enum buffer buffer = BUFFER_MASTER; buffer < BUFFER_SCALES; buffer++)
+        pager_release(memory->pager, pages_needed(pass, unit, buffer));
 }
 
 static const struct piece *piece_with_chunk(const struct pieces *pieces, uint64_t chunk) {
@@ -53,22 +114,20 @@ static struct journal *journal_with_chunk(const struct work *work, uint64_t chun
     return &work->memory->control->commit.journals[chunk / work->claim_chunks];
 }
 
-/* One claim. */
-static void visit_chunks(void *context, uint64_t begin, uint64_t end) {
-    struct cpu_pass *pass = context;
+static void visit_claim(struct cpu_pass *pass, uint64_t begin, uint64_t end, unit_function *visit) {
     struct journal *journal = journal_with_chunk(pass->work, begin);
-    for (const struct piece *piece = piece_with_chunk(&pass->work->on_cpu, begin); begin < end;
-         piece++) {
+    for (const struct piece *piece = piece_with_chunk(&pass->work->on_cpu, begin); begin < end;) {
         const uint64_t first = (begin - piece->first_chunk) * CHUNK_ELEMENTS;
-        const uint64_t count = min_u64((end - begin) * CHUNK_ELEMENTS, piece->slice->count - first);
-        const struct bookmark bookmark = {journal, begin * CHUNK_ELEMENTS};
-        if (piece->slice->segment == NO_SEGMENT)
-            run(pass, piece, first, count, bookmark);
-        else
-            run_in_segment(pass, piece, first, count, bookmark);
+        const uint64_t count = min_u64(min_u64(end - begin, UNIT_CHUNKS) * CHUNK_ELEMENTS,
+                                       piece->slice->count - first);
+        visit(pass, (struct unit){piece, first, count, {journal, begin * CHUNK_ELEMENTS}});
         begin += divide_up(count, CHUNK_ELEMENTS);
-        crash_point(pass->kind == PASS_INSPECT ? "inspecting" : "applying");
+        piece += first + count == piece->slice->count;
     }
+}
+
+static void run_claim(void *pass, uint64_t begin, uint64_t end) {
+    visit_claim(pass, begin, end, run_unit);
 }
 
 static void count_chunks(struct cpu_pass *pass) {
@@ -87,12 +146,21 @@ void cpu_pass_reset(const struct cpu_pass *pass) {
         journal_reset(journal_with_chunk(work, chunk));
 }
 
-bool cpu_pass_run(struct cpu_pass *pass, enum pass_kind kind) {
+gradd_code cpu_pass_run(struct cpu_pass *pass, enum pass_kind kind, gradd_error *error) {
+    const struct work *work = pass->work;
+    struct pager *pager = work->memory->pager;
+    const uint64_t chunks = work->on_cpu.chunk_count;
     pass->kind = kind;
     pass->abandoned = false;
-    if (kind == PASS_UPDATE && pass->work->memory->cuts.count.segments)
+    pass->ahead = (struct read_ahead){0};
+    if (kind == PASS_UPDATE && work->memory->cuts.count.segments)
         count_chunks(pass);
-    workers_run(pass->workers, pass->work->on_cpu.chunk_count, pass->work->claim_chunks,
-                visit_chunks, pass);
-    return !pass->abandoned;
+    if (pager_has_pages(pager)) {
+        TRY(pager_settle(pager, error));
+        for (uint64_t chunk = 0; chunk < chunks; chunk += work->claim_chunks)
+            visit_claim(pass, chunk, min_u64(chunk + work->claim_chunks, chunks), plan_unit);
+        pager_start(pager);
+    }
+    workers_run(pass->workers, chunks, work->claim_chunks, run_claim, pass);
+    return pager_settle(pager, error);
 }

@@ -1,6 +1,8 @@
 /* A pass over the step's pieces on the CPU. Called by the runner's main thread. */
 #pragma once
 
+#include "daemon/runner/paging/pager.h"
+#include "daemon/runner/read_ahead.h"
 #include "daemon/runner/trainer.h"
 #include "daemon/runner/work.h"
 
@@ -14,7 +16,8 @@ struct cpu_pass {
     enum isa isa;
 
     enum pass_kind kind;
-    atomic_bool abandoned;
+    atomic_bool abandoned; /* the trainer gave up, which leaves the pass half done */
+    struct read_ahead ahead;
     _Atomic uint32_t chunks_left[MAX_SEGMENTS];
 };
 
@@ -23,6 +26,6 @@ struct cpu_pass {
 void cpu_pass_reset(const struct cpu_pass *pass);
 
 /* Starts on each of a GPU's segments once the trainer has delivered it, and after an update tells
- * the trainer at once, so the copies both ways overlap the pass. False if the trainer gave up,
- * which leaves the pass half done. */
-bool cpu_pass_run(struct cpu_pass *pass, enum pass_kind kind);
+ * the trainer at once, so the copies both ways overlap the pass. Fails only if a page is damaged.
+ */
+gradd_code cpu_pass_run(struct cpu_pass *pass, enum pass_kind kind, gradd_error *error);

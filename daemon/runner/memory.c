@@ -7,6 +7,7 @@
 #include <sys/stat.h>
 
 #include "common/channel.h"
+#include "daemon/runner/paging/pager.h"
 
 #ifndef MADV_COLLAPSE /* Linux 6.1; older kernels refuse it, which is harmless */
 #define MADV_COLLAPSE 25
@@ -61,7 +62,7 @@ static void touch_huge_pages(void *context, uint64_t first, uint64_t last) {
         if (size == HUGE_PAGE && madvise(touch->base + begin, page, MADV_POPULATE_WRITE) == 0)
             madvise(touch->base + begin, size, MADV_COLLAPSE);
         if (madvise(touch->base + begin, size, MADV_POPULATE_WRITE) != 0 && errno != EINVAL)
-            touch->failed = true; /* EINVAL: before Linux 5.14, where pages come on first use */
+            touch->failed = true; /* EINVAL: a spilled page, or Linux before 5.14 */
     }
 }
 
@@ -76,12 +77,28 @@ static gradd_code no_pages(gradd_error *error) {
                 "pool's capacity_mb");
 }
 
+gradd_code memory_take_pages(void *address, uint64_t size, struct workers *workers,
+                             gradd_error *error) {
+    const uint64_t begin = (uintptr_t)address % HUGE_PAGE;
+    struct touch touch = {(char *)address - begin, begin, begin + size, false};
+    if (size)
+        touch_range(&touch, workers);
+    return touch.failed ? no_pages(error) : GRADD_OK;
+}
+
+static bool is_in_file(const struct memory *memory, enum region region) {
+    return memory->config.page_size && region != REGION_STATE;
+}
+
 /* Touches one kind of buffer, a run of neighbouring tensors at a time. */
 static bool touch_buffers(struct memory *memory, uint32_t index, enum buffer buffer,
                           struct workers *workers) {
     const struct extent *extent = &memory->control->extents[index];
     const struct tensor_record *tensors = memory->control->tensors + extent->first_tensor;
     struct touch touch = {.base = memory->extents[index][buffer_region(buffer)]};
+    if (is_in_file(memory, buffer_region(buffer)) ||
+        (extent->home == HOME_POOL && !buffer_is_count(buffer)))
+        return true;
     for (uint32_t i = 0; i < extent->tensor_count && !touch.failed; i++) {
         if (!buffer_in(tensors[i].in_use, buffer))
             continue;
@@ -102,13 +119,14 @@ void memory_fill(void *start, uint32_t pattern, uint64_t size) {
 }
 
 struct fill {
+    struct pager *pager;
     char *start;
     uint32_t pattern;
 };
 
 static void fill_bytes(void *context, uint64_t begin, uint64_t end) {
     const struct fill *fill = context;
-    memory_fill(fill->start + begin, fill->pattern, end - begin);
+    pager_fill(fill->pager, fill->start + begin, fill->pattern, end - begin);
 }
 
 uint32_t memory_first_pattern(const struct memory *memory, const struct tensor_record *tensor,
@@ -135,7 +153,7 @@ struct buffers memory_buffers(const struct memory *memory, const struct slice *s
 void memory_start_slice(struct memory *memory, const struct slice *slice, struct workers *workers) {
     const struct tensor_record *tensor = &memory->control->tensors[slice->tensor];
     for (enum buffer buffer = BUFFER_SLOT; buffer < BUFFER_COUNT; buffer++) {
-        struct fill fill = {memory_at(memory, tensor, buffer, slice->first),
+        struct fill fill = {memory->pager, memory_at(memory, tensor, buffer, slice->first),
                             memory_first_pattern(memory, tensor, buffer)};
         if (fill.start && fill.pattern)
             workers_run(workers, buffer_offset(tensor, buffer, slice->count), 4 * MIB, fill_bytes,
@@ -188,37 +206,60 @@ gradd_code memory_map_extent(struct memory *memory, uint32_t index, gradd_error 
         TRY(memory_grow(region, extent->span[region], error));
         TRY(region_map(RUNNER_REGION_FD + (int)region, extent->span[region],
                        &memory->extents[index][region], error));
+        if (is_in_file(memory, region)) /* so that page_size alone says what is read ahead */
+            madvise(memory->extents[index][region], extent->span[region].size, MADV_RANDOM);
     }
     return GRADD_OK;
 }
 
-gradd_code memory_add_extent(struct memory *memory, uint32_t index, struct workers *workers,
-                             gradd_error *error) {
+static void discard_extent(const struct extent *extent) {
+    for (enum region region = 0; region < REGION_COUNT; region++)
+        file_discard(RUNNER_REGION_FD + (int)region, extent->span[region]);
+}
+
+gradd_code memory_add_extent(struct memory *memory, uint32_t index, const struct spill *goal,
+                             struct workers *workers, gradd_error *error) {
     const struct extent *extent = &memory->control->extents[index];
     const uint32_t first_slice = memory->cuts.count.slices;
     TRY(memory_map_extent(memory, index, error));
-    /* A declaration that a crash cut short may have left something here. */
+    discard_extent(extent); /* a declaration that a crash cut short may have left something here */
+    TRY(pager_add_extent(memory->pager, index, goal, error));
     for (enum region region = 0; region < REGION_COUNT; region++)
-        madvise(memory->extents[index][region], extent->span[region].size, MADV_REMOVE);
-    const bool pooled = extent->home == HOME_POOL;
+        if (is_in_file(memory, region))
+            TRY(file_reserve(RUNNER_REGION_FD + (int)region, extent->span[region], error));
+    const bool later = extent->home == HOME_HOST && memory->control->paging.movable;
+    if (later)
+        memory_take_later(memory, index);
     for (enum buffer buffer = 0; buffer < BUFFER_COUNT; buffer++)
-        if ((!pooled || buffer_is_count(buffer)) && !touch_buffers(memory, index, buffer, workers))
+        if ((!later || buffer == BUFFER_WEIGHTS) && !touch_buffers(memory, index, buffer, workers))
             return no_pages(error);
-    if (!pooled)
+    if (extent->home != HOME_POOL)
         FOR_EACH_SLICE_BETWEEN (slice, &memory->cuts, first_slice, memory->cuts.count.slices)
             memory_start_slice(memory, slice, workers);
-    return GRADD_OK;
+    return pager_settle(memory->pager, error);
+}
+
+void memory_take_later(struct memory *memory, uint32_t index) {
+    if (!memory->untaken || index < memory->untaken - 1)
+        memory->untaken = index + 1;
+}
+
+void memory_take_rest(struct memory *memory, struct workers *workers) {
+    if (!memory->untaken || memory->control->paging.spill.shelved)
+        return;
+    for (uint32_t i = memory->untaken - 1; i < memory->control->description.extent_count; i++)
+        for (enum buffer buffer = BUFFER_GRADIENT; buffer < BUFFER_COUNT; buffer++)
+            touch_buffers(memory, i, buffer, workers);
+    memory->untaken = 0;
 }
 
 void memory_drop_extent(struct memory *memory, uint32_t index, struct cut_counts before) {
+    const struct extent *extent = &memory->control->extents[index];
     memory->cuts.count = before;
+    discard_extent(extent);
     for (enum region region = 0; region < REGION_COUNT; region++) {
-        void **mapping = &memory->extents[index][region];
-        const uint64_t size = memory->control->extents[index].span[region].size;
-        if (*mapping) {
-            madvise(*mapping, size, MADV_REMOVE);
-            munmap(*mapping, size);
-        }
-        *mapping = NULL;
+        if (memory->extents[index][region])
+            munmap(memory->extents[index][region], extent->span[region].size);
+        memory->extents[index][region] = NULL;
     }
 }

@@ -10,6 +10,8 @@ struct memory {
     struct job_config config;
     void *extents[MAX_EXTENTS][REGION_COUNT];
     struct cuts cuts;
+    struct pager *pager;
+    uint32_t untaken; /* 1 + the first extent that memory_take_rest() has yet to see, or 0 */
 };
 
 /* Where a slice starts in each of its arrays; null for those that are not in use. */
@@ -29,9 +31,19 @@ gradd_code memory_grow(enum region region, struct span span, gradd_error *error)
 /* Maps and cuts a newly declared extent. Unless it is pooled, takes its pages now rather than in
  * the middle of a step, and gives its state the rule's initial value. Even after a failure,
  * dropping the extent is what makes the memory as it was. */
-gradd_code memory_add_extent(struct memory *memory, uint32_t index, struct workers *workers,
-                             gradd_error *error);
+gradd_code memory_add_extent(struct memory *memory, uint32_t index, const struct spill *goal,
+                             struct workers *workers, gradd_error *error);
 void memory_drop_extent(struct memory *memory, uint32_t index, struct cut_counts before);
+
+/* A trainer has a copy of the weights until it has moved them in. So that the peak is no higher
+ * than in training, the other pages of such extents, from this one on, are taken at its next
+ * request. */
+void memory_take_later(struct memory *memory, uint32_t index);
+void memory_take_rest(struct memory *memory, struct workers *workers);
+
+/* Of any shared mapping, as huge pages where it can. */
+gradd_code memory_take_pages(void *address, uint64_t size, struct workers *workers,
+                             gradd_error *error);
 
 /* A pooled slice's life on the host: its pages are taken, its state gets its first value, and its
  * pages go back to the system. */
@@ -48,7 +60,8 @@ void memory_fill(void *start, uint32_t pattern, uint64_t size);
 
 struct buffers memory_buffers(const struct memory *memory, const struct slice *slice);
 
-/* The only way to a buffer's bytes: the address of one element, or null if it is not in use. */
+/* The only way to a buffer's bytes: the address of one element, or null if it is not in use. Arrays
+ * of the state may be spilled, and so must be held through the pager. */
 static inline void *memory_at(const struct memory *memory, const struct tensor_record *tensor,
                               enum buffer buffer, uint64_t element) {
     if (!buffer_in(tensor->in_use, buffer))

@@ -16,6 +16,7 @@
 
 static struct memory memory;
 static struct workers workers;
+static struct pager pager;
 static struct trainer trainer;
 static struct work work;
 static struct cpu_pass cpu;
@@ -62,7 +63,7 @@ static void checkpoint_if_due(void) {
 }
 
 /* Goes on from where the job's last runner, if it had one, was stopped. */
-static gradd_code take_over(gradd_error *error) {
+static gradd_code take_over(const struct start_command *command, gradd_error *error) {
     struct job_control *control = memory.control;
     control->checkpoint_at_exit = false;
     struct checkpoint_report *report = &control->checkpoints;
@@ -74,6 +75,7 @@ static gradd_code take_over(gradd_error *error) {
     }
     for (uint32_t i = 0; i < control->description.extent_count; i++)
         TRY(memory_map_extent(&memory, i, error));
+    TRY(pager_open(&pager, &memory, &workers, command->disks, command->try_uring, error));
     TRY(work_reserve(&work, error));
     TRY(trainer_prepare(&trainer, error));
     TRY(stepper_recover(&stepper, error));
@@ -88,13 +90,14 @@ static gradd_code start(const struct start_command *command, gradd_error *error)
     /* Not initialisers, which would put these large structs into the executable. */
     trainer.control = memory.control;
     work.memory = device.memory = &memory;
+    memory.pager = &pager;
     cpu.workers = device.workers = &workers;
     cpu.trainer = device.trainer = &trainer;
     device.work = cpu.work = &work;
     cpu.isa = command->isa;
     const unsigned threads = command->threads ? command->threads : min_u64(cpus, MAX_THREADS);
     TRY(workers_start(&workers, threads, memory.control, error));
-    return take_over(error);
+    return take_over(command, error);
 }
 
 static gradd_code attach(pid_t process, gradd_error *error) {
@@ -135,16 +138,41 @@ static void finish_checkpoints(void) {
     }
 }
 
-static gradd_code map(uint32_t index, gradd_error *error) {
+static gradd_code map(const struct map_command *command, gradd_error *error) {
+    const uint32_t index = command->extent;
     const struct cut_counts before = memory.cuts.count;
-    gradd_code code = memory_add_extent(&memory, index, &workers, error);
+    const uint32_t frames = memory.control->paging.spill.frames;
+    gradd_code code = memory_add_extent(&memory, index, &command->goal, &workers, error);
     if (code == GRADD_OK)
         code = work_reserve(&work, error);
     if (code == GRADD_OK && memory.control->extents[index].home != HOME_HOST)
         code = device_add_extent(&device, index, error);
-    if (code != GRADD_OK)
+    if (code != GRADD_OK) {
+        pager_drop_extent(&pager, index, frames);
         memory_drop_extent(&memory, index, before);
+    }
     return code;
+}
+
+static gradd_code spill(const struct spill_command *command, gradd_error *error) {
+    checkpoint_release_arrays();
+    if (command->drop_cache)
+        checkpoint_drop_buffer(memory.control);
+    return pager_spill(&pager, &command->goal, error);
+}
+
+static bool lend(void) {
+    gradd_error error;
+    AUTO_FREE struct spilled_run *runs = NULL;
+    uint32_t count;
+    const gradd_code code = pager_lend(&pager, &runs, &count, &error);
+    return code == GRADD_OK ? reply(code, runs, count * sizeof *runs) : report(code, &error);
+}
+
+static gradd_code make_scratch(const struct scratch_command *command, gradd_error *error) {
+    return file_reserve(command->file ? RUNNER_DISK_FD + (int)command->file - 1
+                                      : RUNNER_REGION_FD + REGION_GRADIENTS,
+                        command->span, error);
 }
 
 static bool move_to_gpu(const struct move_command *move) {
@@ -159,12 +187,32 @@ static char *locate(const struct copy_command *copy) {
     return buffer + copy->offset;
 }
 
+/* State passes through a buffer if the job has any on disk. */
+static bool copy_bytes(const struct copy_command *copy, bool writing) {
+    static char buffer[MAX_MESSAGE_BYTES];
+    char *address = locate(copy);
+    char *data = pager_has_pages(&pager) ? buffer : address;
+    if (writing && !receive(data, copy->size))
+        return false;
+    if (data == buffer && writing)
+        pager_write(&pager, address, data, copy->size);
+    else if (data == buffer)
+        pager_read(&pager, data, address, copy->size);
+    gradd_error error;
+    const gradd_code code = pager_settle(&pager, &error);
+    return code != GRADD_OK || writing ? report(code, &error) : reply(code, data, copy->size);
+}
+
 /* gradd has checked the command. Returns false if the channel is gone. */
 static bool serve(const struct command *command) {
     gradd_error error;
     const struct load_command *load = &command->load;
+    if (command->kind == COMMAND_SPILL) /* it shows nothing about the trainer */
+        return report(spill(&command->spill, &error), &error);
     if (command->kind != COMMAND_AWAIT && command->kind != COMMAND_READ)
         checkpoint_release();
+    if (command->kind != COMMAND_MAP)
+        memory_take_rest(&memory, &workers);
     /* Any other command is from a trainer that has seen the last step to its end. */
     device.owes_weights &= command->kind == COMMAND_ATTACH;
     switch (command->kind) {
@@ -188,11 +236,14 @@ static bool serve(const struct command *command) {
             checkpoint_load(&device, memory.control->path, load->record, load->record_only, &error),
             &error);
     case COMMAND_MAP:
-        return report(map(command->extent, &error), &error);
+        return report(map(&command->map, &error), &error);
     case COMMAND_WRITE:
-        return receive(locate(&command->copy), command->copy.size) && reply(GRADD_OK, NULL, 0);
     case COMMAND_READ:
-        return reply(GRADD_OK, locate(&command->copy), command->copy.size);
+        return copy_bytes(&command->copy, command->kind == COMMAND_WRITE);
+    case COMMAND_LEND:
+        return lend();
+    case COMMAND_SCRATCH:
+        return report(make_scratch(&command->scratch, &error), &error);
     case COMMAND_STEP:
         return report(step(&error), &error);
     case COMMAND_TO_GPU:

@@ -1,7 +1,5 @@
 #include "daemon/runner/step.h"
 
-#include <string.h>
-
 #include "common/crash.h"
 #include "daemon/runner/decide.h"
 
@@ -18,11 +16,11 @@ static gradd_code run_pass(const struct stepper *stepper, enum pass_kind kind, g
     if (device->gpu)
         gpu_pass_start(device, stepper->work, kind);
     const double started = monotonic_seconds();
-    const bool whole = cpu_pass_run(stepper->cpu, kind);
+    TRY(cpu_pass_run(stepper->cpu, kind, error));
     device->memory->control->gpu.cpu_seconds += monotonic_seconds() - started;
     if (device->gpu)
         TRY(gpu_pass_finish(device, stepper->work, kind, error));
-    return whole ? GRADD_OK : abandoned(kind != PASS_INSPECT, error);
+    return stepper->cpu->abandoned ? abandoned(kind != PASS_INSPECT, error) : GRADD_OK;
 }
 
 static gradd_code inspect(const struct stepper *stepper, double *sum, gradd_error *error) {
@@ -40,7 +38,8 @@ static void clear_master(struct device *device, const struct slice *slice) {
         gpu_fill(device->gpu, device->stream, device_buffers(device, slice).at[BUFFER_MASTER], 0,
                  round_up(size, sizeof(float)));
     else if (size)
-        memset(memory_at(device->memory, tensor, BUFFER_MASTER, slice->first), 0, size);
+        pager_fill(device->memory->pager,
+                   memory_at(device->memory, tensor, BUFFER_MASTER, slice->first), 0, size);
     atomic_fetch_add(&device->memory->control->heartbeat, 1);
 }
 
@@ -108,6 +107,7 @@ static gradd_code step(const struct stepper *stepper, gradd_error *error) {
     control->decision.after.extent_count = control->description.extent_count;
     control->decision.after.record = control->request.record;
     clear_reloaded(device); /* a repeated request may do this again, but recovery must not */
+    TRY(pager_settle(device->memory->pager, error));
     cpu_pass_reset(stepper->cpu);
     crash_point("decided");
 

@@ -149,8 +149,7 @@ gradd_code gradd_job_offer(gradd_job *job, uint32_t tensor, const void *gradient
     return conclude(job, link_offer(link, tensor, gradient, add, stream, &cause), &cause, error);
 }
 
-gradd_code gradd_job_fetch_state(gradd_job *job, gradd_error *error) {
-    TRY(job_check_usable(job, error));
+gradd_code job_fetch_from_gpu(gradd_job *job, gradd_error *error) {
     if (!job->gpu.pooled || (job->link->placed && job->link->held))
         return GRADD_OK;
     return place(job, true, error);

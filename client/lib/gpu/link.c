@@ -1,6 +1,7 @@
 /* A link's life, its tensors and its pinned memory. */
 #include "client/lib/gpu/link.h"
 
+#include <fcntl.h>
 #include <linux/sockios.h>
 #include <string.h>
 #include <sys/ioctl.h>
@@ -199,6 +200,8 @@ static gradd_code reserve_table(struct link *link, gradd_error *error) {
 
 gradd_code link_add(struct link *link, const struct layout *layout,
                     const Gradd__V1__Declared *declared, gradd_error *error) {
+    link->pageable =
+        fcntl(layout->fds[REGION_WEIGHTS], F_GET_SEALS) != (F_SEAL_SHRINK | F_SEAL_SEAL);
     if (!extend(&link->extents, link->extent_count, 1, sizeof *link->extents))
         return FAIL_NO_MEMORY(error);
     struct link_extent *extent = &link->extents[link->extent_count];
@@ -231,7 +234,7 @@ gradd_code link_add(struct link *link, const struct layout *layout,
 static gradd_code pin_extent(struct link *link, struct link_extent *extent, gradd_error *error) {
     const struct cuts *cuts = &link->cuts;
     const uint32_t first = max_u64(extent->first_segment, link->resident);
-    if (first >= extent->end_segment || cuts->segments[first].elements == 0)
+    if (link->pageable || first >= extent->end_segment || cuts->segments[first].elements == 0)
         return GRADD_OK;
     const uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
     for (int side = 0; side < SIDES; side++) {

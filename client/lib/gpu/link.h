@@ -79,6 +79,7 @@ struct link {
     uint32_t extent_count;
 
     uint32_t resident;
+    bool pageable;     /* the host's copies are in files, which cannot be pinned */
     bool placed, held; /* `resident` is known; and was asked for with `on_host` */
 
     unsigned stream_count;

@@ -26,6 +26,7 @@ from ._errors import (
     UnavailableError,
 )
 from ._memory import TRAINABLE, Buffer, Layout
+from ._suspensions import Suspensions
 
 Config = Mapping[str, Any] | str | os.PathLike[str]
 
@@ -76,7 +77,7 @@ def read_config(config: Config | None) -> bytes:
     return text
 
 
-def _catch_signals(caught: list[BaseException]) -> Generator[int, object, None]:
+def _catch_signals(caught: list[BaseException], watch: Suspensions) -> Generator[int, object, None]:
     """libgradd's interrupt callback: resuming it lets Python run its signal handlers.
 
     A function could be interrupted before its ``try``, and ctypes would swallow the exception. A
@@ -86,6 +87,7 @@ def _catch_signals(caught: list[BaseException]) -> Generator[int, object, None]:
         try:
             while True:
                 yield len(caught)
+                watch.look()
         except GeneratorExit:
             return
         except BaseException as exception:
@@ -115,7 +117,8 @@ class Job:
         self._lock = threading.RLock()
         self._failure = _native.Failure()
         self._caught: list[BaseException] = []
-        signals = _catch_signals(self._caught)
+        self._suspensions = Suspensions()
+        signals = _catch_signals(self._caught, self._suspensions)
         next(signals)
         self._interrupt = _native.Interrupt(signals.send)
         self._fate: Error | None = None
@@ -129,7 +132,7 @@ class Job:
 
         encoded = name.encode(errors="surrogatepass") if name else None
         options = _native.JobOptions(
-            rule.encode(), encoded, config, False, _native.OFFLOAD[offload], afresh
+            rule.encode(), encoded, config, False, _native.OFFLOAD[offload], afresh, True
         )
         try:
             self._open(options)
@@ -143,6 +146,7 @@ class Job:
                 raise
             self._open(options)
         self._name = ""
+        self._suspensions.follow(self._client, self._handle)
         self.progress: _native.Progress = self._library.gradd_job_progress(self._handle).contents
         self.gpu: _native.Gpu = self._library.gradd_job_gpu(self._handle).contents
         news = self._library.gradd_job_checkpoints(self._handle)
@@ -258,9 +262,25 @@ class Job:
         return bool(self.gpu.pooled) and not self._state_used
 
     def fetch_state(self) -> None:
-        if self.gpu.pooled:
-            self._state_used = True
-            self._call(self._library.gradd_job_fetch_state, self._handle)
+        self._state_used = True
+        self._call(self._library.gradd_job_fetch_state, self._handle)
+
+    def snapshot(self, buffers: list[Buffer]) -> list[torch.Tensor]:
+        """Copy-on-write views of state. Until it is written, a page follows the job's."""
+        if not buffers:
+            return []
+        found = _native.Buffer()
+        self._state_used = True
+        self._call(self._library.gradd_job_snapshot, self._handle, found)
+        memory = (ctypes.c_char * found.size).from_address(found.data)
+        weakref.finalize(memory, self._library.gradd_mapping_release, found.mapping).atexit = False
+        return [buffer.layout.view(memory, buffer.dtype, buffer.offset) for buffer in buffers]
+
+    def scratch(self, size: int, *, on_disk: bool) -> _native.Buffer:
+        """More memory of the daemon's pools, for a job without a name or tensors."""
+        found = _native.Buffer()
+        self._call(self._library.gradd_job_scratch, self._handle, on_disk, size, found)
+        return found
 
     def finish_checkpoint(self) -> None:
         """Wait for one that may still be reading the state."""
@@ -268,15 +288,14 @@ class Job:
             self.await_checkpoint(wait=True)
 
     def lend(self, view: torch.Tensor) -> torch.Tensor:
-        """Make a view of the state safe to write, and keep the state on the host while it lives."""
+        """Make a view of the state safe to write, and keep the state in place while it lives."""
         self.finish_checkpoint()
-        if self.gpu.pooled:
-            self._live_views.append(weakref.ref(view.untyped_storage()))
+        self._live_views.append(weakref.ref(view.untyped_storage()))
         return view
 
     def _holds_state(self) -> bool:
         self._live_views = [view for view in self._live_views if view() is not None]
-        if self._live_views:
+        if self._live_views and self.gpu.pooled:
             warnings.warn(
                 "gradd: a tensor from opt.state is still held, so the state stays in host memory "
                 "and the CPU updates it, which is slower; keep a clone() instead",
@@ -297,8 +316,10 @@ class Job:
         step = _native.Step(address, len(ready), max_grad_norm, gradient_scale, overflow)
         if record:
             step.record, step.record_size = record, len(record)
+        if self._live_views:
+            step.hold_state = self._holds_state()
         if self._device is not None:
-            step.hold_state, step.stream = self._holds_state(), self._stream()
+            step.stream = self._stream()
         self._state_used = True
         try:
             self._call(self._library.gradd_job_step, self._handle, step)

@@ -1,6 +1,7 @@
 """A job's shared memory, seen as tensors."""
 
 import ctypes
+import fcntl
 import math
 import mmap
 import weakref
@@ -17,6 +18,7 @@ DTYPES |= dict.fromkeys((6, 7, 8), torch.uint8)  # int8 state: scales, and two k
 TRAINABLE = {dtype: code for code, dtype in DTYPES.items() if code <= 3}
 
 _MAP_NORESERVE = 0x4000
+_F_GET_SEALS, _F_SEAL_SHRINK = 1034, 2  # some builds of Python lack them
 
 # Moves a storage, and so every tensor on it, to other memory. New in torch 2.12.
 _swap = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
@@ -109,6 +111,14 @@ class Buffer:
     def is_coded(self) -> bool:
         return self.dtype is torch.uint8
 
+    @property
+    def is_in_file(self) -> bool:
+        """Whether it is memory-mapped: gradd seals only what is in RAM."""
+        try:
+            return not fcntl.fcntl(self.fd, _F_GET_SEALS) & _F_SEAL_SHRINK
+        except OSError:
+            return True
+
     def view(self) -> torch.Tensor:
         if self.gpu is None:
             return self.layout.view(self.memory, self.dtype)
@@ -156,6 +166,7 @@ class Loan:
     def __init__(self, buffer: Buffer, name: str) -> None:
         self.buffer = buffer
         self._name = name
+        self._stays = buffer.is_in_file
         self._borrower: weakref.ref[torch.UntypedStorage] | None = None
         self._tensor: weakref.ref[torch.Tensor] | None = None
 
@@ -204,9 +215,10 @@ class Loan:
         return _has_no_alias(storage) or (own and _swap is not None)
 
     def give_back(self, tensor: torch.Tensor | None) -> None:
-        """Move the tensor out to private memory, if it is here and alone."""
+        """Move the tensor out to private memory, if it is here and alone, and not in a file."""
         if (
-            tensor is not None
+            not self._stays
+            and tensor is not None
             and tensor.layout is torch.strided
             and tensor.data_ptr() == self.buffer.address
             and _has_no_alias(tensor.untyped_storage())

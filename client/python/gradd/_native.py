@@ -59,6 +59,7 @@ class JobOptions(ctypes.Structure):
         ("stream", c_bool),
         ("offload", c_int),
         ("start_afresh", c_bool),
+        ("movable_state", c_bool),
         ("reserved", c_uint64 * 8),
     )
 
@@ -197,6 +198,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "job_bind": (c_int, _HANDLE, c_uint32, c_void_p, c_void_p, _FAILURE),
     "job_offer": (c_int, _HANDLE, c_uint32, c_void_p, c_bool, c_void_p, _FAILURE),
     "job_fetch_state": (c_int, _HANDLE, _FAILURE),
+    "job_snapshot": (c_int, _HANDLE, POINTER(Buffer), _FAILURE),
+    "job_scratch": (c_int, _HANDLE, c_int, c_uint64, POINTER(Buffer), _FAILURE),
     "codes_to_floats": (c_int, c_int, c_void_p, c_void_p, c_size_t, c_void_p, _FAILURE),
     "codes_from_floats": (c_int, c_int, c_void_p, c_size_t, c_void_p, c_void_p, _FAILURE),
     "mapping_retain": (None, _HANDLE),

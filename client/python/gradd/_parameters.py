@@ -63,6 +63,19 @@ class Parameters:
             self._job.declare([])
         for gpu in dict.fromkeys(declared.gpu for _, declared in new.values()):
             self._bind_batches([pair for pair in new.values() if pair[1].gpu == gpu], gpu)
+        if new:
+            self._warn_of_spilling()
+
+    def _warn_of_spilling(self) -> None:
+        """As any request would, this also has the runner take the rest of the job's pages."""
+        stats = self._job.describe()
+        if stats["spilled_bytes"] and not stats["mapped_bytes"]:
+            warnings.warn(
+                f"gradd: the job does not fit in RAM, so {stats['spilled_bytes'] >> 20} MiB of its "
+                "state are on disk, which is slower; see `gradctl pools`, or set precision.state "
+                'to "int8"',
+                stacklevel=1,
+            )
 
     def bind_in_order(self, groups: list[Group], wanted: list[torch.Tensor]) -> None:
         """Declare those of these parameters that the job lacks, frozen or not."""

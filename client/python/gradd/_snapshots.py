@@ -7,7 +7,8 @@ import weakref
 
 import torch
 
-from ._memory import Buffer, map_privately
+from ._job import Job
+from ._memory import Buffer
 
 _all: "weakref.WeakSet[Snapshots]" = weakref.WeakSet()
 
@@ -32,8 +33,8 @@ class Snapshots:
         self._taken: list[tuple[torch.Tensor, int]] = []  # each with its version
         _all.add(self)
 
-    def take(self, buffers: list[Buffer]) -> list[torch.Tensor]:
-        views = map_privately(buffers)
+    def take(self, job: Job, buffers: list[Buffer]) -> list[torch.Tensor]:
+        views = job.snapshot(buffers)
         self._taken += [(view, view._version) for view in views]
         return views
 

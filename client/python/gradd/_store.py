@@ -89,7 +89,8 @@ class Store:
         for key, binding in bindings.items():
             for name in self.names(binding) if binding else ():
                 assert binding is not None
-                buffer = binding.buffer(name)
+                job, buffer = binding.job, binding.find(name)
+                assert buffer is not None
                 if name in COUNTS:
                     count = buffer.view()
                     entries[key][name] = count.float() if count < 2**24 else count.clone()
@@ -98,7 +99,7 @@ class Store:
                     entries[key][name] = self.snapshots.watch(codes.view(codes.read()))
                 else:
                     arrays.append((entries[key], name, buffer))
-        views = self.snapshots.take([buffer for _, _, buffer in arrays])
+        views = self.snapshots.take(job, [buffer for _, _, buffer in arrays]) if arrays else []
         for (entry, name, _), view in zip(arrays, views, strict=True):
             entry[name] = view
         for key in entries.keys() & self.extras.keys():

@@ -19,12 +19,15 @@ uint64_t accounts_keep_free(const struct job *job);
 /* Where the state belongs now. The costs must have been measured. */
 struct placement_goal accounts_goal(const struct job *job, bool on_host);
 
+/* Completes "... is left": the setting that is tighter than the pool, if one is. */
+const char *accounts_device_limit(const struct job *job);
+
 /* The error for state that has only `room` on the GPU. */
 gradd_code accounts_no_room(const struct job *job, int64_t room, gradd_error *error);
 
-/* Makes one of the job's charges `bytes`. Lowering it never fails. */
-gradd_code accounts_recharge(struct pool *pool, uint64_t *charge, uint64_t bytes,
-                             gradd_error *error);
+/* Makes one of the job's charges in the GPU's pool, or its charge in the host's, `bytes`. Lowering
+ * it never fails. */
+gradd_code accounts_recharge(struct job *job, uint64_t *charge, uint64_t bytes, gradd_error *error);
 gradd_code accounts_recharge_host(struct job *job, uint64_t bytes, gradd_error *error);
 
 /* Gives back what was charged for a move and is not in use after it. */

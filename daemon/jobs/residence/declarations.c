@@ -35,6 +35,8 @@ static gradd_code choose_first(struct job *job, struct gpu_request request, enum
     own->pool = gpus_lookup(gpus, request.uuid);
     own->balance = BALANCE_START;
     const char *reason = gpu_forbidden_by(&job->config.gpu);
+    if (!reason && job->config.page_size)
+        reason = "memory.memory_mapping";
     if (!reason && *request.offload_reason)
         reason = request.offload_reason;
     if (!reason && !own->pool)
@@ -98,11 +100,10 @@ gradd_code residence_admit(struct job *job, gradd_error *error) {
         return FAIL(error, GRADD_RESOURCE_EXHAUSTED,
                     "the pool \"%s\" is full: weights and gradients take %s, and %s is left%s; "
                     "pass offload=True",
-                    own->pool->pool.name, text_bytes(bytes).text,
-                    text_bytes(room > 0 ? room : 0).text,
-                    job->config.gpu.memory_limit_mb ? " within gpu.memory_limit_mb" : "");
+                    own->pool->pool.level.name, text_bytes(bytes).text,
+                    text_bytes(room > 0 ? room : 0).text, accounts_device_limit(job));
     TRY(accounts_measure(job, error));
-    TRY(accounts_recharge(&own->pool->pool, &own->shared_bytes, own->shared_bytes + bytes, error));
+    TRY(accounts_recharge(job, &own->shared_bytes, own->shared_bytes + bytes, error));
     if (accounts_goal(job, false).fits)
         return GRADD_OK;
     const gradd_code code = accounts_no_room(job, accounts_device_room(job, 1), error);
@@ -113,8 +114,8 @@ gradd_code residence_admit(struct job *job, gradd_error *error) {
 void residence_discard(struct job *job) {
     struct residence *own = &job->residence;
     if (staged_in_pool(job))
-        accounts_recharge(&own->pool->pool, &own->shared_bytes,
-                          own->shared_bytes - staged_shared_bytes(job), NULL);
+        accounts_recharge(job, &own->shared_bytes, own->shared_bytes - staged_shared_bytes(job),
+                          NULL);
 }
 
 void residence_commit(struct job *job) {

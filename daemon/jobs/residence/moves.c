@@ -54,8 +54,7 @@ static gradd_code advance(struct job *job, gradd_error *error) {
     struct command command = {
         .move = {goal, own->goal.needed, accounts_keep_free(job), !own->held}};
     if (own->resident <= goal && own->current < goal) {
-        TRY(accounts_recharge(&own->pool->pool, &own->device_bytes, own->before[goal].device,
-                              error));
+        TRY(accounts_recharge(job, &own->device_bytes, own->before[goal].device, error));
         command.kind = COMMAND_TO_GPU;
         job_send(job, &command, NULL, finish_to_gpu, &own->own);
     } else if (own->resident > goal || own->placed < count || own->host_bytes < on_host) {
@@ -90,13 +89,13 @@ gradd_code residence_place(struct job *job, bool on_host, struct waiter *waiter,
                     "the job has no tensors in a GPU's pool, so its state is always on the host");
     TRY(accounts_measure(job, error));
     const struct placement_goal goal = accounts_goal(job, on_host);
-    const struct pool *host = &job->jobs->pool;
     if (on_host && goal.resident)
         return FAIL(error, GRADD_RESOURCE_EXHAUSTED,
                     "the job's state is read and written in the pool \"%s\", where the job would "
                     "take %s, and %s is free; remove a job, or raise the level's capacity_mb",
-                    host->name, text_bytes(own->before[job->catalog.cuts.count.segments].host).text,
-                    text_bytes(host->capacity - host->used + own->host_bytes).text);
+                    job->jobs->levels.hosts->level.name,
+                    text_bytes(own->before[job->catalog.cuts.count.segments].host).text,
+                    text_bytes(job_host_room(job) + own->host_bytes).text);
     if (!goal.fits)
         return accounts_no_room(job, accounts_device_room(job, 1), error);
     own->goal = goal;

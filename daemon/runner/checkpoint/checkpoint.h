@@ -28,6 +28,12 @@ void checkpoint_start(struct device *device, const char *directory, struct span 
 /* Returns once the job's memory may change, or move: the rest has been captured. */
 void checkpoint_release(void);
 
+/* The same for all but the record, which the trainer may still be amending. */
+void checkpoint_release_arrays(void);
+
+/* Frees the buffer, unless it is in use, and then zeroes `control->checkpoint_buffer_bytes`. */
+void checkpoint_drop_buffer(struct job_control *control);
+
 /* Returns once no checkpoint is being written. */
 void checkpoint_wait(void);
 

@@ -3,6 +3,8 @@
 #include <endian.h>
 #include <string.h>
 
+#include "daemon/runner/paging/pager.h"
+
 enum origin { FROM_HOST, FROM_GPU, FROM_VALUE };
 
 struct source {
@@ -201,10 +203,10 @@ gradd_code image_copy_block(const struct image *image, uint64_t block, char *out
         char *to = out + (from - begin);
         if (source->origin == FROM_VALUE)
             memory_fill(to, source->pattern, size);
-        else if (source->origin == FROM_HOST)
-            memcpy(to, source->address + skipped, size);
-        else
+        else if (source->origin == FROM_GPU)
             gpu_download(device->gpu, device->stream, to, source->address + skipped, size);
+        else if (!pager_read(device->memory->pager, to, source->address + skipped, size))
+            return pager_settle(device->memory->pager, error);
         downloaded |= source->origin == FROM_GPU;
     }
     if (!downloaded)

@@ -10,6 +10,7 @@
 #include "daemon/runner/checkpoint/directory.h"
 #include "daemon/runner/checkpoint/input.h"
 #include "daemon/runner/checkpoint/matching.h"
+#include "daemon/runner/paging/pager.h"
 
 static gradd_code read_record(const struct saved *saved, struct span from, char *to,
                               gradd_error *error) {
@@ -45,8 +46,8 @@ static gradd_code load_record(const struct saved *saved, struct span room, gradd
 
 static void start_afresh(struct memory *memory, const struct tensor_record *tensor,
                          enum buffer buffer) {
-    memory_fill(memory_at(memory, tensor, buffer, 0), memory_first_pattern(memory, tensor, buffer),
-                buffer_size(tensor, buffer));
+    pager_fill(memory->pager, memory_at(memory, tensor, buffer, 0),
+               memory_first_pattern(memory, tensor, buffer), buffer_size(tensor, buffer));
     atomic_fetch_add(&memory->control->heartbeat, 1);
 }
 
@@ -62,6 +63,7 @@ static gradd_code replace_buffers(const struct saved *saved, const struct target
                 !manifest_key(&saved->manifest, i, buffer_name(memory->rule, tensor, buffer)))
                 start_afresh(memory, tensor, buffer);
     }
+    TRY(pager_settle(memory->pager, error));
     return saved->device->gpu ? gpu_check(saved->device->gpu, error) : GRADD_OK;
 }
 

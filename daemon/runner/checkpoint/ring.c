@@ -53,6 +53,16 @@ gradd_code ring_open(struct ring *ring, const struct image *image, struct job_co
     return GRADD_OK;
 }
 
+bool ring_shrink(struct ring *ring) {
+    if (ring_is_open(ring))
+        return false;
+    if (ring->memory)
+        munmap(ring->memory, ring->slots * BLOCK_SIZE);
+    ring->memory = NULL;
+    ring->slots = 0;
+    return true;
+}
+
 bool ring_is_open(struct ring *ring) {
     pthread_mutex_lock(&ring->lock);
     const bool open = ring->open;

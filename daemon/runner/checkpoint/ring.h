@@ -32,6 +32,8 @@ struct ring {
 gradd_code ring_open(struct ring *ring, const struct image *image, struct job_control *control,
                      gradd_error *error);
 bool ring_is_open(struct ring *ring);
+/* Gives the memory back, unless it is open. */
+bool ring_shrink(struct ring *ring);
 
 /* Keeps the first failure, and returns it. With null, only returns it. */
 gradd_code ring_fail(struct ring *ring, const gradd_error *failure, gradd_error *first);

@@ -10,6 +10,7 @@
 
 #include "common/crash.h"
 #include "daemon/runner/checkpoint/input.h"
+#include "daemon/runner/paging/pager.h"
 
 /* Small enough to be in the cache still when it is hashed. */
 #define READ_SIZE (256 * KIB)
@@ -47,15 +48,19 @@ static void close_stream(struct stream *stream) { XXH3_freeState(stream->hash); 
 static bool read_next(struct stream *stream, uint64_t size, char *address, bool on_gpu) {
     static char scratch[READ_SIZE];
     const struct device *device = stream->device;
+    struct pager *pager = device->memory->pager;
     for (uint64_t done = 0; done < size; done += READ_SIZE) {
         const uint64_t count = min_u64(size - done, READ_SIZE);
-        char *data = address && !on_gpu ? address + done : scratch;
+        const bool direct = address && !on_gpu && !pager_has_pages(pager);
+        char *data = direct ? address + done : scratch;
         if (!input_read(stream->fd, data, count, stream->offset + done))
             return false;
         XXH3_64bits_update(stream->hash, data, count);
         if (on_gpu) {
             gpu_upload(device->gpu, device->stream, address + done, data, count);
             gpu_stream_finish(device->gpu, device->stream);
+        } else if (address && !direct) {
+            pager_write(pager, address + done, data, count);
         }
         atomic_fetch_add(&device->memory->control->heartbeat, 1);
     }

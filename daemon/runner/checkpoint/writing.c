@@ -247,6 +247,19 @@ void checkpoint_release(void) {
     current.holds_job = false;
 }
 
+void checkpoint_release_arrays(void) {
+    if (current.holds_job)
+        capture_through(STATE_FILE);
+}
+
+void checkpoint_drop_buffer(struct job_control *control) {
+    if (control->checkpoints.finished != control->checkpoints.started)
+        return;
+    checkpoint_wait(); /* the writer reports its end just before it comes */
+    if (ring_shrink(&ring))
+        control->checkpoint_buffer_bytes = 0;
+}
+
 void checkpoint_wait(void) {
     checkpoint_release();
     gradd_error failure;

@@ -78,7 +78,7 @@ def fetch_files(path, greeting):
         connection.settimeout(60)
         connection.connect(path)
         connection.sendall(greeting)
-        data, fds, _, _ = socket.recv_fds(connection, 1, 8)
+        data, fds, _, _ = socket.recv_fds(connection, 1, 16)
     assert data == (b"\0" if fds else b"")
     return fds
 
@@ -141,7 +141,9 @@ class Session:
         )
         self.opened, self.name, self.steps = opened, opened.name, opened.progress.completed_steps
         if share:
-            *self.fds, self.control, door = fetch_files(self.path, MAGIC + opened.ticket)
+            fds = fetch_files(self.path, MAGIC + opened.ticket)
+            *self.fds, self.control, door = fds[: len(fds) - opened.disk_files]
+            self.disks = fds[len(fds) - opened.disk_files :]
             os.close(door)  # only tensors on a GPU need it
             assert len(self.fds) == len(pb.Region.keys())
         return self
@@ -172,6 +174,7 @@ class Session:
         if self.fds:
             return self.maps[buffer.region][buffer.offset : buffer.offset + buffer.size]
         offsets = range(0, buffer.size, PIECE)
+        self.call(read=pb.Read(tensor=number, buffer=name))  # one refusal, and not one for each
         for offset in offsets:
             size = min(PIECE, buffer.size - offset)
             self.send(read=pb.Read(tensor=number, buffer=name, offset=offset, size=size))
@@ -213,7 +216,7 @@ class Session:
         self.responses.cancel()
         self.requests.put(None)
         self.channel.close()
-        for fd in self.files() if self.fds else ():
+        for fd in self.files() + self.disks if self.fds else ():
             os.close(fd)
         self.fds = []
 

@@ -117,7 +117,7 @@ CASES = {
     "too many steps": (restore(completed_steps=2**53), INVALID, "not a job's progress"),
     "beyond the window": (restore(accumulated_steps=1), INVALID, "accumulation_steps is 1"),
     "no loss scale": (restore(loss_scale=0), INVALID, "loss_scale must be"),
-    "unknown request": (field(15, b""), Code.UNIMPLEMENTED, "field 15 of gradd.v1.Request"),
+    "unknown request": (b"\x9a\x06\x00", Code.UNIMPLEMENTED, "field 99 of gradd.v1.Request"),
     "unknown field": (field(7, b"\x08\x01"), Code.UNIMPLEMENTED, "field 1 of gradd.v1.Close"),
     "NUL in a string": (write("gradient\0"), INVALID, "Write.buffer must be UTF-8 without NUL"),
     "bad UTF-8": (field(4, field(2, b"\xc0\xaf")), INVALID, "Read.buffer must be UTF-8"),

@@ -98,6 +98,7 @@ def check(tmp_path):
 
 
 def test_defaults_are_filled_in(check):
+    unmeasured = {"capacity_mb": 0, "latency_us": 0, "bandwidth_mb_per_s": 0, "cost_factor": 1}
     assert check({}) == {
         "socket": "",
         "state_dir": "",
@@ -106,7 +107,20 @@ def test_defaults_are_filled_in(check):
         "retention": 86400,
         "runner_timeout": 60,
         "idle_exit": 0,
-    } | pools({"name": "ram", "capacity_mb": 0}, {"name": "gpu", "capacity_mb": 0}, 0.9)
+        "quotas": {"per_user_mb": {}, "per_job_mb": {}},
+        "memory": {
+            "hierarchical_memory": {
+                "levels": [
+                    {"name": "ram", "kind": "host"} | unmeasured,
+                    {"name": "gpu", "kind": "device", "gpu": ""} | unmeasured,
+                    {"name": "disk", "kind": "disk", "path": ""} | unmeasured,
+                ],
+                "io_uring": True,
+            },
+            "cpu_offloading": {"offload_threshold": 0.9},
+            "smart_gc": {"gc_threshold": 0.8, "gc_interval": 30},
+        },
+    }
     assert check({"strategy": "single"}) == {
         "strategy": "single",
         "precision": {"loss_scale": "none", "state": "fp32", "seed": 0},
@@ -125,7 +139,9 @@ def test_defaults_are_filled_in(check):
             "checkpoint_buffer_mb": 1024,
             "max_retries": 3,
         },
-        "memory": accumulation(1)["memory"] | activations(0, 1, "off"),
+        "memory": accumulation(1)["memory"]
+        | activations(0, 1, "off")
+        | {"memory_mapping": {"page_size": "off"}},
     }
 
 

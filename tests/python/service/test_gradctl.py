@@ -36,7 +36,7 @@ def test_status(start_daemon, new_session):
     assert status.keys() == set(pb.DaemonInfo.DESCRIPTOR.fields_by_name)
     assert (status["pid"], status["jobs"], status["threads"]) == (daemon.process.pid, 1, 2)
     assert status["levels"][0]["used_bytes"] == pool_use(daemon)
-    table = dict(cells(gradctl("status")))
+    table = dict(reversed(cells(gradctl("status"))))  # with the first pool
     assert table["pid"] == str(daemon.process.pid)
     assert table["threads"] == "2 per job"
     assert table["pool"].startswith("ram: 1.0 MiB of ")

@@ -160,7 +160,9 @@ def test_a_detached_job_survives_in_the_store(service, new_session, kill):
     stepped_job(new_session, "")
     before = old.contents()
     old.cut()
-    assert len(service.stored()) == 4  # an unnamed job has its trainer for that
+    assert len(service.stored()) == files_of_a_job(
+        service
+    )  # an unnamed job has its trainer for that
     for _ in range(2):
         service.restart(kill=kill)
     assert [(job.name, job.state) for job in ask(service, "ListJobs").jobs] == [("run", "detached")]
@@ -189,6 +191,10 @@ def test_a_stored_job_keeps_its_owner(service, new_trainer):
     assert (job.uid, status.st_uid, status.st_gid) == (4141, 4141, 4242)
 
 
+def files_of_a_job(service):
+    return 4 + sum(level.kind == "disk" for level in ask(service, "Status").levels)
+
+
 def test_a_store_that_overflowed_is_reported(monkeypatch, new_session):
     with Service(capacity=6) as service:
         monkeypatch.setenv("GRADD_SOCKET", service.socket)
@@ -197,4 +203,4 @@ def test_a_store_that_overflowed_is_reported(monkeypatch, new_session):
         service.restart()
         assert job_names(service) == ["a"]
         assert "raise FileDescriptorStoreMax" in service.log()
-        assert len(service.stored()) == 4
+        assert len(service.stored()) == files_of_a_job(service)

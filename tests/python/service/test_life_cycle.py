@@ -342,7 +342,8 @@ def test_flags_override_the_config(start_daemon, scratch):
     }
     status = ask(start_daemon("--threads", "2", config=config), "Status")
     assert status.threads == 2
-    assert list(status.levels) == [pb.LevelInfo(name="dram", kind="host", capacity_bytes=7 << 20)]
+    levels = [(own.name, own.kind, own.capacity_bytes) for own in status.levels]
+    assert levels == [("dram", "host", 7 << 20)]
     assert os.listdir(scratch) == ["gradd.pid"]
 
 
@@ -382,7 +383,7 @@ def test_exit_codes(scratch, arguments, status, message):
 def test_a_wrong_isa_or_an_unbuilt_setting_stops_the_start(scratch):
     result = gradd("--socket", scratch / "s", GRADD_ISA="sse")
     assert (result.returncode, "GRADD_ISA must be" in result.stderr) == (1, True)
-    (scratch / "node.json").write_text('{"quotas": {"per_user_mb": {"ram": 1}}}')
+    (scratch / "node.json").write_text('{"peers": ["node2:7443"]}')
     result = gradd("--socket", scratch / "s", "--config", scratch / "node.json")
     assert result.returncode == 1
-    assert "node.json: quotas = " in result.stderr
+    assert "node.json: peers = " in result.stderr

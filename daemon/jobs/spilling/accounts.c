@@ -1,0 +1,287 @@
+#include "daemon/jobs/spilling/accounts.h"
+
+#include <stdio.h>
+
+#include "common/movable.h"
+#include "common/text.h"
+#include "daemon/jobs/gc.h"
+
+/* More than any disk holds, and too little for a sum to overflow. */
+#define MOST_BYTES (UINT64_C(1) << 56)
+
+static uint64_t count_extent(const struct job *job, const struct extent *extent,
+                             enum region region) {
+    if (!extent->tensor_count || (is_mapped(job) && region != REGION_STATE))
+        return 0;
+    const struct extent_records records = {
+        extent, &job->catalog.tensors[extent->first_tensor].record, sizeof(struct tensor)};
+    return movable_pages(records, region, NULL, NULL);
+}
+
+static uint64_t count_pages(const struct job *job, enum region region) {
+    uint64_t pages = 0;
+    for (uint32_t i = 0; i < job->catalog.extent_count; i++)
+        pages += count_extent(job, &job->catalog.extents[i], region);
+    return pages;
+}
+
+static uint64_t disk_room(const struct job *job, unsigned file, double now) {
+    const struct spilling *own = &job->spilling;
+    if (!own->disks[file] || now < own->avoid_until[file])
+        return own->now.pages[file];
+    const uint64_t room = pool_room(&own->disks[file]->pool, &job->account, 1).bytes;
+    return max_u64(own->now.pages[file], excess(room, own->fixed[file]) / PAGE_BYTES);
+}
+
+struct spill_inputs spilling_describe(const struct job *job, bool staged) {
+    const struct spilling *own = &job->spilling;
+    struct spill_inputs inputs = {
+        .now = own->now,
+        .bytes = own->bytes,
+        .state_pages =
+            staged ? spill_pages(&own->now) + count_extent(job, &job->catalog.staged, REGION_STATE)
+                   : count_pages(job, REGION_STATE),
+        .weight_pages = count_pages(job, REGION_WEIGHTS),
+        .gradient_pages = count_pages(job, REGION_GRADIENTS),
+        .all_out = is_mapped(job),
+    };
+    const double now = monotonic_seconds();
+    for (unsigned file = 0; file < MAX_DISKS; file++) {
+        inputs.disk_room[file] = disk_room(job, file, now);
+        unsigned place = file; /* the levels lie in their order */
+        for (;
+             place && (uintptr_t)own->disks[inputs.order[place - 1]] > (uintptr_t)own->disks[file];
+             place--)
+            inputs.order[place] = inputs.order[place - 1];
+        inputs.order[place] = (uint8_t)file;
+    }
+    return inputs;
+}
+
+struct room spilling_find_room(const struct job *job, uint64_t coming,
+                               struct spill_inputs *inputs) {
+    const struct levels *levels = &job->jobs->levels;
+    const struct room room = host_room(levels, &job->account, 1, coming);
+    inputs->room = room.bytes;
+    inputs->comfortable_room =
+        host_room(levels, &job->account, job->jobs->config->gc_threshold, coming).bytes;
+    return room;
+}
+
+void spilling_settle(struct job *job) {
+    const struct spilling *own = &job->spilling;
+    const struct spill_inputs inputs = {
+        .bytes = own->bytes,
+        .gradient_pages =
+            own->now.shelved || own->goal.shelved ? count_pages(job, REGION_GRADIENTS) : 0,
+    };
+    host_set(&job->jobs->levels, &job->account,
+             max_u64(spill_cost(&inputs, &own->now), spill_cost(&inputs, &own->goal)));
+    for (unsigned file = 0; file < MAX_DISKS; file++)
+        if (own->disks[file])
+            pool_set(&own->disks[file]->pool, &job->account,
+                     own->fixed[file] +
+                         max_u64(own->now.pages[file], own->goal.pages[file]) * PAGE_BYTES);
+}
+
+static bool is_declaring(const struct catalog *catalog) {
+    return catalog->staged.tensor_count && catalog->staged.first_tensor == catalog->count;
+}
+
+/* The settings that would make this job need less. */
+static void advise(const struct job *job, char *out, size_t size) {
+    const struct spilling *own = &job->spilling;
+    struct spill_inputs inputs = spilling_describe(job, false);
+    if (is_declaring(&job->catalog))
+        inputs.state_pages += count_extent(job, &job->catalog.staged, REGION_STATE);
+    uint64_t room = 0;
+    for (unsigned file = 0; file < MAX_DISKS; file++)
+        room += inputs.disk_room[file];
+    char disks[128] = "";
+    if (!own->file_count)
+        (void)snprintf(disks, sizeof disks, ", give the daemon a disk level");
+    else if (!own->movable)
+        (void)snprintf(disks, sizeof disks, ", open the job with movable_state");
+    else if (room < inputs.state_pages)
+        (void)snprintf(disks, sizeof disks,
+                       ", allow it more of the disk levels (they have %s for %s of state)",
+                       text_bytes(room * PAGE_BYTES).text,
+                       text_bytes(inputs.state_pages * PAGE_BYTES).text);
+    const bool smallest =
+        job->config.state_format == STATE_INT8 || (own->movable && room && !*disks);
+    (void)snprintf(out, size, "%s%s%s", disks, smallest ? "" : ", set precision.state to \"int8\"",
+                   own->file_count && !is_mapped(job) ? ", set memory.memory_mapping.page_size"
+                                                      : "");
+}
+
+gradd_code spilling_refuse(struct job *job, struct room room, uint64_t cost, gradd_error *error) {
+    const uint64_t held = host_held(&job->jobs->levels, &job->account);
+    const uint64_t needed = excess(cost, room.bytes);
+    job->spilling.shortage = (struct shortage){needed, needed, room.limit};
+    char advice[256] = "";
+    const struct room accounts = host_room(&job->jobs->levels, &job->account, 1, IGNORE_MACHINE);
+    if (cost > accounts.bytes) /* then an emptier machine would not do */
+        room = accounts;
+    if (job->catalog.count || is_declaring(&job->catalog))
+        advise(job, advice, sizeof advice);
+    return room_refuse(room, held, excess(cost, held), advice, error);
+}
+
+uint64_t job_host_room(const struct job *job) {
+    const struct levels *levels = &job->jobs->levels;
+    return excess(host_room(levels, &job->account, 1, IGNORE_MACHINE).bytes,
+                  host_held(levels, &job->account));
+}
+
+gradd_code job_charge(struct job *job, uint64_t bytes, gradd_error *error) {
+    if (!bytes)
+        return GRADD_OK;
+    const struct room room = host_room(&job->jobs->levels, &job->account, 1, 0);
+    const uint64_t cost = host_held(&job->jobs->levels, &job->account) + min_u64(bytes, MOST_BYTES);
+    if (cost > room.bytes)
+        return spilling_refuse(job, room, cost, error);
+    job->spilling.bytes += bytes;
+    spilling_settle(job);
+    gc_check(job->jobs);
+    return GRADD_OK;
+}
+
+void job_refund(struct job *job, uint64_t bytes) {
+    job->spilling.bytes -= bytes;
+    spilling_settle(job);
+}
+
+/* Of an extent, as the catalog counts them. */
+static uint64_t region_bytes(const struct job *job, const struct extent *extent,
+                             enum buffer buffer) {
+    uint64_t bytes = 0;
+    for (uint32_t i = 0; i < extent->tensor_count; i++)
+        bytes += catalog_cost(&job->catalog.tensors[extent->first_tensor + i].record, 1U << buffer);
+    return bytes;
+}
+
+static uint64_t mapped_bytes(const struct job *job, const struct extent *extent) {
+    return is_mapped(job) ? region_bytes(job, extent, BUFFER_WEIGHTS) +
+                                region_bytes(job, extent, BUFFER_GRADIENT)
+                          : 0;
+}
+
+/* A mapped job keeps everything in files, so it is the disks that refuse it. */
+static gradd_code check_mapped(const struct job *job, const struct spill_inputs *inputs,
+                               const struct spill *goal, uint64_t mapped, gradd_error *error) {
+    const struct spilling *own = &job->spilling;
+    const struct room room = pool_room(&own->disks[0]->pool, &job->account, 1);
+    const uint64_t held = job->account.held[room.pool->number];
+    const uint64_t unplaced = inputs->state_pages - spill_pages(goal);
+    if (held + mapped <= room.bytes && (!unplaced || !own->movable))
+        return GRADD_OK;
+    const uint64_t pages = goal->pages[0] - own->now.pages[0] + unplaced;
+    return room_refuse(room, held, mapped + pages * PAGE_BYTES, "", error);
+}
+
+gradd_code spilling_admit(struct job *job, uint64_t bytes, uint64_t *charged, gradd_error *error) {
+    struct spilling *own = &job->spilling;
+    const struct extent *staged = &job->catalog.staged;
+    const uint64_t mapped = mapped_bytes(job, staged);
+    *charged = bytes - mapped;
+
+    own->fixed[0] += mapped;
+    struct spill_inputs inputs = spilling_describe(job, true);
+    own->fixed[0] -= mapped;
+    inputs.bytes += *charged;
+    if (!own->movable)
+        inputs.state_pages = 0;
+    /* The trainer frees its own copy of the weights as it moves them in. */
+    const bool moves_in = staged->home == HOME_HOST && !job->catalog.streamed;
+    const struct room room =
+        spilling_find_room(job, moves_in ? region_bytes(job, staged, BUFFER_WEIGHTS) : 0, &inputs);
+    const struct spill goal = spill_for_training(&inputs, true);
+    if (is_mapped(job))
+        TRY(check_mapped(job, &inputs, &goal, mapped, error));
+    const uint64_t cost = spill_cost(&inputs, &goal);
+    /* If its older state is to make the room, that move pays for the frames. */
+    const bool shares_frames = !own->now.frames && count_pages(job, REGION_STATE) > LEAST_FRAMES;
+    const uint64_t lacking = excess(cost, room.bytes);
+    const struct shortage shortage = {
+        shares_frames && lacking ? max_u64(excess(lacking, goal.frames * PAGE_BYTES), 1) : lacking,
+        excess(is_mapped(job) ? cost : inputs.bytes, room.bytes), room.limit};
+    if (shortage.needed || (shortage.wished && gc_can_help(job, shortage))) {
+        const gradd_code code = spilling_refuse(job, room, cost, error);
+        own->shortage = shortage;
+        return code;
+    }
+    own->bytes = inputs.bytes;
+    own->fixed[0] += mapped;
+    own->now = own->goal = goal;
+    spilling_settle(job);
+    gc_check(job->jobs);
+    return GRADD_OK;
+}
+
+void spilling_conclude(struct job *job, bool declared) {
+    if (!declared)
+        job->spilling.fixed[0] -= mapped_bytes(job, &job->catalog.staged);
+    spilling_recount(job);
+}
+
+void spilling_recount(struct job *job) {
+    struct spilling *own = &job->spilling;
+    struct spill spill = job->control->paging.spill;
+    const uint32_t failed = job->control->paging.failed_disk - 1;
+    atomic_signal_fence(memory_order_seq_cst); /* so that the copy is what is checked */
+    uint64_t most = 0;
+    if (spill_pages(&spill) || spill.shelved)
+        most =
+            count_pages(job, REGION_STATE) + (spill.shelved ? count_pages(job, REGION_WEIGHTS) : 0);
+    for (unsigned file = 0; file < MAX_DISKS; file++) {
+        spill.pages[file] = own->disks[file] ? min_u64(spill.pages[file], most) : 0;
+        most -= spill.pages[file];
+    }
+    spill.frames = min_u64(spill.frames, MOST_FRAMES);
+    spill.shelved = spill.shelved != 0;
+    own->now = own->goal = spill;
+    if (failed < MAX_DISKS)
+        own->avoid_until[failed] = monotonic_seconds() + gc_patience(job->jobs);
+    job->control->paging.failed_disk = 0;
+    spilling_settle(job);
+}
+
+gradd_code spilling_adopt(struct job *job, uint64_t bytes, gradd_error *error) {
+    struct spilling *own = &job->spilling;
+    const struct paging *paging = &job->control->paging;
+    own->movable = paging->movable != 0;
+    own->loan = (enum loan)min_u64(paging->loan, LOAN_WRITE);
+    own->host_scratch = min_u64(paging->scratch[0], MOST_BYTES) / HUGE_PAGE * HUGE_PAGE;
+    for (unsigned file = 0; file < MAX_DISKS; file++) {
+        own->fixed[file] = min_u64(paging->scratch[1 + file], MOST_BYTES) / HUGE_PAGE * HUGE_PAGE;
+        if (!own->disks[file] && (own->fixed[file] || paging->spill.pages[file]))
+            return FAIL(
+                error, GRADD_RESOURCE_EXHAUSTED,
+                "part of it is on a disk level that this daemon lacks, or its file there did "
+                "not come with it; start gradd with the levels that it had");
+    }
+    uint64_t mapped = 0;
+    for (uint32_t i = 0; i < job->catalog.extent_count; i++)
+        mapped += mapped_bytes(job, &job->catalog.extents[i]);
+    own->fixed[0] += mapped;
+    own->bytes = bytes - mapped + own->host_scratch;
+
+    /* It has its memory already, so the machine's is no reason to lose it. */
+    const struct room room = host_room(&job->jobs->levels, &job->account, 1, IGNORE_MACHINE);
+    spilling_recount(job);
+    const uint64_t cost = host_held(&job->jobs->levels, &job->account);
+    if (cost <= room.bytes)
+        return GRADD_OK;
+    return room_refuse(room, 0, cost, "", error);
+}
+
+void spilling_release(struct job *job) {
+    struct spilling *own = &job->spilling;
+    own->bytes = own->owed = 0;
+    own->now = own->goal = (struct spill){0};
+    for (unsigned file = 0; file < MAX_DISKS; file++)
+        own->fixed[file] = 0;
+    spilling_settle(job);
+    free(own->failure);
+    own->failure = NULL;
+}

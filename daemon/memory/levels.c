@@ -1,0 +1,108 @@
+#include "daemon/memory/levels.h"
+
+#include "daemon/log.h"
+#include "daemon/memory/figures.h"
+#include "daemon/memory/machine.h"
+
+/* An automatic level leaves one part in this many to the trainers and the system. */
+enum { RESERVE = 10 };
+
+/* A disk starts with its pool, so this serves both kinds. */
+static int compare_pools(const void *first, const void *second) {
+    const struct pool *a = first;
+    const struct pool *b = second;
+    const double difference = figures_price(&a->level) - figures_price(&b->level);
+    return difference != 0 ? (difference > 0) - (difference < 0) : (int)a->number - (int)b->number;
+}
+
+gradd_code levels_open(struct levels *levels, const struct node_config *config,
+                       gradd_error *error) {
+    *levels = (struct levels){0};
+    struct level_config ram = {0}; /* measured once, or noise would order the host's levels */
+    figures_of_ram(&ram);
+    const uint64_t limit = machine_ram().limit;
+    for (uint32_t number = 0; number < config->levels.count; number++) {
+        const struct level_config *level = &config->levels.all[number];
+        if (level->kind == LEVEL_HOST) {
+            struct pool *pool = &levels->hosts[levels->host_count++];
+            pool_init(pool, config, number, limit / RESERVE * (RESERVE - 1));
+            if (level->latency_us == 0)
+                pool->level.latency_us = ram.latency_us;
+            if (level->bandwidth_mb_per_s == 0)
+                pool->level.bandwidth_mb_per_s = ram.bandwidth_mb_per_s;
+        } else if (level->kind == LEVEL_DISK) {
+            const gradd_code code =
+                disk_open(&levels->disks[levels->disk_count], config, number, error);
+            if (code != GRADD_OK && *level->path)
+                return code;
+            if (code != GRADD_OK)
+                log_event("running without the level \"%s\": %s", level->name, error->message);
+            levels->disk_count += code == GRADD_OK;
+        }
+    }
+    qsort(levels->hosts, levels->host_count, sizeof *levels->hosts, compare_pools);
+    qsort(levels->disks, levels->disk_count, sizeof *levels->disks, compare_pools);
+    return GRADD_OK;
+}
+
+#define FOR_EACH_HOST(pool, levels)                                                                \
+    for (__typeof__(*(levels)->hosts) *(pool) = (levels)->hosts;                                   \
+         (pool) < (levels)->hosts + (levels)->host_count; (pool)++)
+
+uint64_t host_capacity(const struct levels *levels) {
+    uint64_t bytes = 0;
+    FOR_EACH_HOST (pool, levels)
+        bytes += pool->capacity;
+    return bytes;
+}
+
+uint64_t host_held(const struct levels *levels, const struct account *account) {
+    uint64_t bytes = 0;
+    FOR_EACH_HOST (pool, levels)
+        bytes += account->held[pool->number];
+    return bytes;
+}
+
+/* What the machine has free beyond its reserve, as a signed number. A level with a capacity of its
+ * own is taken at its word: a virtual machine's RAM may grow on demand. */
+static int64_t machine_spare(const struct levels *levels) {
+    if (levels->hosts->level.capacity_mb)
+        return INT64_MAX / 2;
+    const struct ram ram = machine_ram();
+    return (int64_t)ram.available - (int64_t)(ram.limit / RESERVE);
+}
+
+struct room host_room(const struct levels *levels, const struct account *account, double share,
+                      uint64_t coming) {
+    struct room all = {0};
+    FOR_EACH_HOST (pool, levels) {
+        const struct room room = pool_room(pool, account, share);
+        all = (struct room){all.bytes + room.bytes, room.limit, pool};
+    }
+    if (coming == IGNORE_MACHINE)
+        return all;
+    const int64_t margin = (int64_t)((double)host_capacity(levels) * (1 - share) / 2);
+    const int64_t real =
+        (int64_t)(host_held(levels, account) + coming) + machine_spare(levels) - margin;
+    if (real < (int64_t)all.bytes)
+        all = (struct room){real > 0 ? (uint64_t)real : 0, LIMIT_MACHINE, all.pool};
+    return all;
+}
+
+void host_set(struct levels *levels, struct account *account, uint64_t bytes) {
+    FOR_EACH_HOST (pool, levels) {
+        const bool last = pool + 1 == levels->hosts + levels->host_count;
+        const uint64_t part = last ? bytes : min_u64(bytes, pool_room(pool, account, 1).bytes);
+        pool_set(pool, account, part);
+        bytes -= part;
+    }
+}
+
+uint64_t host_excess(const struct levels *levels, double share) {
+    uint64_t used = 0;
+    FOR_EACH_HOST (pool, levels)
+        used += pool->used;
+    const int64_t spare = machine_spare(levels);
+    return max_u64(excess(used, (uint64_t)((double)host_capacity(levels) * share)),
+                   spare < 0 ? (uint64_t)-spare : 0);
+}

@@ -1,0 +1,89 @@
+#include "daemon/memory/machine.h"
+
+#include <limits.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "common/util.h"
+
+struct hierarchy {
+    const char *controller; /* as a line of /proc/self/cgroup has it */
+    const char *directory, *limit, *usage;
+    const char *caches[2]; /* lines of memory.stat */
+};
+
+static const struct hierarchy hierarchies[] = {
+    {"0::", "", "memory.max", "memory.current", {"active_file ", "inactive_file "}},
+    {":memory:",
+     "/memory",
+     "memory.limit_in_bytes",
+     "memory.usage_in_bytes",
+     {"total_active_file ", "total_inactive_file "}},
+};
+
+/* The rest of the first line that starts with `prefix`, or has it after a number. */
+static bool find_line(const char *path, const char *prefix, char out[PATH_MAX]) {
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return false;
+    const char *rest = NULL;
+    char line[PATH_MAX];
+    while (!rest && fgets(line, sizeof line, file)) {
+        const char *start = line + (*prefix == ':' ? strspn(line, "0123456789") : 0);
+        rest = strncmp(start, prefix, strlen(prefix)) == 0 ? start + strlen(prefix) : NULL;
+    }
+    (void)fclose(file);
+    if (rest)
+        (void)snprintf(out, PATH_MAX, "%.*s", (int)strcspn(rest, "\n"), rest);
+    return rest != NULL;
+}
+
+static uint64_t read_number(const char *directory, const char *name, const char *prefix,
+                            uint64_t otherwise) {
+    char path[3 * PATH_MAX];
+    char text[PATH_MAX];
+    (void)snprintf(path, sizeof path, "%s/%s", directory, name);
+    if (!find_line(path, prefix, text))
+        return otherwise;
+    char *end;
+    const uint64_t number = strtoull(text, &end, 10);
+    return end == text ? otherwise : number;
+}
+
+static struct ram least(struct ram a, struct ram b) {
+    return (struct ram){min_u64(a.limit, b.limit), min_u64(a.available, b.available)};
+}
+
+static struct ram group_ram(const struct hierarchy *kind, const char *directory) {
+    const uint64_t limit = read_number(directory, kind->limit, "", UINT64_MAX);
+    if (limit >= UINT64_C(1) << 62) /* how v1 writes "none" */
+        return (struct ram){UINT64_MAX, UINT64_MAX};
+    uint64_t used = read_number(directory, kind->usage, "", 0);
+    for (size_t i = 0; i < COUNT_OF(kind->caches); i++)
+        used = excess(used, read_number(directory, "memory.stat", kind->caches[i], 0));
+    return (struct ram){limit, excess(limit, used)};
+}
+
+struct ram cgroup_ram(const char *membership, const char *mount) {
+    struct ram ram = {UINT64_MAX, UINT64_MAX};
+    for (const struct hierarchy *kind = hierarchies; kind < hierarchies + COUNT_OF(hierarchies);
+         kind++) {
+        char group[PATH_MAX];
+        if (!find_line(membership, kind->controller, group))
+            continue;
+        for (char *end = group + strlen(group); end; end = strrchr(group, '/')) {
+            *end = '\0';
+            char directory[2 * PATH_MAX];
+            (void)snprintf(directory, sizeof directory, "%s%s%s", mount, kind->directory, group);
+            ram = least(ram, group_ram(kind, directory));
+        }
+    }
+    return ram;
+}
+
+struct ram machine_ram(void) {
+    const uint64_t total = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+    const uint64_t available = read_number("/proc", "meminfo", "MemAvailable:", total / KIB) * KIB;
+    return least((struct ram){total, available}, cgroup_ram("/proc/self/cgroup", "/sys/fs/cgroup"));
+}
