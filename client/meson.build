@@ -4,11 +4,15 @@ private_grpc = []
 foreach name : ['grpc_unsecure', 'gpr', 'upb', 'address_sorting']
   private_grpc += cc.find_library(name, static: true)
 endforeach
+grpc_needs = [dependency('libcares'), dependency('zlib')]
 add_languages('cpp', native: false)
 
 exports = meson.current_source_dir() / 'lib/exports.map'
 libgradd = shared_library(
   'gradd',
+  'lib/activations/coding.c',
+  'lib/activations/handle.c',
+  'lib/activations/parking.c',
   'lib/calls.c',
   'lib/checkpoints.c',
   'lib/client.c',
@@ -27,7 +31,7 @@ libgradd = shared_library(
   'lib/recovery.c',
   'lib/scratch.c',
   'lib/session.c',
-  dependencies: [common, gpu, kernels, private_grpc, grpc, dependency('libcares'), dependency('zlib')],
+  dependencies: [codec, common, gpu, kernels, xxhash, private_grpc, grpc, grpc_needs],
   # nodelete: gRPC's threads and the fork handlers must never outlive their code.
   link_args: ['-Wl,--version-script=' + exports, '-Wl,--exclude-libs,ALL', '-Wl,-z,nodelete'],
   link_depends: exports,

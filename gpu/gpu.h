@@ -123,3 +123,5 @@ NEEDS_CUDA void gpu_sum_squares(struct gpu *gpu, gpu_stream stream, struct cuda_
 NEEDS_CUDA void gpu_fingerprint(struct gpu *gpu, gpu_stream stream, struct cuda_ranges ranges,
                                 uint64_t blocks);
 NEEDS_CUDA void gpu_stage(struct gpu *gpu, gpu_stream stream, struct cuda_staging staging);
+NEEDS_CUDA void gpu_encode(struct gpu *gpu, gpu_stream stream, struct coding coding);
+NEEDS_CUDA void gpu_decode(struct gpu *gpu, gpu_stream stream, struct coding coding);

@@ -10,9 +10,9 @@
 extern const unsigned long long gradd_fatbin[];
 
 #define UPDATE_NAMES(name, body) "gradd_update_" #name, "gradd_update_small_" #name,
-static const char *const kernel_names[] = {"gradd_accumulate", "gradd_sum_squares",
-                                           "gradd_fingerprint", "gradd_stage",
-                                           FOR_EACH_RULE(UPDATE_NAMES)};
+static const char *const kernel_names[] = {
+    "gradd_accumulate", "gradd_sum_squares", "gradd_fingerprint",        "gradd_stage",
+    "gradd_encode",     "gradd_decode",      FOR_EACH_RULE(UPDATE_NAMES)};
 _Static_assert(COUNT_OF(kernel_names) <= MAX_KERNELS, "struct gpu holds every kernel");
 
 gpu_stream gpu_stream_create(struct gpu *gpu) {
@@ -144,6 +144,14 @@ void gpu_sum_squares(struct gpu *gpu, gpu_stream stream, struct cuda_pass pass) 
 void gpu_fingerprint(struct gpu *gpu, gpu_stream stream, struct cuda_ranges ranges,
                      uint64_t blocks) {
     launch(gpu, stream, "gradd_fingerprint", blocks, &ranges);
+}
+
+void gpu_encode(struct gpu *gpu, gpu_stream stream, struct coding coding) {
+    launch(gpu, stream, "gradd_encode", cuda_codec_blocks(coding.count), &coding);
+}
+
+void gpu_decode(struct gpu *gpu, gpu_stream stream, struct coding coding) {
+    launch(gpu, stream, "gradd_decode", cuda_codec_blocks(coding.count), &coding);
 }
 
 void gpu_stage(struct gpu *gpu, gpu_stream stream, struct cuda_staging staging) {

@@ -373,6 +373,82 @@ gradd_code gradd_job_bind(gradd_job *job, uint32_t tensor, void *weights, const 
 gradd_code gradd_job_offer(gradd_job *job, uint32_t tensor, const void *gradient, bool add,
                            void *stream, gradd_error *error);
 
+/* ---- Activations (docs/activations.md) ----
+ *
+ * What a framework saves for backward can be encoded in a few bits, and parked in a job's scratch.
+ * None of these calls talks to the daemon, and any thread may make them. On a GPU they only queue
+ * work, in the order of `stream`, a CUstream; on the CPU they return when it is done. */
+
+typedef enum gradd_parking {
+    GRADD_PARKING_OFF = 0,
+    GRADD_PARKING_HOST = 1,
+    GRADD_PARKING_DISK = 2,
+} gradd_parking;
+
+typedef struct gradd_activation_settings {
+    double checkpoint_ratio;
+    double compression_ratio;
+    gradd_parking parking;
+    uint64_t reserved[8];
+} gradd_activation_settings;
+
+/* Checks a job's whole config, and gives the part that is the trainer's to carry out. */
+gradd_code gradd_activations_settings(const char *config, gradd_activation_settings *out,
+                                      gradd_error *error);
+
+typedef struct gradd_activations gradd_activations;
+typedef struct gradd_parcel gradd_parcel;
+
+enum { GRADD_CPU = -1, GRADD_PARCEL_BLOCK = 1 << 16 };
+
+/* For the memory of one CUDA device, or of GRADD_CPU. Its parcels may outlive the handle. */
+gradd_code gradd_activations_open(int device, gradd_activations **out, gradd_error *error);
+void gradd_activations_free(gradd_activations *activations);
+
+typedef struct gradd_coding {
+    void *values, *encoded; /* both 16-byte aligned */
+    uint64_t count;
+    gradd_dtype dtype;
+    uint32_t bits; /* 8, 4 or 2 */
+    void *stream;
+    uint32_t threads; /* the most to use on the CPU; 0 for 1 */
+    /* The rest is for encoding. `*refused` is set to 1, and `encoded` is of no use, if a value is
+     * not finite, or if two of the same group of 256 are not zero and differ by more than `widest`.
+     * Otherwise it is not written. On a GPU it may be in pinned host memory. */
+    float widest;
+    uint32_t *refused;
+    uint64_t key; /* the same key and values give the same bytes, on any device */
+    uint64_t reserved[4];
+} gradd_coding;
+
+/* In bytes; 0 if either is out of range. */
+uint64_t gradd_activations_encoded_size(uint64_t count, uint32_t bits);
+/* Rounds at random, so that the mean of what is decoded is the original. Zeros stay zeros. */
+gradd_code gradd_activations_encode(gradd_activations *activations, const gradd_coding *coding,
+                                    gradd_error *error);
+gradd_code gradd_activations_decode(gradd_activations *activations, const gradd_coding *coding,
+                                    gradd_error *error);
+
+/* Gives it a job's scratch to park in, a multiple of GRADD_PARCEL_BLOCK: on the host for a GPU, and
+ * on disk for the CPU. Keep the job open for as long as the handle or a parcel lives. */
+gradd_code gradd_activations_add_scratch(gradd_activations *activations,
+                                         const gradd_buffer *scratch, gradd_error *error);
+/* The size of the largest parcel that fits now. */
+uint64_t gradd_activations_room(gradd_activations *activations);
+
+/* Copy out, and back any number of times. A GPU's copies run beside the stream's later work, which
+ * must leave `data` alone until gradd_parcel_wait(). Bytes that were damaged on disk are an error.
+ */
+gradd_code gradd_activations_park(gradd_activations *activations, const void *data, uint64_t size,
+                                  void *stream, gradd_parcel **out, gradd_error *error);
+gradd_code gradd_parcel_fetch(gradd_parcel *parcel, void *data, void *stream, gradd_error *error);
+/* The stream's later work waits for the parcel's copies so far. The caller does not. */
+gradd_code gradd_parcel_wait(gradd_parcel *parcel, void *stream, gradd_error *error);
+/* A hint that it will be fetched soon: the disk reads ahead. */
+void gradd_parcel_expect(const gradd_parcel *parcel);
+/* Accepts null. */
+void gradd_parcel_free(gradd_parcel *parcel);
+
 #ifdef __cplusplus
 }
 #endif

@@ -1,5 +1,5 @@
 # These run unchanged on a real GPU, so they never link the simulated driver.
-gpu_test_names = ['fingerprints', 'kernels']
+gpu_test_names = ['codec', 'fingerprints', 'kernels']
 
 gpu_tests = []
 foreach name : gpu_test_names
@@ -8,7 +8,7 @@ foreach name : gpu_test_names
     'test_@0@.c'.format(name),
     c_args: fixture_args,
     link_with: kernel_fixtures,
-    dependencies: [gpu, kernels, cmocka],
+    dependencies: [codec, gpu, kernels, cmocka],
   )
   gpu_tests += program
   test(name, on_sim, args: [sim_directory, program], depends: sim, suite: 'gpu', timeout: 300)
@@ -35,6 +35,7 @@ foreach name : [
   'failed_calls',
   'full_gpu',
   'offload',
+  'parking',
   'pools',
   'refusals',
   'same_bits',

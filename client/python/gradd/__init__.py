@@ -6,6 +6,7 @@ Replace ``torch.optim.AdamW(...)`` with ``gradd.AdamW(...)``; the rest of the sc
 import importlib
 from types import ModuleType
 
+from ._activations import Activations, activations
 from ._checkpoints import Checkpoint
 from ._errors import CheckpointError, Error, InvalidArgumentError, JobLostError, UnavailableError
 from ._optimizer import Optimizer, StepResult
@@ -15,6 +16,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "SGD",
+    "Activations",
     "Adagrad",
     "Adam",
     "AdamW",
@@ -27,6 +29,7 @@ __all__ = [
     "Optimizer",
     "StepResult",
     "UnavailableError",
+    "activations",
 ]
 
 

@@ -35,7 +35,9 @@ def pinned_word() -> torch.Tensor:
 
 def waiter(gpu: int) -> Callable[[], None]:
     """What waits for the work that the current stream has now, and for none that comes later."""
-    return torch.cuda.current_stream(gpu).record_event().synchronize
+    event = torch.cuda.Event()
+    event.record(torch.cuda.current_stream(gpu))
+    return event.synchronize
 
 
 def random_states() -> list[torch.Tensor]:

@@ -31,6 +31,7 @@ from ._errors import (
 
 INTERRUPTED = 1
 MAX_DECLARED = 8192
+PARCEL_BLOCK = 1 << 16
 OFFLOAD: dict[object, int] = {"auto": 0, True: 1, False: 2}
 _SONAME = "libgradd.so.0"
 _ERRORS = {
@@ -158,6 +159,31 @@ class Found(ctypes.Structure):
     )
 
 
+class ActivationSettings(ctypes.Structure):
+    _fields_ = (
+        ("checkpoint_ratio", c_double),
+        ("compression_ratio", c_double),
+        ("parking", c_int),
+        ("reserved", c_uint64 * 8),
+    )
+
+
+class Coding(ctypes.Structure):
+    _fields_ = (
+        ("values", c_void_p),
+        ("encoded", c_void_p),
+        ("count", c_uint64),
+        ("dtype", c_int),
+        ("bits", c_uint32),
+        ("stream", c_void_p),
+        ("threads", c_uint32),
+        ("widest", ctypes.c_float),
+        ("refused", c_void_p),
+        ("key", c_uint64),
+        ("reserved", c_uint64 * 4),
+    )
+
+
 Interrupt = ctypes.CFUNCTYPE(c_int, c_void_p)
 Reviver = ctypes.CFUNCTYPE(None, c_void_p)
 
@@ -202,6 +228,19 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "job_scratch": (c_int, _HANDLE, c_int, c_uint64, POINTER(Buffer), _FAILURE),
     "codes_to_floats": (c_int, c_int, c_void_p, c_void_p, c_size_t, c_void_p, _FAILURE),
     "codes_from_floats": (c_int, c_int, c_void_p, c_size_t, c_void_p, c_void_p, _FAILURE),
+    "activations_settings": (c_int, c_char_p, POINTER(ActivationSettings), _FAILURE),
+    "activations_open": (c_int, c_int, _OUT, _FAILURE),
+    "activations_free": (None, _HANDLE),
+    "activations_encoded_size": (c_uint64, c_uint64, c_uint32),
+    "activations_encode": (c_int, _HANDLE, POINTER(Coding), _FAILURE),
+    "activations_decode": (c_int, _HANDLE, POINTER(Coding), _FAILURE),
+    "activations_add_scratch": (c_int, _HANDLE, POINTER(Buffer), _FAILURE),
+    "activations_room": (c_uint64, _HANDLE),
+    "activations_park": (c_int, _HANDLE, c_void_p, c_uint64, c_void_p, _OUT, _FAILURE),
+    "parcel_fetch": (c_int, _HANDLE, c_void_p, c_void_p, _FAILURE),
+    "parcel_wait": (c_int, _HANDLE, c_void_p, _FAILURE),
+    "parcel_expect": (None, _HANDLE),
+    "parcel_free": (None, _HANDLE),
     "mapping_retain": (None, _HANDLE),
     "mapping_release": (None, _HANDLE),
 }

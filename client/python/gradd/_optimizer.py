@@ -11,6 +11,7 @@ from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
 from . import _resume, _state_dict
+from ._activations import Reminder
 from ._checkpoints import Checkpoint, Directory
 from ._continuity import Continuity
 from ._errors import Error, InvalidArgumentError
@@ -79,6 +80,7 @@ class Optimizer(torch.optim.Optimizer):
     resumed = False
     _scale_was_read = False
     _skips = 0
+    _reminder = Reminder(b"")
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], options: Options) -> None:
         _check_options(options)
@@ -86,6 +88,7 @@ class Optimizer(torch.optim.Optimizer):
         self._name = options.get("job")
         self._offload = options.get("offload", "auto")
         self._config = read_config(options.get("config"))
+        self._reminder = Reminder(self._config)
         try:
             super().__init__(params, defaults)
         except ValueError as cause:
@@ -154,6 +157,7 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        self._reminder.before_step()
         ready = self._gather()
 
         if hasattr(self, "found_inf") and self._session.job.gpu.release_gradients:

@@ -1,10 +1,13 @@
 """Hugging Face's Trainer on gradd."""
 
+import json
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
 import torch
 import transformers
 
+from ._activations import Settings, activations
 from ._errors import InvalidArgumentError
 from ._hf_position import Position
 from ._job import Config
@@ -195,7 +198,15 @@ class Trainer(transformers.Trainer):
         if self._position and self._rehearses:
             self._replace_next_step(self._position)
             return torch.zeros((), device=self.args.device)
-        return super().training_step(model, *args, **kwargs)
+        with self._saving(model):
+            return super().training_step(model, *args, **kwargs)
+
+    def _saving(self, model: torch.nn.Module) -> AbstractContextManager[object]:
+        """The optimizer's activation settings, which apply to the forward pass."""
+        config = _unwrapped(self.optimizer)._config
+        if not Settings.parse(config):
+            return nullcontext()
+        return activations(model, json.loads(config))
 
     def _prepare(self, optimizer: object, model: torch.nn.Module) -> None:
         if not isinstance(optimizer, Optimizer):

@@ -1,0 +1,107 @@
+/* Checks a request to encode or decode, and runs it on the GPU or on the CPU's threads. */
+#include <float.h>
+
+#include "client/lib/activations/handle.h"
+#include "common/util.h"
+
+/* Starting a thread costs about as much as a fifth of this. */
+enum { GROUPS_PER_THREAD = 2048, MOST_THREADS = 16 };
+
+#define MOST_ELEMENTS (UINT64_C(1) << 40)
+
+typedef void codec_function(enum isa, const struct coding *, uint64_t begin, uint64_t end);
+
+struct share {
+    codec_function *function;
+    const struct coding *coding;
+    uint64_t begin, end;
+    pthread_t thread;
+    enum isa isa;
+    bool started;
+};
+
+static void *run_share(void *argument) {
+    const struct share *share = argument;
+    share->function(share->isa, share->coding, share->begin, share->end);
+    return NULL;
+}
+
+/* No thread outlives the call, so none spins beside the trainer's own or is lost in a fork. */
+static void run_on_cpu(codec_function *function, enum isa isa, const struct coding *coding,
+                       uint64_t threads) {
+    const uint64_t groups = codec_groups(coding->count);
+    threads = max_u64(1, min_u64(min_u64(threads, MOST_THREADS), groups / GROUPS_PER_THREAD));
+    struct share shares[MOST_THREADS];
+    for (uint64_t i = 0; i < threads; i++) {
+        shares[i] = (struct share){function, coding, groups * i / threads,
+                                   groups * (i + 1) / threads, .isa = isa};
+        shares[i].started = i && !pthread_create(&shares[i].thread, NULL, run_share, &shares[i]);
+    }
+    for (uint64_t i = 0; i < threads; i++) {
+        if (shares[i].started)
+            pthread_join(shares[i].thread, NULL);
+        else
+            run_share(&shares[i]);
+    }
+}
+
+uint64_t gradd_activations_encoded_size(uint64_t count, uint32_t bits) {
+    const bool known = bits == 8 || bits == 4 || bits == 2;
+    return known && count <= MOST_ELEMENTS ? codec_size(count, bits) : 0;
+}
+
+static gradd_code translate(const gradd_coding *asked, struct coding *out, gradd_error *error) {
+    static const enum dtype dtypes[] = {
+        [GRADD_FLOAT32] = DTYPE_F32, [GRADD_BFLOAT16] = DTYPE_BF16, [GRADD_FLOAT16] = DTYPE_F16};
+    if (asked->dtype < GRADD_FLOAT32 || asked->dtype > GRADD_FLOAT16)
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "only float32, bfloat16 and float16 can be encoded; keep the others exact");
+    if (!gradd_activations_encoded_size(asked->count, asked->bits))
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "encode from 1 to 2^40 elements in 8, 4 or 2 bits, not %llu in %u",
+                    (unsigned long long)asked->count, asked->bits);
+    if (!asked->values || !asked->encoded ||
+        ((uintptr_t)asked->values | (uintptr_t)asked->encoded) % 16)
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "the values and their encoded form need addresses that are multiples of 16");
+    *out = (struct coding){
+        .values = asked->values,
+        .encoded = asked->encoded,
+        .count = asked->count,
+        .dtype = dtypes[asked->dtype],
+        .bits = asked->bits,
+        .key = asked->key,
+        .widest = asked->widest,
+        .refused = asked->refused,
+    };
+    return GRADD_OK;
+}
+
+gradd_code gradd_activations_encode(gradd_activations *activations, const gradd_coding *asked,
+                                    gradd_error *error) {
+    struct coding coding;
+    TRY(translate(asked, &coding, error));
+    if (!asked->refused || !(asked->widest >= 0 && asked->widest <= FLT_MAX))
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "encoding needs `refused`, and a `widest` that is finite and not negative");
+    if (!activations->gpu) {
+        run_on_cpu(codec_encode, activations->isa, &coding, asked->threads);
+        return GRADD_OK;
+    }
+    TRY(activations_enter(activations, error));
+    gpu_encode(activations->gpu, asked->stream, coding);
+    return activations_leave(activations, error);
+}
+
+gradd_code gradd_activations_decode(gradd_activations *activations, const gradd_coding *asked,
+                                    gradd_error *error) {
+    struct coding coding;
+    TRY(translate(asked, &coding, error));
+    if (!activations->gpu) {
+        run_on_cpu(codec_decode, activations->isa, &coding, asked->threads);
+        return GRADD_OK;
+    }
+    TRY(activations_enter(activations, error));
+    gpu_decode(activations->gpu, asked->stream, coding);
+    return activations_leave(activations, error);
+}
