@@ -40,7 +40,7 @@ class Block(nn.Module):
 
 
 class Model(nn.Module):
-    """From windows of ``CONTEXT + 1`` bytes to the loss of predicting all but the first."""
+    """From windows of up to ``CONTEXT + 1`` bytes to the loss of predicting all but the first."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -51,7 +51,7 @@ class Model(nn.Module):
         self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, _BYTES)
 
     def forward(self, windows: torch.Tensor) -> torch.Tensor:
-        x = self.embedding(windows[:, :-1]) + self.positions
+        x = self.embedding(windows[:, :-1]) + self.positions[: windows.shape[1] - 1]
         for block in self.blocks:
             x = block(x)
         logits = self.head(self.norm(x))
@@ -59,11 +59,11 @@ class Model(nn.Module):
 
 
 @functools.cache
-def windows() -> tuple[torch.Tensor, torch.Tensor]:
+def windows(context: int = CONTEXT) -> tuple[torch.Tensor, torch.Tensor]:
     """Those to train on, and those held out. Topics repeat paragraphs, which count only once."""
     paragraphs = dict.fromkeys(part for text in topics.values() for part in text.split("\n\n"))
     data = torch.tensor(list("\n\n".join(paragraphs).encode()))
-    every = data.unfold(0, CONTEXT + 1, CONTEXT + 1)
+    every = data.unfold(0, context + 1, context + 1)
     held_out = torch.arange(len(every)) % _HELD_OUT_EVERY == 0
     return every[~held_out], every[held_out]
 
@@ -79,18 +79,20 @@ def train(
         contextlib.nullcontext
     ),
     steps: int = STEPS,
+    context: int = CONTEXT,
 ) -> float:
     """The validation loss, in nats per byte. The seed fixes the first weights and the batches.
 
-    Gradients are clipped here. ``forward_context(model)`` is entered for each training batch.
+    Gradients are clipped here. ``forward_context(model)`` is entered for each training batch. A
+    batch has the same number of bytes with any ``context``.
     """
     torch.manual_seed(seed)
     model = Model()
     optimizer = make_optimizer(model)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _schedule(step, steps))
-    training, held_out = windows()
+    training, held_out = windows(context)
     order = torch.Generator().manual_seed(seed)
-    for batch in torch.randint(len(training), (steps, BATCH), generator=order):
+    for batch in torch.randint(len(training), (steps, BATCH * CONTEXT // context), generator=order):
         optimizer.zero_grad()
         with forward_context(model):
             loss = model(training[batch])

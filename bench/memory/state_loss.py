@@ -9,6 +9,8 @@ NAME = "small state: validation loss"
 
 _SMALL = ("bf16", "int8")
 _MOST_EXCESS = 0.01
+# With short windows, the model gets well past counting pairs of bytes in this many steps.
+_STEPS, _CONTEXT = 700, 16
 
 
 def _losses(state: str) -> list[float]:
@@ -22,7 +24,7 @@ def _losses(state: str) -> list[float]:
             return gradd.AdamW(model.parameters(), config=config, **language.SETTINGS)
 
         progress(f"{state} state, seed {seed}")
-        return language.train(seed, make)
+        return language.train(seed, make, steps=_STEPS, context=_CONTEXT)
 
     return [train(seed) for seed in language.SEEDS]
 
