@@ -165,7 +165,7 @@ EXACT = {
     "minus infinity": wild(-torch.inf),
     "not a number": wild(torch.nan),
     "the least float": wild(torch.finfo().min),
-    "large scores": lambda x, _: attend(x * 20)[..., :0].sum() + x,
+    "attention with large keys": lambda x, _: attend(x * 20),
     "saved for two purposes": encoded_before_it_is_needed_exactly,
     "overlapping windows": lambda x, _: x.unfold(-1, 8, 4).pow(2),
 }
@@ -186,10 +186,10 @@ def test_zeros_and_masks_are_exact_and_still_small(name):
     assert 0 < stats["bytes_after"] <= 0.1 * stats["bytes_before"]
 
 
-def test_attention_keeps_its_statistics_exact_and_large_queries_and_keys_too():
+def test_attention_keeps_its_statistics_exact_and_everything_if_its_keys_are_large():
     size = 4 * 2 * 64 * 64
     statistics = 4 * size // 64
-    for scale, exact in ((1, statistics), (20, statistics + 4 * size)):
+    for scale, exact in ((1, statistics), (20, statistics + 2 * 4 * size)):
 
         def function(x, _, scale=scale):
             return attend(x * scale)

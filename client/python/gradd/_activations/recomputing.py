@@ -13,6 +13,7 @@ from .. import _cuda
 from . import replay
 from .blocks import Block, Function
 from .saving import Saver, hooks_in_force
+from .tally import Tally
 
 # The first run of a kernel is slow, so each block's time is the best of a few.
 _TIMED_RUNS = 3
@@ -40,6 +41,32 @@ def choose(blocks: Sequence[Block], ratio: float, costs: dict[str, Cost] | None)
         enough = _AS_GOOD * max(left.values())
         del left[next(name for name, gain in left.items() if gain >= enough)]
     return [name for name in names if name not in left]
+
+
+class _Meter:
+    """Counts what one run of a block saves, on its way to the hook that was in force."""
+
+    def __init__(
+        self, pack: Function, tally: Tally, inputs: list[torch.Tensor], timed: bool
+    ) -> None:
+        self._pack, self._tally, self._timed = pack, tally, timed
+        self.own = Tally.without(inputs)
+        self.start = self.now()
+
+    def now(self) -> float:
+        if self._timed:
+            _cuda.synchronize()
+        return time.perf_counter()
+
+    @_disable_dynamo
+    def pack(self, tensor: torch.Tensor) -> Any:
+        paused = self.now()
+        if self._tally.is_activation(tensor):
+            self._tally.add(tensor)
+            self.own.add(tensor)
+        packed = self._pack(tensor)
+        self.start += self.now() - paused  # recomputing would not spend this
+        return packed
 
 
 class Recomputer:
@@ -87,32 +114,11 @@ class Recomputer:
         timed = cost.runs < _TIMED_RUNS and not self._saver.is_capturing
         hooks = hooks_in_force()
         assert hooks is not None
-        pack, unpack = hooks
-        tally = self._saver.tally
-        own = tally.branch(inputs)
-        idle = 0.0
-
-        def now() -> float:
-            if timed:
-                _cuda.synchronize()
-            return time.perf_counter()
-
-        @_disable_dynamo
-        def counting(tensor: torch.Tensor) -> Any:
-            nonlocal idle
-            start = now()
-            if tally.is_activation(tensor):
-                tally.add(tensor)
-                own.add(tensor)
-            packed = pack(tensor)
-            idle += now() - start
-            return packed
-
-        start = now()
-        with torch.autograd.graph.saved_tensors_hooks(counting, unpack):
+        meter = _Meter(hooks[0], self._saver.tally, inputs, timed)
+        with torch.autograd.graph.saved_tensors_hooks(meter.pack, hooks[1]):
             result = run()
-        cost.saved_bytes = own.bytes
+        cost.saved_bytes = meter.own.bytes
         if timed:
-            cost.seconds = min(cost.seconds, now() - start - idle)
+            cost.seconds = min(cost.seconds, meter.now() - meter.start)
             cost.runs += 1
         return result

@@ -43,6 +43,21 @@ def _in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
+def _views_of(node: Node) -> list[tuple[View, Tolerance]]:
+    views = []
+    for view, tolerance, may_be_mask in saved_by(node):
+        if isinstance(view, View):
+            if view.is_constant:  # data, a table or a mask
+                tolerance = Tolerance.MASK if may_be_mask else Tolerance.EXACT
+            views.append((view, tolerance))
+    for view, tolerance in views:
+        if tolerance is Tolerance.SCORES:
+            view.stored.amplified += (
+                weakref.ref(other.stored) for other, its in views if its is Tolerance.SENSITIVE
+            )
+    return views
+
+
 class Saver:
     def __init__(
         self, settings: Settings, tally: Tally, lots: dict[int | None, parking.Lot], capturing: bool
@@ -133,11 +148,7 @@ class Saver:
             assert node is not None
             self._visited.add(number)
             stack += (parent for parent, _ in node.next_functions)
-            for view, tolerance, may_be_mask in saved_by(node):
-                if isinstance(view, View):
-                    if view.is_constant:  # data, a table or a mask
-                        tolerance = Tolerance.MASK if may_be_mask else Tolerance.EXACT
-                    found.append((view, tolerance))
+            found += _views_of(node)
         for view, tolerance in sorted(found, key=lambda pair: pair[0].number):
             self._decide(view, tolerance)
 
@@ -192,6 +203,9 @@ class Saver:
             stored, region, codes, verdict = self._verdicts.popleft()
             if verdict.is_refusal():
                 stored.is_exact = True
+                for other in (reference() for reference in stored.amplified):
+                    if other is not None and other.whole is not None:
+                        other.is_exact = True
             elif stored.codes.get(region) is codes:
                 codes.encoded = self._park(stored, codes.encoded.get())
             self._settle(stored)

@@ -1,5 +1,6 @@
 """A saved storage, and the views of it that autograd holds."""
 
+import weakref
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -69,6 +70,8 @@ class Stored:
         self.undecided = 0
         """Views of which it is not known yet what they were saved for."""
         self.is_exact = False
+        self.amplified: list[weakref.ref[Stored]] = []
+        """Those whose errors backward multiplies by this one. If it is refused, so are they."""
         self.may_leave = False
         """Whether parking it is likely to free it."""
         self.stream = 0

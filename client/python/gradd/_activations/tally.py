@@ -42,7 +42,7 @@ class Tally:
         return Tally(itertools.chain(model.parameters(), model.buffers()))
 
     @staticmethod
-    def branch(given: Iterable[torch.Tensor]) -> "Tally":
+    def without(given: Iterable[torch.Tensor]) -> "Tally":
         """One that does not count ``given``."""
         tally = Tally()
         for tensor in filter(is_plain, given):
