@@ -6,7 +6,6 @@ statistics.
 
 import contextlib
 import ctypes
-import os
 import statistics
 import tempfile
 import time
@@ -27,9 +26,9 @@ NAME = "activations"
 _RATIO = 0.25
 _MOST_BYTES = 0.27
 _MOST_LOSS = 0.01
-_ROWS = 256  # windows in the batch whose memory is measured
+_ROWS = 128  # windows in the batch whose memory is measured
 _ITERATIONS = 5
-_THREADS = len(os.sched_getaffinity(0))
+_THREADS = 1
 
 
 def _config(checkpoint: float = 0, compress: float = 1, level: str = "off") -> Result:
@@ -122,7 +121,6 @@ def measure() -> Result:
     rise = statistics.mean(losses[_COMPRESSED]) / statistics.mean(losses[_PLAIN]) - 1
     return {
         "tokens": _ROWS * language.CONTEXT,
-        "threads": _THREADS,
         "techniques": techniques,
         "losses": losses,
         "saved_share": share,
@@ -147,7 +145,7 @@ def describe(result: Result) -> str:
         for name, own in result["losses"].items()
     )
     return (
-        f"{table(rows)}\n{result['tokens']} tokens in fp32, on {result['threads']} threads\n"
+        f"{table(rows)}\n{result['tokens']} tokens in fp32, on one thread\n"
         f"validation loss by seed: {losses}; {result['loss_rise']:+.2%} in the mean\n"
         f"{verdict(result['targets'])}"
     )
