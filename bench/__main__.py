@@ -4,9 +4,9 @@ import argparse
 import json
 import sys
 
-from . import gpu, recovery, step
+from . import gpu, memory, recovery, step
 
-BENCHMARKS = {"step": step, "recovery": recovery, "gpu": gpu}
+BENCHMARKS = {"step": step, "recovery": recovery, "memory": memory, "gpu": gpu}
 
 
 def main() -> None:
