@@ -33,8 +33,8 @@ enum command_kind {
     COMMAND_AWAIT,      /* if `extent` is set, until no checkpoint is being written */
     COMMAND_FIND,       /* in `path`; replies with a struct found_checkpoint */
     COMMAND_LOAD,       /* from `path` */
-    COMMAND_SPILL,      /* gradd's own, which no trainer waits for */
-    COMMAND_LEND,       /* replies with struct spilled_run's; `extent` is set if there may be any */
+    COMMAND_SPILL,
+    COMMAND_LEND, /* replies with struct spilled_run's; `extent` is set if there may be any */
     COMMAND_SCRATCH,
     COMMAND_NOTHING, /* only replies */
 };
@@ -101,6 +101,7 @@ struct command {
         struct span span;
         struct load_command load;
     };
+    uint32_t unasked; /* gradd's own, so it shows nothing about the trainer */
 };
 
 /* The runner looks the name up because that can wait on a directory server, which gradd must not.

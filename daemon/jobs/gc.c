@@ -114,7 +114,8 @@ void gc_announce(struct jobs *jobs) {
 
 static bool is_collecting(const struct jobs *jobs) {
     for (const struct job *job = jobs->first; job; job = job->next)
-        if (job->spilling.owed && job->spilling.moving && !spilling_suspension(job, NULL, 0))
+        if ((job->spilling.owed || !job->attached) && job->spilling.moving &&
+            !spilling_suspension(job, NULL, 0))
             return true;
     return jobs->gc.sweeping;
 }
@@ -127,9 +128,26 @@ static uint64_t pressure(const struct jobs *jobs) {
             continue;
         const struct room room = host_room(&jobs->levels, &job->account, 1, 0);
         if (room.limit == LIMIT_CAPACITY || room.limit == LIMIT_MACHINE)
-            bytes = max_u64(bytes, excess(job->spilling.bytes, room.bytes));
+            bytes = max_u64(bytes, excess(job->spilling.bytes + room.tight, room.bytes));
     }
     return bytes;
+}
+
+static bool holds_gpu(const struct job *job) { return !job->attached && job->residence.resident; }
+
+static void relieve_gpus(struct jobs *jobs) {
+    for (struct job *job = jobs->first; job; job = job->next) {
+        if (!holds_gpu(job))
+            continue;
+        const struct pool *pool = &job->residence.pool->pool;
+        if ((double)pool->used > (double)pool->capacity * jobs->config->gc_threshold)
+            job->spilling.owes_gpu = true;
+    }
+}
+
+static void demote(struct job *job) {
+    job->spilling.owed = spilling_spare(job);
+    job->spilling.owes_gpu = holds_gpu(job);
 }
 
 static void on_soon(uv_timer_t *timer) {
@@ -137,6 +155,7 @@ static void on_soon(uv_timer_t *timer) {
     waiters_tell(&jobs->gc.awaiting_room);
     const uint64_t bytes = pressure(jobs);
     gather((struct search){jobs, NULL, LIMIT_CAPACITY, DONOR_IDLE}, bytes, true);
+    relieve_gpus(jobs);
     tend_all(jobs);
     if (!is_collecting(jobs))
         waiters_tell(&jobs->gc.awaiting_end);
@@ -181,17 +200,20 @@ static void on_interval(uv_timer_t *timer) {
     struct jobs *jobs = CONTAINER_OF(timer, struct jobs, gc.interval);
     for (struct job *job = jobs->first; job; job = job->next)
         if (has_rested(job, RESTFUL_INTERVALS))
-            job->spilling.owed = spilling_spare(job);
+            demote(job);
     start_sweep(jobs);
     wake(jobs, 0);
 }
 
 void gc_collect(struct jobs *jobs, const uid_t *user, struct waiter *waiter) {
-    for (struct job *job = jobs->first; job; job = job->next)
-        if (!user || job->owner.uid == *user)
-            job->spilling.owed = is_idle(job)
-                                     ? spilling_spare(job)
-                                     : min_u64(spilling_spare(job), job->checkpoint_buffer);
+    for (struct job *job = jobs->first; job; job = job->next) {
+        if (user && job->owner.uid != *user)
+            continue;
+        if (is_idle(job))
+            demote(job);
+        else
+            job->spilling.owed = min_u64(spilling_spare(job), job->checkpoint_buffer);
+    }
     waiter->next = jobs->gc.awaiting_end;
     jobs->gc.awaiting_end = waiter;
     start_sweep(jobs);

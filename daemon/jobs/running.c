@@ -18,7 +18,7 @@ static void deliver(struct job *job, const gradd_error *error, const void *data,
     job->waiter = NULL;
     if (job->finish)
         job->finish(job, !error, data, size);
-    if (waiter != &job->spilling.own && job->command.kind != COMMAND_AWAIT)
+    if (!job->command.unasked && job->command.kind != COMMAND_AWAIT)
         job->spilling.last_active = monotonic_seconds();
     waiter->done(waiter, error, data, size);
     spilling_tend(job);
@@ -35,6 +35,7 @@ void job_send(struct job *job, const struct command *command, const void *payloa
     job->waiter = waiter;
     job->finish = finish;
     job->command = *command;
+    job->command.unasked = job->spilling.moving;
     job->payload = payload;
     if (!job->starting)
         transmit(job);

@@ -35,6 +35,7 @@ struct spilling {
     double last_active, longest_pause;
 
     uint64_t owed; /* bytes of the host that it is to give up */
+    bool owes_gpu; /* its state there, if it has no trainer */
     bool stepped;  /* since its place was last found right */
     double retry_after;
     bool moving;

@@ -4,7 +4,8 @@
 #include "daemon/memory/figures.h"
 #include "daemon/memory/machine.h"
 
-/* An automatic level leaves one part in this many to the trainers and the system. */
+/* An automatic level leaves one part in this many to the trainers and the system, and half of that
+ * even to a job that could not run otherwise. */
 enum { RESERVE = 10 };
 
 /* A disk starts with its pool, so this serves both kinds. */
@@ -69,7 +70,7 @@ static int64_t machine_spare(const struct levels *levels) {
     if (levels->hosts->level.capacity_mb)
         return INT64_MAX / 2;
     const struct ram ram = machine_ram();
-    return (int64_t)ram.available - (int64_t)(ram.limit / RESERVE);
+    return (int64_t)ram.available - (int64_t)(ram.limit / RESERVE / 2);
 }
 
 struct room host_room(const struct levels *levels, const struct account *account, double share,
@@ -77,7 +78,7 @@ struct room host_room(const struct levels *levels, const struct account *account
     struct room all = {0};
     FOR_EACH_HOST (pool, levels) {
         const struct room room = pool_room(pool, account, share);
-        all = (struct room){all.bytes + room.bytes, room.limit, pool};
+        all = (struct room){all.bytes + room.bytes, room.limit, pool, 0};
     }
     if (coming == IGNORE_MACHINE)
         return all;
@@ -85,7 +86,9 @@ struct room host_room(const struct levels *levels, const struct account *account
     const int64_t real =
         (int64_t)(host_held(levels, account) + coming) + machine_spare(levels) - margin;
     if (real < (int64_t)all.bytes)
-        all = (struct room){real > 0 ? (uint64_t)real : 0, LIMIT_MACHINE, all.pool};
+        all = (struct room){real > 0 ? (uint64_t)real : 0, LIMIT_MACHINE, all.pool, 0};
+    const int64_t easy = real - (int64_t)(host_capacity(levels) / (RESERVE - 1) / 2);
+    all.tight = excess(all.bytes, easy > 0 ? (uint64_t)easy : 0);
     return all;
 }
 

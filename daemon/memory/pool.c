@@ -61,7 +61,7 @@ struct room pool_room(const struct pool *pool, const struct account *account, do
     for (enum limit limit = LIMIT_USER; limit <= LIMIT_JOB; limit++)
         if (left[limit] < left[tightest])
             tightest = limit;
-    return (struct room){left[tightest], tightest, pool};
+    return (struct room){left[tightest], tightest, pool, 0};
 }
 
 void pool_set(struct pool *pool, struct account *account, uint64_t bytes) {

@@ -43,6 +43,7 @@ struct room {
     uint64_t bytes;
     enum limit limit;
     const struct pool *pool;
+    uint64_t tight; /* of `bytes`: what is better left to the machine, if there is a choice */
 };
 
 /* With each limit cut to this share of itself. */

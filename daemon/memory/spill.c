@@ -30,7 +30,7 @@ static uint64_t pages_for(const struct spill_inputs *inputs, struct spill spill,
 
 struct spill spill_for_training(const struct spill_inputs *inputs, bool adding) {
     struct spill spill = adding ? inputs->now : (struct spill){0};
-    if (!inputs->all_out && spill_cost(inputs, &spill) <= inputs->room && !spill_pages(&spill))
+    if (!inputs->all_out && inputs->bytes + inputs->tight <= inputs->room && !spill_pages(&spill))
         return spill;
     spill.frames = clamp(min_u64(inputs->room / PAGE_BYTES / 16, inputs->state_pages / 8),
                          LEAST_FRAMES, MOST_FRAMES);
@@ -38,7 +38,9 @@ struct spill spill_for_training(const struct spill_inputs *inputs, bool adding) 
     spill = fill(inputs, spill, min_u64(pages, inputs->state_pages));
     const uint64_t over = divide_up(excess(spill_cost(inputs, &spill), inputs->room), PAGE_BYTES);
     spill.frames = max_u64(min_u64(LEAST_FRAMES, spill.frames), excess(spill.frames, over));
-    return spill;
+    /* A few pages on disk save no more than their frames take. */
+    const bool pointless = !inputs->all_out && spill_cost(inputs, &spill) >= inputs->bytes;
+    return pointless && !(adding && spill_pages(&inputs->now)) ? (struct spill){0} : spill;
 }
 
 struct spill spill_to_free(const struct spill_inputs *inputs, uint64_t bytes, bool may_shelve) {

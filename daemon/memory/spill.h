@@ -12,6 +12,7 @@ struct spill_inputs {
     uint64_t state_pages, weight_pages, gradient_pages;
     /* What the job may hold in all: of the host, in bytes, and of each disk, in pages. */
     uint64_t room, comfortable_room;
+    uint64_t tight; /* of `room`: what is taken only if the disks cannot help */
     uint64_t disk_room[MAX_DISKS];
     uint8_t order[MAX_DISKS]; /* its disks, the best first */
     bool all_out;             /* it wants no state in the host */

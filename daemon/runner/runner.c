@@ -155,7 +155,6 @@ static gradd_code map(const struct map_command *command, gradd_error *error) {
 }
 
 static gradd_code spill(const struct spill_command *command, gradd_error *error) {
-    checkpoint_release_arrays();
     if (command->drop_cache)
         checkpoint_drop_buffer(memory.control);
     return pager_spill(&pager, &command->goal, error);
@@ -203,18 +202,23 @@ static bool copy_bytes(const struct copy_command *copy, bool writing) {
     return code != GRADD_OK || writing ? report(code, &error) : reply(code, data, copy->size);
 }
 
+static void hear_from_trainer(enum command_kind kind) {
+    if (kind != COMMAND_AWAIT && kind != COMMAND_READ)
+        checkpoint_release();
+    if (kind != COMMAND_MAP)
+        memory_take_rest(&memory, &workers);
+    /* Any other command is from a trainer that has seen the last step to its end. */
+    device.owes_weights &= kind == COMMAND_ATTACH;
+}
+
 /* gradd has checked the command. Returns false if the channel is gone. */
 static bool serve(const struct command *command) {
     gradd_error error;
     const struct load_command *load = &command->load;
-    if (command->kind == COMMAND_SPILL) /* it shows nothing about the trainer */
-        return report(spill(&command->spill, &error), &error);
-    if (command->kind != COMMAND_AWAIT && command->kind != COMMAND_READ)
-        checkpoint_release();
-    if (command->kind != COMMAND_MAP)
-        memory_take_rest(&memory, &workers);
-    /* Any other command is from a trainer that has seen the last step to its end. */
-    device.owes_weights &= command->kind == COMMAND_ATTACH;
+    if (command->unasked)
+        checkpoint_release_arrays();
+    else
+        hear_from_trainer(command->kind);
     switch (command->kind) {
     case COMMAND_ATTACH:
         return report(attach(command->start.trainer, &error), &error);
@@ -240,6 +244,8 @@ static bool serve(const struct command *command) {
     case COMMAND_WRITE:
     case COMMAND_READ:
         return copy_bytes(&command->copy, command->kind == COMMAND_WRITE);
+    case COMMAND_SPILL:
+        return report(spill(&command->spill, &error), &error);
     case COMMAND_LEND:
         return lend();
     case COMMAND_SCRATCH:

@@ -93,8 +93,10 @@ class Binding(abc.ABC):
             self._buffers[name] = self.job.buffer(self.number, name, layout)
         return self._buffers[name]
 
-    def buffer(self, name: str) -> Buffer:
-        if name not in COUNTS and name not in ("weights", "gradient"):
+    def buffer(self, name: str, *, for_snapshot: bool = False) -> Buffer:
+        """A snapshot needs no writable state, for which that on disk would go unchecked."""
+        is_state = name not in COUNTS and name not in ("weights", "gradient")
+        if is_state and (self.job.gpu.pooled or not for_snapshot):
             self.job.fetch_state()
         buffer = self.find(name)
         if buffer is None:

@@ -166,7 +166,7 @@ class Loan:
     def __init__(self, buffer: Buffer, name: str) -> None:
         self.buffer = buffer
         self._name = name
-        self._stays = buffer.is_in_file
+        self._stays = buffer.gpu is None and buffer.is_in_file
         self._borrower: weakref.ref[torch.UntypedStorage] | None = None
         self._tensor: weakref.ref[torch.Tensor] | None = None
 

@@ -89,8 +89,7 @@ class Store:
         for key, binding in bindings.items():
             for name in self.names(binding) if binding else ():
                 assert binding is not None
-                job, buffer = binding.job, binding.find(name)
-                assert buffer is not None
+                job, buffer = binding.job, binding.buffer(name, for_snapshot=True)
                 if name in COUNTS:
                     count = buffer.view()
                     entries[key][name] = count.float() if count < 2**24 else count.clone()

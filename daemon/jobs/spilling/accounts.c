@@ -63,6 +63,7 @@ struct room spilling_find_room(const struct job *job, uint64_t coming,
     const struct levels *levels = &job->jobs->levels;
     const struct room room = host_room(levels, &job->account, 1, coming);
     inputs->room = room.bytes;
+    inputs->tight = room.tight;
     inputs->comfortable_room =
         host_room(levels, &job->account, job->jobs->config->gc_threshold, coming).bytes;
     return room;
@@ -204,7 +205,7 @@ gradd_code spilling_admit(struct job *job, uint64_t bytes, uint64_t *charged, gr
     const uint64_t lacking = excess(cost, room.bytes);
     const struct shortage shortage = {
         shares_frames && lacking ? max_u64(excess(lacking, goal.frames * PAGE_BYTES), 1) : lacking,
-        excess(is_mapped(job) ? cost : inputs.bytes, room.bytes), room.limit};
+        excess(is_mapped(job) ? cost : inputs.bytes + room.tight, room.bytes), room.limit};
     if (shortage.needed || (shortage.wished && gc_can_help(job, shortage))) {
         const gradd_code code = spilling_refuse(job, room, cost, error);
         own->shortage = shortage;

@@ -84,7 +84,7 @@ static void finish_move(struct job *job, bool succeeded, const void *data, size_
     freed += excess(before, spill_cost(&inputs, &own->now));
     job->jobs->gc.freed_bytes += freed;
     own->owed = succeeded && freed ? excess(own->owed, freed) : 0;
-    if (!succeeded || (!freed && job->command.spill.giving))
+    if (!freed && job->command.spill.giving)
         own->retry_after = monotonic_seconds() + gc_patience(job->jobs);
 }
 
@@ -95,6 +95,8 @@ static void on_moved(struct waiter *waiter, const gradd_error *error, const void
     struct job *job = CONTAINER_OF(waiter, struct job, spilling.own);
     struct spilling *own = &job->spilling;
     own->moving = false;
+    if (error)
+        own->retry_after = monotonic_seconds() + gc_patience(job->jobs);
     if (error && job->fate.code == GRADD_OK)
         log_event("job \"%s\" of user %u stays where it is: %s", job->name, job->owner.uid,
                   error->message);
@@ -145,13 +147,31 @@ static void follow_room(struct job *job) {
         start_move(job, (struct spill_command){.goal = next});
 }
 
+/* Its weights and gradients stay in the GPU's pool. The next trainer's first step moves the state
+ * back. */
+static void leave_gpu(struct job *job) {
+    struct spilling *own = &job->spilling;
+    own->owes_gpu = false;
+    if (job->attached || !job->residence.resident)
+        return;
+    own->own.done = on_moved;
+    own->moving = true;
+    if (residence_place(job, true, &own->own, NULL) != GRADD_OK)
+        own->moving = false;
+    else
+        log_event("job \"%s\" of user %u is moving its state off the GPU", job->name,
+                  job->owner.uid);
+}
+
 void spilling_tend(struct job *job) {
     struct spilling *own = &job->spilling;
     const bool follows = own->stepped && (spill_pages(&own->now) || is_mapped(job));
-    if ((!own->owed && !follows) || job->waiter || job->starting)
+    if ((!own->owed && !own->owes_gpu && !follows) || job->waiter || job->starting)
         return;
     if (!is_working(job))
-        own->owed = 0;
+        own->owed = own->owes_gpu = 0;
+    else if (own->owes_gpu)
+        leave_gpu(job);
     else if (own->owed)
         pay(job);
     else if (job->attached && may_move(job) && !is_writing_checkpoint(job) &&

@@ -40,6 +40,7 @@ class Node(Daemon):
         }
         config |= {"memory": memory | {"smart_gc": gc or {}}}
         super().__init__("--threads", "2", config=config, env=self._variables)
+        wait_until(lambda: "is listening" in self.log(), "the daemon's levels")
 
     def restart(self):
         self.process.kill()

@@ -84,7 +84,7 @@ def test_a_failing_disk_suspends_the_job_until_it_works(start_node, caplog, poin
             node.ask("gc")
             if point == "page-write":  # what the disk has refused must outlive the daemon too
                 node.restart()
-                wait_until(lambda: '"suspended"' in node.gradctl("--json", "jobs").stdout, "it")
+                wait_until(lambda: node.log().count("is suspended") == 2, "the next runner")
             assert not stepping.done()
         stepping.result()
     assert (node.job("big")["state"], node.job("big")["runner_restarts"]) == ("attached", 0)
