@@ -270,6 +270,14 @@ void take_all_but(uint64_t bytes) {
         must(gpu_block_create(gpu, size - bytes, &taken, NULL, &error));
 }
 
+void take_until_free(uint64_t bytes) {
+    let_go();
+    ENTER(gpu, 0);
+    const uint64_t unused = gpu_free_bytes(gpu);
+    assert_true(unused > bytes);
+    must(gpu_block_create(gpu, unused - bytes, &taken, NULL, &error));
+}
+
 void let_go(void) {
     if (!taken.base)
         return;

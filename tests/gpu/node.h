@@ -94,6 +94,8 @@ uint64_t free_bytes(void);
 bool is_free_again(uint64_t before);
 /* Takes all but this much, as activations would, until the next call or let_go(). */
 void take_all_but(uint64_t bytes);
+/* The same, but `bytes` is what the driver then calls free, which is more than it will give. */
+void take_until_free(uint64_t bytes);
 void let_go(void);
 
 /* ---- The simulated driver (tests/sim/sim.h) ---- */

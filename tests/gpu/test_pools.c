@@ -195,7 +195,7 @@ TEST(state_makes_way_for_activations_and_comes_back) {
     node_start((struct node){0});
     struct trainer *trainer = start((struct plan){.arrangement = POOLED});
     trainer_train(trainer, 1, plain);
-    take_all_but(headroom() - 3 * granule());
+    take_until_free(headroom() - 3 * granule());
     assert_true(resident_after_training(trainer) < PLAIN_SEGMENTS);
     if (is_simulated())
         assert_in_range(free_bytes(), headroom(), headroom() + granule());
@@ -210,7 +210,7 @@ TEST(state_does_not_take_the_room_of_a_large_ring) {
     struct trainer *trainer = trainer_start_with(
         (struct plan){POOLED, .gpu = "{\"segment_elements\": 32768, \"stream_count\": 16}"}, model);
     trainer_train(trainer, 1, plain);
-    take_all_but(headroom() - granule());
+    take_until_free(headroom() - granule());
     assert_true(resident_after_training(trainer) < PLAIN_SEGMENTS);
     assert_int_equal(trainer->facts->ring_bytes, 8 * MIB);
 }
@@ -220,7 +220,7 @@ TEST(a_skipped_step_moves_no_state_twice) {
     node_start((struct node){0});
     struct trainer *trainer = start((struct plan){.arrangement = POOLED});
     trainer_train(trainer, 1, plain);
-    take_all_but(headroom() - 2 * granule());
+    take_until_free(headroom() - 2 * granule());
     trainer_train(trainer, 1, plain);
     must(trainer_step(trainer, (gradd_step){.overflow = true}));
     const unsigned after_move = resident(trainer);
@@ -232,7 +232,7 @@ TEST(a_skipped_step_moves_no_state_twice) {
 TEST(new_state_leaves_room_for_activations) {
     node_start((struct node){0});
     struct trainer *trainer = start((struct plan){.arrangement = POOLED});
-    take_all_but(headroom() + 3 * granule());
+    take_until_free(headroom() + 3 * granule());
     assert_true(resident_after_training(trainer) < PLAIN_SEGMENTS);
     trainer_finish(trainer);
 }
