@@ -103,6 +103,11 @@ NEEDS_CUDA bool gpu_event_done(struct gpu *gpu, gpu_event event);
 /* Both are timed, and done. */
 NEEDS_CUDA double gpu_seconds_between(struct gpu *gpu, gpu_event start, gpu_event end);
 
+/* These create it unless it exists. A full GPU is GRADD_RESOURCE_EXHAUSTED, and harms nothing. */
+NEEDS_CUDA gradd_code gpu_stream_reserve(struct gpu *gpu, gpu_stream *stream, gradd_error *error);
+NEEDS_CUDA gradd_code gpu_event_reserve(struct gpu *gpu, gpu_event *event, bool timed,
+                                        gradd_error *error);
+
 /* ---- Work. A size of zero queues nothing. ---- */
 
 NEEDS_CUDA void gpu_upload(struct gpu *gpu, gpu_stream stream, void *device, const void *host,

@@ -29,6 +29,27 @@ static gradd_code check_room(struct gpu *gpu, CUresult result, const char *call,
 #define ALLOCATE(gpu, size, error, name, ...)                                                      \
     check_room((gpu), driver.name(__VA_ARGS__), #name, (size), (error))
 
+/* The driver takes memory for streams and events in batches, so any one may be refused. */
+gradd_code gpu_stream_reserve(struct gpu *gpu, gpu_stream *stream, gradd_error *error) {
+    TRY(gpu_check(gpu, error));
+    CUstream created = *stream;
+    if (!created)
+        TRY(ALLOCATE(gpu, gpu->info.granule, error, cuStreamCreate, &created,
+                     CU_STREAM_NON_BLOCKING));
+    *stream = created;
+    return GRADD_OK;
+}
+
+gradd_code gpu_event_reserve(struct gpu *gpu, gpu_event *event, bool timed, gradd_error *error) {
+    TRY(gpu_check(gpu, error));
+    const unsigned flags = timed ? CU_EVENT_DEFAULT : CU_EVENT_DISABLE_TIMING;
+    CUevent created = *event;
+    if (!created)
+        TRY(ALLOCATE(gpu, gpu->info.granule, error, cuEventCreate, &created, flags));
+    *event = created;
+    return GRADD_OK;
+}
+
 /* The mapping keeps the allocation alive, so the caller may release the handle at once. */
 static gradd_code map(struct gpu *gpu, CUmemGenericAllocationHandle handle, uint64_t size,
                       struct gpu_block *out, gradd_error *error) {

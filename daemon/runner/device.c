@@ -26,6 +26,8 @@ static void close_gpu(struct device *device) {
     gpu_leave(gpu);
     gpu_release(gpu);
     device->gpu = NULL;
+    device->stream = NULL;
+    device->started = device->ended = NULL;
 }
 
 /* The proof keeps a shared daemon from being a way to a GPU that the scheduler gave to another. */
@@ -44,9 +46,9 @@ static gradd_code open_gpu(struct device *device, int proof, gradd_error *error)
     TRY(find_gpu(uuid, &ordinal, error));
     TRY(gpu_open(ordinal, &device->gpu, error));
     gpu_enter(device->gpu);
-    device->stream = gpu_stream_create(device->gpu);
-    device->started = gpu_event_create(device->gpu, true);
-    device->ended = gpu_event_create(device->gpu, true);
+    TRY(gpu_stream_reserve(device->gpu, &device->stream, error));
+    TRY(gpu_event_reserve(device->gpu, &device->started, true, error));
+    TRY(gpu_event_reserve(device->gpu, &device->ended, true, error));
     TRY(check_proof(device, proof, error));
     return gpu_check(device->gpu, error);
 }

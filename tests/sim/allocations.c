@@ -120,6 +120,11 @@ static CUresult check_properties(const CUmemAllocationProp *properties) {
     return CUDA_SUCCESS;
 }
 
+bool device_is_full(void) {
+    AUTO_UNLOCK DIR *directory = lock_directory();
+    return free_bytes(directory, context_current()->device) == 0;
+}
+
 CUresult cuMemGetInfo(size_t *free, size_t *total) {
     ENTER(NEEDS_CONTEXT | NEEDS_HEALTH);
     REQUIRE(free && total, CUDA_ERROR_INVALID_VALUE);

@@ -132,6 +132,8 @@ bool object_is_here(const void *handle, enum kind kind);
 
 /* False if the handle is none. The handle keeps the fd. */
 bool allocation_file(CUmemGenericAllocationHandle handle, int *fd, uint64_t *size);
+/* Of the current context. */
+bool device_is_full(void);
 
 /* ---- addresses.c ---- */
 

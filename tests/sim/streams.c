@@ -19,6 +19,7 @@ CUresult stream_resolve(CUstream *stream) {
 CUresult cuStreamCreate(CUstream *phStream, unsigned Flags) {
     ENTER(NEEDS_CONTEXT | NEEDS_HEALTH);
     REQUIRE(phStream && Flags <= CU_STREAM_NON_BLOCKING, CUDA_ERROR_INVALID_VALUE);
+    REQUIRE(!device_is_full(), CUDA_ERROR_OUT_OF_MEMORY); /* a real driver does so at times */
     *phStream = object_create(KIND_STREAM, context_current(), sizeof **phStream);
     (*phStream)->blocking = Flags != CU_STREAM_NON_BLOCKING;
     return CUDA_SUCCESS;

@@ -294,6 +294,7 @@ static void exhaust_memory(void) {
     succeeds(create(&handle, 2 * GRANULE, 1, 0));
     succeeds(cuMemUnmap(address, GRANULE));
     succeeds(create(&handle, 2 * GRANULE, 0, 0));
+    fails(OUT_OF_MEMORY, cuStreamCreate(&(CUstream){0}, 0));
 }
 
 TEST(memory_is_limited) { IN_CHILD(exhaust_memory()); }

@@ -124,12 +124,7 @@ static gradd_code start(struct link *link, const Gradd__V1__GpuLayout *layout, i
     link->facts->pooled = layout->pooled;
     link->facts->release_gradients = layout->release_gradients;
     link->stream_count = layout->stream_count;
-    for (unsigned i = 0; i < link->stream_count; i++)
-        link->streams[i] = gpu_stream_create(link->gpu);
-    link->finished = gpu_event_create(link->gpu, false);
-    for (unsigned i = 0; i < SEND_WINDOW; i++)
-        link->sent[i] = gpu_event_create(link->gpu, false);
-    return gpu_check(link->gpu, error);
+    return GRADD_OK;
 }
 
 static gradd_code receive_files(struct link *link, int state_fd,
@@ -192,6 +187,14 @@ static gradd_code add_tensors(struct link *link, const struct layout *layout,
     return GRADD_OK;
 }
 
+static gradd_code reserve_streams(struct link *link, gradd_error *error) {
+    for (unsigned i = 0; i < link->stream_count; i++)
+        TRY(gpu_stream_reserve(link->gpu, &link->streams[i], error));
+    for (unsigned i = 0; i < SEND_WINDOW; i++)
+        TRY(gpu_event_reserve(link->gpu, &link->sent[i], false, error));
+    return GRADD_OK;
+}
+
 static gradd_code reserve_table(struct link *link, gradd_error *error) {
     const uint64_t ranges = (uint64_t)SIDES * link->cuts.count.slices * sizeof(struct cuda_range);
     return gpu_table_reserve(link->gpu, &link->table,
@@ -223,7 +226,9 @@ gradd_code link_add(struct link *link, const struct layout *layout,
     for (uint32_t i = 0; i < link->cuts.count.slices; i++)
         link->slices[i].offered = false;
     /* Before activations take the room. What does not fit is asked for again when it is needed. */
-    if (reserve_table(link, NULL) == GRADD_OK && link->placed)
+    gpu_event_reserve(link->gpu, &link->finished, false, NULL);
+    if (reserve_streams(link, NULL) == GRADD_OK && reserve_table(link, NULL) == GRADD_OK &&
+        link->placed)
         link_prepare_copies(link, NULL);
     if (link->facts->release_gradients)
         ring_reserve(link, NULL);
@@ -256,6 +261,7 @@ static gradd_code pin_extent(struct link *link, struct link_extent *extent, grad
 gradd_code link_prepare_copies(struct link *link, gradd_error *error) {
     if (link->resident == link->cuts.count.segments)
         return GRADD_OK;
+    TRY(reserve_streams(link, error));
     TRY(reserve_table(link, error));
     for (uint32_t i = 0; i < link->extent_count; i++)
         TRY(pin_extent(link, &link->extents[i], error));

@@ -155,7 +155,8 @@ struct link_tensor *link_tensor(const struct link *link, uint32_t tensor, gradd_
 
 void link_drain(struct link *link);
 
-/* Unless every segment is resident, makes the table, and pins the host's copies of the others. */
+/* Unless every segment is resident, makes the streams and the table, and pins the host's copies of
+ * the others. */
 gradd_code link_prepare_copies(struct link *link, gradd_error *error);
 
 /* The state has moved, or may have: the host's copies are gone. */

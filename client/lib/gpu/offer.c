@@ -12,17 +12,17 @@ gradd_code ring_reserve(struct link *link, gradd_error *error) {
     struct ring *ring = &link->ring;
     if (ring->block.base)
         return GRADD_OK;
+    TRY(gpu_event_reserve(link->gpu, &ring->loaded, false, error));
+    TRY(gpu_event_reserve(link->gpu, &ring->filled, false, error));
+    for (unsigned i = 0; i < slot_count(link); i++)
+        TRY(gpu_event_reserve(link->gpu, &ring->drained[i], false, error));
     ring->slot_size = 0;
     FOR_EACH_SLICE_BETWEEN (slice, &link->cuts, 0, link->cuts.count.slices)
         ring->slot_size = max_u64(ring->slot_size, link_run(link, slice, GRADIENT).size);
     ring->slot_size = round_up(ring->slot_size, 256);
     TRY(gpu_block_create(link->gpu, ring->slot_size * slot_count(link), &ring->block, NULL, error));
     link->facts->ring_bytes = ring->block.size;
-    ring->loaded = gpu_event_create(link->gpu, false);
-    ring->filled = gpu_event_create(link->gpu, false);
-    for (unsigned i = 0; i < slot_count(link); i++)
-        ring->drained[i] = gpu_event_create(link->gpu, false);
-    return gpu_check(link->gpu, error);
+    return GRADD_OK;
 }
 
 void ring_free(struct link *link) {

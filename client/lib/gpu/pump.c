@@ -83,7 +83,8 @@ static void queue_fingerprints(struct link *link, bool gradients, gpu_stream str
 gradd_code pump_begin(struct link *link, const Gradd__V1__Step *step, bool accumulating,
                       gpu_stream stream, gradd_error *error) {
     TRY(mark_tensors(link, step, accumulating, error));
-    if (link_prepare_copies(link, error) != GRADD_OK)
+    if (gpu_event_reserve(link->gpu, &link->finished, false, error) != GRADD_OK ||
+        link_prepare_copies(link, error) != GRADD_OK)
         return link_check(link, error) == GRADD_OK ? GRADD_RESOURCE_EXHAUSTED : GRADD_ABORTED;
     if (link->resident < segment_count(link))
         queue_fingerprints(link, true, stream);
