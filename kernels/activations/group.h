@@ -8,6 +8,7 @@
 #include "kernels/elements.h"
 #include "kernels/noise.h"
 
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): it declares `r` */
 #define FOR_EACH_ROW(r) VEC_UNROLL(4) for (unsigned r = 0; (r) < CODEC_ROWS; (r)++)
 
 /* What is known of a group, lane by lane. Magnitudes are compared as integers, which see a NaN. */

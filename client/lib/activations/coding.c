@@ -77,31 +77,31 @@ static gradd_code translate(const gradd_coding *asked, struct coding *out, gradd
     return GRADD_OK;
 }
 
-gradd_code gradd_activations_encode(gradd_activations *activations, const gradd_coding *asked,
+gradd_code gradd_activations_encode(gradd_activations *activations, const gradd_coding *coding,
                                     gradd_error *error) {
-    struct coding coding;
-    TRY(translate(asked, &coding, error));
-    if (!asked->refused || !(asked->widest >= 0 && asked->widest <= FLT_MAX))
+    struct coding work;
+    TRY(translate(coding, &work, error));
+    if (!coding->refused || !(coding->widest >= 0 && coding->widest <= FLT_MAX))
         return FAIL(error, GRADD_INVALID_ARGUMENT,
                     "encoding needs `refused`, and a `widest` that is finite and not negative");
     if (!activations->gpu) {
-        run_on_cpu(codec_encode, activations->isa, &coding, asked->threads);
+        run_on_cpu(codec_encode, activations->isa, &work, coding->threads);
         return GRADD_OK;
     }
     TRY(activations_enter(activations, error));
-    gpu_encode(activations->gpu, asked->stream, coding);
+    gpu_encode(activations->gpu, coding->stream, work);
     return activations_leave(activations, error);
 }
 
-gradd_code gradd_activations_decode(gradd_activations *activations, const gradd_coding *asked,
+gradd_code gradd_activations_decode(gradd_activations *activations, const gradd_coding *coding,
                                     gradd_error *error) {
-    struct coding coding;
-    TRY(translate(asked, &coding, error));
+    struct coding work;
+    TRY(translate(coding, &work, error));
     if (!activations->gpu) {
-        run_on_cpu(codec_decode, activations->isa, &coding, asked->threads);
+        run_on_cpu(codec_decode, activations->isa, &work, coding->threads);
         return GRADD_OK;
     }
     TRY(activations_enter(activations, error));
-    gpu_decode(activations->gpu, asked->stream, coding);
+    gpu_decode(activations->gpu, coding->stream, work);
     return activations_leave(activations, error);
 }

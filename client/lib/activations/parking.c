@@ -50,29 +50,36 @@ static gradd_code adopt(gradd_activations *activations, gradd_buffer *buffer, gr
     return gpu_pin(gpu, buffer->data, buffer->size, error);
 }
 
-gradd_code gradd_activations_add_scratch(gradd_activations *activations,
-                                         const gradd_buffer *scratch, gradd_error *error) {
+static gradd_code add_lot(gradd_activations *activations, const gradd_buffer *scratch,
+                          gradd_error *error) {
     const uint64_t blocks = scratch->size / BLOCK;
-    if (!blocks || scratch->size % BLOCK || !scratch->data || scratch->fd < 0)
-        return FAIL(error, GRADD_INVALID_ARGUMENT,
-                    "parking needs a job's mapped scratch, in multiples of %s",
-                    text_bytes(BLOCK).text);
-    AUTO_FREE struct lot *lot = calloc(1, sizeof *lot + blocks * sizeof *lot->taken);
+    struct lot *lot = calloc(1, sizeof *lot + blocks * sizeof *lot->taken);
     if (!lot)
         return FAIL_NO_MEMORY(error);
     lot->buffer = *scratch;
     lot->blocks = blocks;
-    TRY(activations_enter(activations, error));
     const gradd_code code = adopt(activations, &lot->buffer, error);
-    if (code == GRADD_OK) {
-        gradd_mapping_retain(scratch->mapping);
-        struct lot **last = &activations->lots;
-        while (*last)
-            last = &(*last)->next;
-        *last = lot;
-        lot = NULL;
-        activations->free_blocks += blocks;
+    if (code != GRADD_OK) {
+        free(lot);
+        return code;
     }
+    gradd_mapping_retain(scratch->mapping);
+    struct lot **last = &activations->lots;
+    while (*last)
+        last = &(*last)->next;
+    *last = lot;
+    activations->free_blocks += blocks;
+    return GRADD_OK;
+}
+
+gradd_code gradd_activations_add_scratch(gradd_activations *activations,
+                                         const gradd_buffer *scratch, gradd_error *error) {
+    if (!scratch->size || scratch->size % BLOCK || !scratch->data || scratch->fd < 0)
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "parking needs a job's mapped scratch, in multiples of %s",
+                    text_bytes(BLOCK).text);
+    TRY(activations_enter(activations, error));
+    const gradd_code code = add_lot(activations, scratch, error);
     TRY(activations_leave(activations, error));
     return code;
 }

@@ -166,7 +166,8 @@ class Saver:
             view.region, view.strides = covered
             stored.wanted[view.region] = min(tolerance, stored.wanted.get(view.region, tolerance))
         self._settle(stored)
-        self._read_verdicts(0 if stored.gpu is None else _VERDICT_LAG)
+        lags = any(waiting[0].gpu is not None for waiting in self._verdicts)
+        self._read_verdicts(_VERDICT_LAG if lags else 0)
 
     def _settle(self, stored: Stored) -> None:
         """Bring it as near to its last form as what is known so far allows."""
