@@ -39,8 +39,11 @@ class Snapshots:
         return views
 
     def watch(self, copy: torch.Tensor) -> torch.Tensor:
-        """Warn of writes to a copy, as of those to a view."""
-        self._taken.append((copy, copy._version))
+        """Warn of writes to a copy, as of those to a view, without keeping its memory alive."""
+        with torch.inference_mode(False):
+            probe = copy.detach()  # which shares the version, whatever its data becomes
+            probe.data = copy.new_empty(0)
+        self._taken.append((probe, probe._version))
         return copy
 
     def accept_changes(self) -> None:

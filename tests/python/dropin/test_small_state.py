@@ -154,7 +154,7 @@ def test_elements_keep_their_places_in_any_memory_format(state):
     assert torch.equal(optimizer.state[p]["momentum_buffer"].float(), values)
 
 
-def test_untouched_int8_state_is_exported_without_memory():
+def test_exported_int8_state_takes_memory_only_while_it_is_held_and_not_zero():
     def own_bytes():
         status = Path("/proc/self/status").read_text()
         return int(status.partition("RssAnon:")[2].split()[0]) << 10
@@ -165,6 +165,12 @@ def test_untouched_int8_state_is_exported_without_memory():
     saved = optimizer.state_dict()
     optimizer.load_state_dict(saved)
     assert saved["state"][0]["sum"].shape == p.shape
+    assert own_bytes() - before < p.numel()
+    p.grad = torch.ones_like(p)
+    optimizer.step()
+    before = own_bytes()
+    with torch.inference_mode():
+        assert optimizer.state_dict()["state"][0]["sum"][-1] == 1
     assert own_bytes() - before < p.numel()
 
 
