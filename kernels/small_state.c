@@ -180,12 +180,14 @@ static void find_places(enum state_format format, struct places *out) {
  * specialised, and the rest is tested as the loop goes. */
 VEC_INLINE void update_blocks(rule_body *apply, const struct update u, size_t begin, size_t end,
                               struct bookmark bookmark) {
+    if (!u.gradient.values && !u.gradient.accumulated)
+        __builtin_unreachable();
     struct places places;
     find_places(u.format, &places);
     struct block block;
     for (block.start = begin; block.start < end; block.start += STATE_BLOCK) {
-        const size_t left = end - block.start;
-        const size_t count = VEC_WIDTH == 1 && left < STATE_BLOCK ? left : STATE_BLOCK;
+        const bool is_short = VEC_WIDTH == 1 && end - block.start < STATE_BLOCK;
+        const size_t count = is_short ? end - block.start : STATE_BLOCK;
         block.groups = count / GROUP;
         if (u.gradient.values)
             fetch_ahead(u.gradient.values, block.start, dtype_size(u.gradient.dtype));
@@ -208,8 +210,6 @@ static bool is_usual_adam(const struct update *u) {
 /* Tells the compiler what is_usual_adam() has found. */
 VEC_INLINE void update_usual_adam(enum state_format format, enum dtype dtype, struct update u,
                                   size_t begin, size_t end, struct bookmark bookmark) {
-    if (!u.gradient.values)
-        __builtin_unreachable();
     u.format = format;
     u.dtype = u.gradient.dtype = dtype;
     u.gradient.accumulated = NULL;

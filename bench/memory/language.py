@@ -35,8 +35,7 @@ class Block(nn.Module):
         q, k, v = heads.permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.mix(attended.transpose(1, 2).flatten(2))
-        y: torch.Tensor = self.down(functional.gelu(self.up(self.mlp_norm(x))))
-        return x + y
+        return torch.add(x, self.down(functional.gelu(self.up(self.mlp_norm(x)))))
 
 
 class Model(nn.Module):

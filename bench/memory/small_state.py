@@ -91,7 +91,8 @@ def _beside_library(library: str) -> Result:
 
 def measure() -> Result:
     cpus = len(os.sched_getaffinity(0))
-    cases, libraries = [], []
+    cases: list[Result] = []
+    libraries: list[Result] = []
     for threads in sorted({1, cpus}):
         for shapes in _SHAPES:
             progress(f"small state: {shapes}, on {threads} thread(s)")

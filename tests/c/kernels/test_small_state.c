@@ -149,7 +149,7 @@ TEST(slow_growth_and_decay_are_followed_without_bias) {
         assert_float_equal((mean_of(&t, 0) / 0.3), 1, 0.01);
         assert_float_equal((mean_of(&t, 1) / grown), 1, 0.02);
         set_gradients(&t, 0);
-        while (step < 2 * STEPS)
+        while (step < STEPS + STEPS)
             tensor_update(&t, widest_isa(), ++step);
         assert_float_equal((mean_of(&t, 1) / grown / pow(0.999, STEPS)), 1, 0.03);
         tensor_free(&t);
