@@ -1,6 +1,7 @@
 """A CPU model's activations in a disk level of the real daemon."""
 
 import contextlib
+import ctypes
 import gc
 import os
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from passes import (
+    Regression,
     build,
     config,
     forward,
@@ -18,6 +20,7 @@ from passes import (
     resnet,
     take_gradients,
 )
+from torch import nn
 
 import gradd
 from daemons import wait_until
@@ -48,9 +51,9 @@ def scratch_files(directory):
                 yield link
 
 
-def shared_bytes():
+def resident_bytes(*keys):
     status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
-    return sum(int(status[key].split()[0]) for key in ("RssFile", "RssShmem")) << 10
+    return sum(int(status[key].split()[0]) for key in keys) << 10
 
 
 def test_parking_changes_no_bit_alone_or_with_the_others(disk):
@@ -71,9 +74,9 @@ def test_the_processs_memory_falls(disk):
     model = build(mlp, 256, 4096)
     plain = held_for_backward(model)
     gradients(build(mlp), DISK)  # the library's code is paged in
-    before = shared_bytes()
+    before = resident_bytes("RssFile", "RssShmem")
     assert held_for_backward(model, DISK) < 0.02 * plain
-    assert shared_bytes() - before < 0.1 * plain
+    assert resident_bytes("RssFile", "RssShmem") - before < 0.1 * plain
 
 
 def test_scratch_is_charged_used_again_and_given_back(disk):
@@ -136,3 +139,21 @@ def test_a_pass_outlives_the_daemon(disk):
     disk.process.wait()
     loss.backward()
     assert torch.equal(take_gradients(model), expected)
+
+
+def peak_growth(model, settings):
+    """As the kernel counts it. Tensors of this size come from the heap, which keeps its pages."""
+    gradients(model, settings)
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = resident_bytes("VmRSS")
+    gradients(model, settings)
+    return resident_bytes("VmHWM") - before
+
+
+def test_the_processs_peak_falls_with_each_technique(disk):
+    layers = [layer for _ in range(24) for layer in (nn.Linear(32, 32), nn.GELU(), nn.GELU())]
+    model = Regression(nn.Sequential(*layers), 16384, 32)
+    plain = peak_growth(model, None)
+    for settings, most in ((DISK, 0.35), (config(compress=0.25), 0.5), (config(1), 0.65)):
+        assert peak_growth(model, settings) < most * plain, settings

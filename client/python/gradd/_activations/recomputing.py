@@ -47,9 +47,9 @@ class _Meter:
     """Counts what one run of a block saves, on its way to the hook that was in force."""
 
     def __init__(
-        self, pack: Function, tally: Tally, inputs: list[torch.Tensor], timed: bool
+        self, pack: Function, saver: Saver, inputs: list[torch.Tensor], timed: bool
     ) -> None:
-        self._pack, self._tally, self._timed = pack, tally, timed
+        self._pack, self._saver, self._timed = pack, saver, timed
         self.own = Tally.without(inputs)
         self.start = self.now()
 
@@ -61,8 +61,8 @@ class _Meter:
     @_disable_dynamo
     def pack(self, tensor: torch.Tensor) -> Any:
         paused = self.now()
-        if self._tally.is_activation(tensor):
-            self._tally.add(tensor)
+        if self._saver.tally.is_activation(tensor):
+            self._saver.count(tensor)
             self.own.add(tensor)
         packed = self._pack(tensor)
         self.start += self.now() - paused  # recomputing would not spend this
@@ -114,7 +114,7 @@ class Recomputer:
         timed = cost.runs < _TIMED_RUNS and not self._saver.is_capturing
         hooks = hooks_in_force()
         assert hooks is not None
-        meter = _Meter(hooks[0], self._saver.tally, inputs, timed)
+        meter = _Meter(hooks[0], self._saver, inputs, timed)
         with torch.autograd.graph.saved_tensors_hooks(meter.pack, hooks[1]):
             result = run()
         cost.saved_bytes = meter.own.bytes

@@ -20,6 +20,7 @@ from .._memory import TRAINABLE
 from . import parking
 from .budget import Budget
 from .device import Device, Verdict
+from .heap import Heap
 from .held import Held
 from .settings import Settings
 from .stored import Codes, Region, Stored, View, region_of
@@ -69,6 +70,7 @@ class Saver:
         """As of Stored.bytes()."""
         self._compresses = settings.compresses
         self._lots = lots
+        self._heap = Heap() if settings else None
         # With nothing of its own to do to tensors, it stays out of the way of the user's hooks.
         self._outer = None if settings.compresses or settings.parks else hooks_in_force()
         self._seed = torch.initial_seed()
@@ -88,7 +90,7 @@ class Saver:
     def pack(self, tensor: torch.Tensor) -> object:
         if _in_backward() or not self.tally.is_activation(tensor):
             return self._outer[0](tensor) if self._outer else Held(tensor)
-        self.tally.add(tensor)
+        self.count(tensor)
         if self._outer:
             return self._outer[0](tensor)
         view = self._view(tensor)
@@ -105,7 +107,17 @@ class Saver:
         if self._undecided or self._verdicts:  # backward has begun inside the context
             self.finish()
         tensor: torch.Tensor = packed.get()
+        if isinstance(packed, View):
+            self._watch_heap(tensor)
         return tensor
+
+    def count(self, activation: torch.Tensor) -> None:
+        self.tally.add(activation)
+        self._watch_heap(activation)
+
+    def _watch_heap(self, tensor: torch.Tensor) -> None:
+        if self._heap and tensor.is_cpu:
+            self._heap.passed(tensor.nbytes)
 
     def _view(self, tensor: torch.Tensor) -> View:
         gpu = _cuda.index(tensor)
