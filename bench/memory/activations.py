@@ -28,6 +28,7 @@ _MOST_BYTES = 0.27
 _MOST_LOSS = 0.01
 _ROWS = 128  # windows in the batch whose memory is measured
 _ITERATIONS = 5
+_STEPS, _CONTEXT = 700, 16  # in so few steps, the model learns more from short windows
 _THREADS = 1
 
 
@@ -99,7 +100,7 @@ def _validation_loss(seed: int, config: Result | None) -> float:
     def make(model: nn.Module) -> torch.optim.Optimizer:
         return torch.optim.AdamW(model.parameters(), fused=True, **language.SETTINGS)
 
-    return language.train(seed, make, _context(config))
+    return language.train(seed, make, _context(config), _STEPS, _CONTEXT)
 
 
 def measure() -> Result:
