@@ -6,8 +6,10 @@ Usage of one: python -m bench.memory.largest CONTENDER LAYERS
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -78,22 +80,25 @@ def _cgroup() -> Iterator[Path]:
         while members := (group / "cgroup.procs").read_text().split():
             for member in members:  # what a killed trial has left behind
                 with contextlib.suppress(ProcessLookupError):
-                    os.kill(int(member), 15)
+                    os.kill(int(member), signal.SIGTERM)
             time.sleep(0.1)
         group.rmdir()
 
 
 def _trial(contender: str, layers: int) -> Result:
-    with _cgroup() as group:
+    # Not pipes, which the daemon of a killed trial would keep open.
+    with _cgroup() as group, tempfile.TemporaryFile("w+") as output:
         command = [sys.executable, "-m", __name__, contender, str(layers)]
         enter = ["sh", "-c", 'echo $$ >"$0" && exec "$@"', str(group / "cgroup.procs")]
-        result = subprocess.run([*enter, *command], capture_output=True, text=True)
-    refused = "FullError" in result.stderr
-    if result.returncode not in (0, -9) and not refused:
-        raise RuntimeError(f"{contender} with {layers} layers failed:\n{result.stderr}")
-    outcome = "trained" if result.returncode == 0 else "refused" if refused else "killed"
+        status = subprocess.call([*enter, *command], stdout=output, stderr=output)
+        output.seek(0)
+        text = output.read()
+    refused = "FullError" in text
+    if status not in (0, -signal.SIGKILL) and not refused:
+        raise RuntimeError(f"{contender} with {layers} layers failed:\n{text}")
+    outcome = "trained" if status == 0 else "refused" if refused else "killed"
     progress(f"{contender}, {layers} layers: {outcome}")
-    seconds = float(result.stdout) if outcome == "trained" else None
+    seconds = float(text.split()[-1]) if outcome == "trained" else None
     return {"layers": layers, "outcome": outcome, "seconds": seconds}
 
 

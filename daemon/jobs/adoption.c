@@ -104,9 +104,10 @@ gradd_code job_adopt(struct jobs *jobs, const struct caller *owner, const int *f
                      struct job **out, gradd_error *error) {
     int own[MOST_FILES];
     memcpy(own, fds, count * sizeof *fds);
-    AUTO_FREE struct job_description *description = malloc(sizeof *description);
+    struct job_description *description = malloc(sizeof *description);
     const gradd_code code = description ? adopt(jobs, owner, own, count, description, out, error)
                                         : FAIL_NO_MEMORY(error);
+    free(description);
     for (size_t i = 0; i < count; i++)
         cleanup_close(&own[i]);
     if (code != GRADD_OK) {

@@ -50,7 +50,7 @@ bool figures_of_file(int fd, struct level_config *level) {
     SAMPLE(sample);
     if (is_complete(level) || sample == MAP_FAILED)
         return sample != MAP_FAILED;
-    arc4random_buf(sample, 16 * BLOCK); /* some disks skip zeros */
+    arc4random_buf(sample, 16 * (size_t)BLOCK); /* some disks skip zeros */
     for (size_t at = 16 * (size_t)BLOCK; at < SAMPLE_BYTES; at *= 2)
         memcpy(sample + at, sample, at);
     const bool direct = fcntl(fd, F_SETFL, O_DIRECT) == 0;

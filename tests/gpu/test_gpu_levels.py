@@ -80,7 +80,7 @@ def test_a_quota_on_the_gpu_sends_the_rest_to_the_host(start_node, expected):
     assert 0 < stats["gpu_share"] < 1
     assert stats["bytes_by_level"]["gpu"] <= 30 * MIB
     assert_expected(trained, expected)
-    with pytest.raises(gradd.Error, match="within quotas.per_job_mb"):
+    with pytest.raises(gradd.Error, match=r"within quotas\.per_job_mb"):
         train([], offload=False)
 
 

@@ -125,6 +125,7 @@ class Job:
         self.interrupted = False
         self._on_success: Callable[[], None] | None = None  # of the request that was interrupted
         self.reloads = 0
+        self.short_of_ram = False
         self.before_gradient: weakref.WeakMethod[Callable[[], None]] | None = None
         self.may_offload = offload is not False
         self._device: int | None = None

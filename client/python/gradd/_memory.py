@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from . import _cuda, _native
+from . import _cuda, _heap, _native
 from ._errors import Error
 
 DTYPES = {1: torch.float32, 2: torch.bfloat16, 3: torch.float16, 4: torch.int16, 5: torch.float64}
@@ -145,11 +145,12 @@ def _has_no_alias(storage: torch.UntypedStorage) -> bool:
     return bool(torch._C._storage_Use_Count(storage._cdata) == 2)
 
 
-def _move(tensor: torch.Tensor, view: torch.Tensor) -> torch.UntypedStorage:
+def _move(tensor: torch.Tensor, view: torch.Tensor, *, thrifty: bool) -> torch.UntypedStorage:
     """Put the tensor, and any that share its storage, on the view's memory."""
     storage = tensor.untyped_storage()
     if _swap is None or _has_no_alias(storage):
         tensor.data = view
+        _heap.discard(storage, now=thrifty)
         return view.untyped_storage()
     _swap(storage, view.untyped_storage())
     storage.__dict__.pop("_gradd_private", None)
@@ -178,15 +179,23 @@ class Loan:
         self._reclaim()
         return self.buffer.view().copy_(tensor.detach())
 
-    def take(self, tensor: torch.Tensor, *, foreign: bool = False, copy: bool = True) -> bool:
+    def take(
+        self,
+        tensor: torch.Tensor,
+        *,
+        foreign: bool = False,
+        copy: bool = True,
+        thrifty: bool = True,
+    ) -> bool:
         """Move the tensor in, unless that would part it from memory that it shares.
 
         Memory that torch did not allocate may have other owners, such as a NumPy array, so it is
         left unless ``foreign`` is set. Without ``copy``, the tensor gets the buffer's values.
+        Unless ``thrifty``, its old memory stays at hand for the next tensor.
         """
         if not self._can_move(tensor, foreign=foreign):
             return False
-        storage = _move(tensor, self.fill(tensor) if copy else self.buffer.view())
+        storage = _move(tensor, self.fill(tensor) if copy else self.buffer.view(), thrifty=thrifty)
         self._borrower = weakref.ref(storage)
         if self.buffer.gpu is not None and _swap is None:
             self._tensor = weakref.ref(tensor)
@@ -196,7 +205,7 @@ class Loan:
         """Move the tensor to a private view of the buffer, from which `take` can move it on."""
         if tensor.dtype is not view.dtype or not self._can_move(tensor, foreign=True):
             return False
-        _move(tensor, view).__dict__["_gradd_private"] = True
+        _move(tensor, view, thrifty=True).__dict__["_gradd_private"] = True
         return True
 
     def _can_move(self, tensor: torch.Tensor, *, foreign: bool) -> bool:

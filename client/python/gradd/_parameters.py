@@ -69,6 +69,7 @@ class Parameters:
     def _warn_of_spilling(self) -> None:
         """As any request would, this also has the runner take the rest of the job's pages."""
         stats = self._job.describe()
+        self._job.short_of_ram = bool(stats["spilled_bytes"] or stats["mapped_bytes"])
         if stats["spilled_bytes"] and not stats["mapped_bytes"]:
             warnings.warn(
                 f"gradd: the job does not fit in RAM, so {stats['spilled_bytes'] >> 20} MiB of its "

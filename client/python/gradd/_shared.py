@@ -50,11 +50,14 @@ class SharedBinding(Binding):
     def return_weights(self) -> None:
         self.parameter.data.copy_(self._weights.buffer.view())
 
+    def _take(self, gradient: torch.Tensor) -> bool:
+        return self._gradient.take(gradient, thrifty=self.job.short_of_ram)
+
     def offer_gradient(self, gradient: torch.Tensor) -> None:
         """Move a fresh gradient in, so that all of them never exist twice."""
         if not self._matches(gradient) or gradient.requires_grad or self.job.interrupted:
             return
-        moved = self._gradient.holds(gradient) or self._gradient.take(gradient)
+        moved = self._gradient.holds(gradient) or self._take(gradient)
         if moved and self._gradient.buffer.gpu is not None:
             self.job.offer(self.number, self.gradient_address)
 
@@ -62,7 +65,7 @@ class SharedBinding(Binding):
         self._check_gradient(gradient)
         if self._gradient.holds(gradient):
             return
-        if gradient.requires_grad or not self._gradient.take(gradient):
+        if gradient.requires_grad or not self._take(gradient):
             self._gradient.fill(gradient)
 
     def release(self) -> None:

@@ -268,3 +268,27 @@ def test_a_path_that_cannot_be_used_stops_the_daemon(tmp_path):
         result = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert result.returncode == 1
     assert 'cannot open /dev/null/x for the level "disk"' in result.stderr
+
+
+def private_memory():
+    """Without what the kernel may take at any time."""
+    lines = Path("/proc/self/smaps_rollup").read_text().splitlines()[1:]
+    sizes = {name: int(size) << 10 for name, size, _ in map(str.split, lines)}
+    return sizes["Anonymous:"] - sizes["LazyFree:"]
+
+
+@pytest.mark.parametrize("ram", [200, 1000])
+def test_the_trainer_keeps_no_dead_copy_of_weights_or_gradients(start_node, ram):
+    node = start_node(ram)
+    drive(node.optimizer(parameters([(3,)])), [0])  # torch imports much at its first step
+    torch.ones(2_000_000)  # once that is freed, glibc serves smaller ones from its heap
+    before = private_memory()
+    model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(20)))
+    kept = model[0].weight.untyped_storage(), model[0].weight.detach().clone()
+    optimizer = node.optimizer(model.parameters())
+    for _ in range(3):
+        model(torch.ones(2, 1024)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert private_memory() - before < 35 * MIB  # either copy would be 80
+    assert torch.equal(torch.empty(0).set_(kept[0]), kept[1].flatten())
