@@ -63,6 +63,7 @@ struct pump {
     bool changed; /* weights have been returned */
     uint32_t queued, delivered, returned;
     uint64_t kept, wasted; /* bytes of offered gradients that were still right, or not */
+    double awake_until;
 };
 
 struct link {

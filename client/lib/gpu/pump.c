@@ -4,6 +4,10 @@
 
 #include "client/lib/gpu/link.h"
 
+/* A resident step leaves the processors idle, and waking a thread then takes a tenth of a short
+ * one. So the caller polls for this long, as it would in CUDA's own waits. */
+#define AWAKE_SECONDS 0.01
+
 static uint32_t segment_count(const struct link *link) { return link->cuts.count.segments; }
 
 /* Slices that are not resident. */
@@ -181,13 +185,16 @@ static bool return_weights(struct link *link) {
 
 enum errand_state pump_run(struct link *link) {
     struct pump *pump = &link->pump;
-    if (!pump->gpu_done && (pump->gpu_done = gpu_event_done(link->gpu, link->finished)))
+    if (!pump->gpu_done && (pump->gpu_done = gpu_event_done(link->gpu, link->finished))) {
         signals_deliver(link->signals, pump->delivered);
+        pump->awake_until =
+            link->resident == segment_count(link) ? monotonic_seconds() + AWAKE_SECONDS : 0;
+    }
     const bool delivered = pump->gpu_done && deliver(link);
     const bool returned = return_weights(link);
     if (link_check(link, NULL) != GRADD_OK)
         return ERRAND_DONE;
-    if (!pump->gpu_done || delivered || returned)
+    if (!pump->gpu_done || delivered || returned || monotonic_seconds() < pump->awake_until)
         return ERRAND_BUSY;
     if (pump->delivered < segment_count(link))
         return ERRAND_WAITS_FOR_GPU;
