@@ -4,6 +4,7 @@ import os
 import statistics
 import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
 from ..harness import Result, daemon, duration, table, verdict, worker
@@ -39,6 +40,11 @@ def _step_for(seconds: float, pause: float = 0) -> list[float]:
     return times
 
 
+def _stolen_seconds() -> float:
+    """For which a hypervisor kept a CPU from this machine, as its disk's emulation can make it."""
+    return int(Path("/proc/stat").read_text().split()[8]) / os.sysconf("SC_CLK_TCK")
+
+
 def _summary(times: list[float]) -> Result:
     return {"median": statistics.median(times), "p99": statistics.quantiles(times, n=100)[98]}
 
@@ -49,7 +55,7 @@ def _measure(ram_mb: int, directory: str) -> Result:
         "memory": {"hierarchical_memory": {"levels": levels}},
         "quotas": {"per_job_mb": {"ram": ram_mb}},
     }
-    alone, beside, large_steps = [], [], []
+    alone, beside, large_steps, stolen = [], [], [], 0.0
     with daemon(0, config) as socket, worker(1, socket) as small, worker(1, socket) as large:
         small.submit(_start, _SMALL).result()
         large.submit(_start, _LARGE).result()
@@ -58,12 +64,15 @@ def _measure(ram_mb: int, directory: str) -> Result:
             alone += small.submit(_step_for, _SECONDS, 0.002).result()
             busy = large.submit(_step_for, _SECONDS + 0.2)
             time.sleep(0.1)
+            stolen -= _stolen_seconds()
             beside += small.submit(_step_for, _SECONDS, 0.002).result()
+            stolen += _stolen_seconds()
             large_steps += busy.result()
         large_alone = large.submit(_step_for, _SECONDS).result()
     result: Result = {"alone": _summary(alone), "beside": _summary(beside)}
     return result | {
         "ratio": result["beside"]["p99"] / result["alone"]["p99"],
+        "stolen_share": stolen / (_TURNS * _SECONDS * (os.cpu_count() or 1)),
         "large_slowdown": statistics.median(large_steps) / statistics.median(large_alone),
     }
 
@@ -84,6 +93,7 @@ def describe(result: Result) -> str:
         "beside",
         "ratio",
         "its own step",
+        "CPU stolen",
     ]
     rows = [
         [
@@ -91,6 +101,7 @@ def describe(result: Result) -> str:
             *(duration(own[way][key]) for key in ("median", "p99") for way in ("alone", "beside")),
             f"{own['ratio']:.2f}x",
             f"{own['large_slowdown']:.2f}x",
+            f"{own['stolen_share']:.0%}",
         ]
         for place, own in result["cases"].items()
     ]

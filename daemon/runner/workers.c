@@ -1,14 +1,42 @@
 #include "daemon/runner/workers.h"
 
 #include <string.h>
+#include <sys/syscall.h>
+
+/* Since Linux 6.12, a thread that wakes takes the CPU at once from one with a longer time slice. So
+ * a long pass asks for one, and a small job's step does not wait behind it. Its share stays the
+ * same. */
+enum { LONG_PASS = 32 /* pieces */, LONG_SLICE_NS = 6000000 };
+
+/* 0 for the default. Older kernels ignore it. */
+static void set_slice(uint64_t nanoseconds) {
+    static _Thread_local uint64_t present;
+    struct { /* the kernel's struct sched_attr, which older C libraries lack */
+        uint32_t size, policy;
+        uint64_t flags;
+        int32_t nice;
+        uint32_t priority;
+        uint64_t runtime, deadline, period;
+    } attributes;
+    if (nanoseconds != present &&
+        syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0) == 0) {
+        attributes.runtime = nanoseconds;
+        syscall(SYS_sched_setattr, 0, &attributes, 0);
+    }
+    present = nanoseconds;
+}
 
 static void claim_pieces(struct workers *workers) {
+    const bool is_long = workers->total > LONG_PASS * workers->grain;
+    set_slice(is_long ? LONG_SLICE_NS : 0);
     for (;;) {
         const uint64_t begin = atomic_fetch_add(&workers->control->cursor, workers->grain);
         if (begin >= workers->total)
             return;
         workers->work(workers->context, begin, min_u64(begin + workers->grain, workers->total));
         atomic_fetch_add_explicit(&workers->control->heartbeat, 1, memory_order_relaxed);
+        if (is_long) /* the scheduler then does its accounts now, and not at its next tick */
+            clock_gettime(CLOCK_THREAD_CPUTIME_ID, &(struct timespec){0});
     }
 }
 
