@@ -88,8 +88,8 @@ def _deepspeed_step(directory: str) -> Callable[[], float]:
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", GLOO_SOCKET_IFNAME="lo")
     store = torch.distributed.HashStore()  # type: ignore[attr-defined]
     torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
-    layers = (torch.nn.Linear(2048, 2048, bias=False) for _ in _SHAPES)
-    model = torch.nn.Sequential(*layers)
+    pairs = ((torch.nn.Linear(2048, 2048, bias=False), torch.nn.Tanh()) for _ in _SHAPES)
+    model = torch.nn.Sequential(*(layer for pair in pairs for layer in pair))
     offload = {"device": "nvme", "nvme_path": directory, "pipeline_read": True}
     config = {
         "train_batch_size": 1,
@@ -97,17 +97,20 @@ def _deepspeed_step(directory: str) -> Callable[[], float]:
         "zero_optimization": {
             "stage": 3,
             "sub_group_size": 8 * _MIB,
-            "offload_optimizer": offload | {"pipeline_write": True, "buffer_count": 8},
+            "offload_optimizer": offload | {"pipeline_write": True, "buffer_count": 16},
         },
         "aio": {"block_size": _MIB, "queue_depth": 32, "intra_op_parallelism": 2},
     }
     engine: Any = deepspeed.initialize(model=model, config=config)[0]
 
     def measure() -> float:
-        engine.backward(engine(torch.ones(1, 2048)).sum())
-        return timed(engine.step)()
+        engine.backward((engine(torch.randn(1, 2048)) - torch.randn(1, 2048)).square().mean())
+        seconds = timed(engine.step)()
+        assert not engine.optimizer.overflow, "it skipped the step"
+        return seconds
 
-    measure()
+    for _ in range(2):  # the second is the first to read
+        measure()
     return measure
 
 
