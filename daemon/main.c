@@ -95,6 +95,7 @@ static void prepare_process(void) {
         files.rlim_cur = files.rlim_max;
         setrlimit(RLIMIT_NOFILE, &files);
     }
+    setenv("UV_THREADPOOL_SIZE", "16", false); /* a disk that hangs may keep some for good */
     /* By default, malloc would map and unmap fresh pages for each streamed message. */
     mallopt(M_MMAP_THRESHOLD, 2 * MAX_MESSAGE_BYTES);
     mallopt(M_TRIM_THRESHOLD, 4 * MAX_MESSAGE_BYTES);

@@ -12,8 +12,7 @@ struct declaration {
 static void free_declaration(struct declaration *declaration) {
     for (enum region region = 0; region < REGION_COUNT; region++) {
         if (declaration->mappings[region])
-            forks_forget_memory(&declaration->mappings[region]->guard);
-        gradd_mapping_release(declaration->mappings[region]);
+            mapping_leave(declaration->mappings[region], region != REGION_STATE);
     }
     wire_arena_free(&declaration->arena);
 }

@@ -1,5 +1,6 @@
 #include "client/lib/mapping.h"
 
+#include <fcntl.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
 
@@ -21,7 +22,7 @@ static gradd_code keep(const gradd_mapping *mapping, gradd_mapping **out, gradd_
         unmap(mapping);
         return FAIL_NO_MEMORY(error);
     }
-    **out = (gradd_mapping){1, mapping->base, mapping->span, mapping->gpu, {0}};
+    **out = (gradd_mapping){1, mapping->base, mapping->span, .gpu = mapping->gpu};
     return GRADD_OK;
 }
 
@@ -32,6 +33,15 @@ gradd_code mapping_of_file(int fd, struct span span, gradd_mapping **out, gradd_
     (*out)->guard = (struct guarded_memory){.base = base, .span = span, .fd = fd};
     forks_guard_memory(&(*out)->guard);
     return GRADD_OK;
+}
+
+void mapping_leave(gradd_mapping *mapping, bool guard) {
+    forks_forget_memory(&mapping->guard);
+    mapping->owns_fd = guard && mapping->references > 1 && !forks_in_child() &&
+                       (mapping->guard.fd = fcntl(mapping->guard.fd, F_DUPFD_CLOEXEC, 0)) >= 0;
+    if (mapping->owns_fd)
+        forks_guard_memory(&mapping->guard);
+    gradd_mapping_release(mapping);
 }
 
 gradd_code mapping_of_copy(int fd, uint64_t size, gradd_mapping **out, gradd_error *error) {
@@ -57,6 +67,10 @@ void gradd_mapping_retain(gradd_mapping *mapping) {
 
 void gradd_mapping_release(gradd_mapping *mapping) {
     if (mapping && atomic_fetch_sub(&mapping->references, 1) == 1) {
+        if (mapping->owns_fd) {
+            forks_forget_memory(&mapping->guard);
+            close(mapping->guard.fd);
+        }
         unmap(mapping);
         free(mapping);
     }

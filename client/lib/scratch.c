@@ -18,10 +18,8 @@ gradd_code scratch_take(gradd_job *job, const Gradd__V1__OnDisk *given, gradd_er
 }
 
 void scratch_free(gradd_job *job) {
-    for (size_t i = 0; i < job->scratch_count; i++) {
-        forks_forget_memory(&job->scratch[i]->guard);
-        gradd_mapping_release(job->scratch[i]);
-    }
+    for (size_t i = 0; i < job->scratch_count; i++)
+        mapping_leave(job->scratch[i], false);
     free(job->scratch);
 }
 

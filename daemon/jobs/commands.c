@@ -142,7 +142,6 @@ static void finish_step(struct job *job, bool succeeded, const void *data, size_
     job->last_step_seconds = monotonic_seconds() - job->step_started;
     job->total_step_seconds += job->last_step_seconds;
     catalog_forget_gradients(&job->catalog);
-    job->spilling.stepped = true;
     residence_observe(job, job->last_decision.action == STEP_UPDATE);
 }
 

@@ -3,9 +3,7 @@
 #include <malloc.h>
 #include <math.h>
 
-#include "common/text.h"
 #include "daemon/jobs/job.h"
-#include "daemon/log.h"
 
 enum {
     /* With room to spare, a job stays for this many intervals, so that a restart finds it in RAM.
@@ -37,7 +35,9 @@ static enum donor donor_kind(const struct job *job, const struct job *wanting, e
         return DONOR_NONE;
     if (is_idle(job))
         return job->attached ? DONOR_IDLE : DONOR_DETACHED;
-    return spill_pages(&job->spilling.now) ? DONOR_SPILLING : DONOR_NONE;
+    /* It may have come home only because the job that now wants to resume had crashed. */
+    const bool squats = job->spilling.has_spilled && wanting && !wanting->attached;
+    return squats || spill_pages(&job->spilling.now) ? DONOR_SPILLING : DONOR_NONE;
 }
 
 struct search {
@@ -114,8 +114,8 @@ void gc_announce(struct jobs *jobs) {
 
 static bool is_collecting(const struct jobs *jobs) {
     for (const struct job *job = jobs->first; job; job = job->next)
-        if ((job->spilling.owed || !job->attached) && job->spilling.moving &&
-            !spilling_suspension(job, NULL, 0))
+        if ((job->spilling.owed || !job->attached || job->command.spill.drop_cache) &&
+            job->spilling.moving && !spilling_suspension(job, NULL, 0))
             return true;
     return jobs->gc.sweeping;
 }
@@ -177,10 +177,8 @@ static void on_swept(uv_work_t *work, int status) {
     struct jobs *jobs = CONTAINER_OF(work, struct jobs, gc.sweep);
     struct gc *gc = &jobs->gc;
     const struct swept found = gc->sweeping_found;
-    if (found.files)
-        log_event("removed %lu file(s) of dead jobs, which took %s", (unsigned long)found.files,
-                  text_bytes(found.bytes).text);
-    gc->swept = (struct swept){gc->swept.files + found.files, gc->swept.bytes + found.bytes};
+    swept_log(found);
+    gc->swept = (struct swept){gc->swept.files + found.files, gc->swept.bytes + found.bytes, 0};
     gc->sweeping = false;
     if (gc->sweep_again && !jobs->closing)
         start_sweep(jobs);
@@ -212,7 +210,7 @@ void gc_collect(struct jobs *jobs, const uid_t *user, struct waiter *waiter) {
         if (is_idle(job))
             demote(job);
         else
-            job->spilling.owed = min_u64(spilling_spare(job), job->checkpoint_buffer);
+            job->spilling.owes_cache = job->checkpoint_buffer > 0;
     }
     waiter->next = jobs->gc.awaiting_end;
     jobs->gc.awaiting_end = waiter;

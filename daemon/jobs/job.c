@@ -77,6 +77,7 @@ void job_fail(struct job *job, const char *cause) {
     if (job->fate.code != GRADD_OK)
         return;
     condemn(job);
+    job->failed_unseen = !job->attached && job->progress.resumable;
     error_set(&job->fate, GRADD_ABORTED,
               "job \"%s\" failed: %.600s, so its state is lost and a step may be half applied; "
               "restart the trainer from a checkpoint",

@@ -50,10 +50,11 @@ struct job {
     struct started started;
     struct job_config config;
     bool named, attached, ended, released;
-    bool condemned;   /* no daemon will take its files back */
-    bool abandoned;   /* its trainer is dead, but the session has not ended yet */
-    bool resumed;     /* by its present trainer */
-    gradd_error fate; /* GRADD_OK while the job works; then why it does not */
+    bool condemned;     /* no daemon will take its files back */
+    bool failed_unseen; /* with steps to lose, and no trainer to tell */
+    bool abandoned;     /* its trainer is dead, but the session has not ended yet */
+    bool resumed;       /* by its present trainer */
+    gradd_error fate;   /* GRADD_OK while the job works; then why it does not */
 
     struct catalog catalog;
     uint32_t known_extents; /* to the trainer; it must repeat the declarations of the others */

@@ -157,7 +157,6 @@ static gradd_code resume(struct job *job, const struct caller *caller, const str
     if (!ready)
         return GRADD_OK;
     job->control->paging.movable = job->spilling.movable = spec->movable;
-    spilling_set_loan(job, LOAN_NONE);
     TRY(attach(job, caller, 0, waiter, out, error));
     job->resumed = true;
     log_event("job \"%s\" of user %u is resumed after %" PRIu64 " steps", job->name, job->owner.uid,
@@ -182,6 +181,11 @@ gradd_code job_open(struct jobs *jobs, const struct caller *caller, const struct
         return await_news(old, waiter);
     if (old && old->fate.code == GRADD_OK && old->progress.resumable && !spec->start_afresh)
         return resume(old, caller, spec, waiter, out, error);
+    if (old && old->failed_unseen && !spec->start_afresh && !*spec->config.checkpoint_dir) {
+        old->failed_unseen = false; /* or the script would start from nothing without a word */
+        return FAIL(error, GRADD_ABORTED, "%.900s, or start it once more to begin afresh",
+                    old->fate.message);
+    }
     if (old && !job_end(old, "was replaced by a new job", waiter))
         return GRADD_OK;
     return open_new(jobs, caller, spec, waiter, out, error);

@@ -18,8 +18,7 @@ static void deliver(struct job *job, const gradd_error *error, const void *data,
     job->waiter = NULL;
     if (job->finish)
         job->finish(job, !error, data, size);
-    if (!job->command.unasked && job->command.kind != COMMAND_AWAIT)
-        job->spilling.last_active = monotonic_seconds();
+    spilling_note_reply(job);
     waiter->done(waiter, error, data, size);
     spilling_tend(job);
 }

@@ -27,6 +27,7 @@ struct spilling {
     uint64_t bytes;            /* that the job would take of the host if nothing were spilled */
     uint64_t fixed[MAX_DISKS]; /* mapped weights and gradients, or scratch */
     uint64_t host_scratch;
+    uint64_t untaken;       /* bytes that it is charged for, and the machine has not given yet */
     struct spill now, goal; /* the job is charged for the dearer of the two, in each level */
     struct shortage shortage;
 
@@ -34,9 +35,11 @@ struct spilling {
     enum loan loan;
     double last_active, longest_pause;
 
-    uint64_t owed; /* bytes of the host that it is to give up */
-    bool owes_gpu; /* its state there, if it has no trainer */
-    bool stepped;  /* since its place was last found right */
+    uint64_t owed;    /* bytes of the host that it is to give up */
+    bool owes_cache;  /* its checkpoint buffer, which is also the first that it pays with */
+    bool owes_gpu;    /* its state there, if it has no trainer */
+    bool has_spilled; /* it has trained with state on disk */
+    bool stepped;     /* since its place was last found right */
     double retry_after;
     bool moving;
     struct waiter own;
@@ -84,6 +87,8 @@ void spilling_remove_files(const struct job *job);
 
 /* The trainer has asked for something. */
 void spilling_note_activity(struct job *job);
+/* The command in flight has ended. */
+void spilling_note_reply(struct job *job);
 
 /* Starts the move that is due, if the job has no command in flight. */
 void spilling_tend(struct job *job);
@@ -94,8 +99,8 @@ uint64_t spilling_spare(struct job *job);
 /* Whether it waits for a disk, and why. */
 bool spilling_suspension(const struct job *job, char *out, size_t size);
 
-/* Sets `ready` if a trainer can attach, who is `movable` or not. Otherwise it starts a move, after
- * which job_announce() is called, or fails. */
+/* Sets `ready` if a trainer can attach, who is `movable` or not, and ends a loan that nobody uses.
+ * Otherwise it starts a move, after which job_announce() is called, or fails. */
 gradd_code spilling_prepare_attach(struct job *job, bool movable, bool *ready, gradd_error *error);
 
 /* Says what the trainer may do with the state. The runner must be idle. */

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <fnmatch.h>
+#include <inttypes.h>
 #include <linux/magic.h>
 #include <stdio.h>
 #include <string.h>
@@ -11,8 +12,11 @@
 #include <sys/vfs.h>
 
 #include "common/crash.h"
+#include "common/text.h"
+#include "daemon/log.h"
 #include "daemon/memory/figures.h"
 
+#define STUCK_SECONDS 5.0
 #define HEX_8 "[0-9a-f][0-9a-f][0-9a-f][0-9a-f][0-9a-f][0-9a-f][0-9a-f][0-9a-f]"
 #define JOB_FILES "gradd-+([0-9])-" HEX_8 HEX_8 HEX_8 HEX_8 ".@(state|weights|gradients)"
 
@@ -36,8 +40,8 @@ static gradd_code cannot(const struct disk *disk, const char *what, gradd_error 
                 what, disk->pool.level.path, disk->pool.level.name);
 }
 
-gradd_code disk_create(const struct disk *disk, struct file_name name, uid_t owner, int *out,
-                       gradd_error *error) {
+static gradd_code create(const struct disk *disk, struct file_name name, uid_t owner, int *out,
+                         gradd_error *error) {
     /* Another daemon's sweep can come between the creation and the lock. */
     for (int attempts = 8; attempts && !fault_point("disk-create", ENOSPC); attempts--) {
         AUTO_CLOSE int fd =
@@ -59,6 +63,20 @@ gradd_code disk_create(const struct disk *disk, struct file_name name, uid_t own
         return GRADD_OK;
     }
     return cannot(disk, "make a file in", error);
+}
+
+gradd_code disk_create(struct disk *disk, struct file_name name, uid_t owner, int *out,
+                       gradd_error *error) {
+    if (disk->creating++ == 0)
+        disk->answered = monotonic_seconds();
+    const bool stuck = monotonic_seconds() - disk->answered > STUCK_SECONDS;
+    errno = ETIMEDOUT;
+    const gradd_code code =
+        stuck ? cannot(disk, "make a file in", error) : create(disk, name, owner, out, error);
+    if (!stuck)
+        disk->answered = monotonic_seconds();
+    disk->creating--;
+    return code;
 }
 
 void disk_remove(const struct disk *disk, struct file_name name) {
@@ -91,13 +109,19 @@ void disk_sweep(const struct disk *disk, struct swept *swept) {
         AUTO_CLOSE const int fd =
             openat(disk->directory, entry->d_name, O_RDWR | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
         struct stat info;
-        if (fd >= 0 && fstat(fd, &info) == 0 && S_ISREG(info.st_mode) && lock(fd) &&
-            unlinkat(disk->directory, entry->d_name, 0) == 0) {
-            swept->files++;
-            swept->bytes += (uint64_t)info.st_blocks * 512;
-        }
+        if (fd < 0 || fstat(fd, &info) != 0 || !S_ISREG(info.st_mode))
+            continue;
+        const bool removed = lock(fd) && unlinkat(disk->directory, entry->d_name, 0) == 0;
+        swept->files += removed;
+        *(removed ? &swept->bytes : &swept->kept_bytes) += (uint64_t)info.st_blocks * 512;
     }
     closedir(entries);
+}
+
+void swept_log(struct swept swept) {
+    if (swept.files)
+        log_event("removed %" PRIu64 " file(s) of dead jobs, which took %s", swept.files,
+                  text_bytes(swept.bytes).text);
 }
 
 static void make_directories(char *path) {
@@ -151,6 +175,9 @@ static gradd_code measure(struct disk *disk, gradd_error *error) {
 static gradd_code prepare(struct disk *disk, const char *state_dir, gradd_error *error) {
     const bool chosen = *disk->pool.level.path;
     TRY(open_directory(disk, state_dir, error));
+    struct swept swept = {0};
+    disk_sweep(disk, &swept);
+    swept_log(swept);
     struct statfs system;
     if (fstatfs(disk->directory, &system) != 0)
         return cannot(disk, "open", error);
@@ -159,7 +186,8 @@ static gradd_code prepare(struct disk *disk, const char *state_dir, gradd_error 
                     "%.600s is in RAM; give the level \"%s\" a path on a disk",
                     disk->pool.level.path, disk->pool.level.name);
     if (!disk->pool.capacity) /* a directory that nobody chose has other users to leave room for */
-        disk->pool.capacity = system.f_bavail * (uint64_t)system.f_bsize / 10 * (chosen ? 9 : 5);
+        disk->pool.capacity =
+            (system.f_bavail * (uint64_t)system.f_bsize + swept.kept_bytes) / 10 * (chosen ? 9 : 5);
     return measure(disk, error);
 }
 

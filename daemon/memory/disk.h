@@ -12,6 +12,8 @@
 struct disk {
     struct pool pool; /* its level's path is absolute, and has no link in it */
     int directory;
+    _Atomic uint32_t creating; /* threads that are in disk_create() */
+    _Atomic double answered;   /* when one of them last left it, or the first came */
 };
 
 /* Makes the directory if need be, and measures what the level leaves out. */
@@ -25,7 +27,8 @@ struct file_name {
 /* `part` is "state", "weights" or "gradients". */
 struct file_name disk_file_name(uid_t owner, const uint8_t id[JOB_ID_SIZE], const char *part);
 
-gradd_code disk_create(const struct disk *disk, struct file_name name, uid_t owner, int *out,
+/* Refuses at once if an earlier call is stuck, so that a disk that hangs holds up few jobs. */
+gradd_code disk_create(struct disk *disk, struct file_name name, uid_t owner, int *out,
                        gradd_error *error);
 void disk_remove(const struct disk *disk, struct file_name name);
 
@@ -34,7 +37,9 @@ bool disk_has(const struct disk *disk, struct file_name name, int fd);
 
 struct swept {
     uint64_t files, bytes;
+    uint64_t kept_bytes; /* of living jobs */
 };
 
 /* Removes the jobs' files that nobody holds, and adds them to `swept`. */
 void disk_sweep(const struct disk *disk, struct swept *swept);
+void swept_log(struct swept swept);

@@ -70,7 +70,7 @@ static int64_t machine_spare(const struct levels *levels) {
     if (levels->hosts->level.capacity_mb)
         return INT64_MAX / 2;
     const struct ram ram = machine_ram();
-    return (int64_t)ram.available - (int64_t)(ram.limit / RESERVE / 2);
+    return (int64_t)ram.available - (int64_t)(ram.limit / RESERVE / 2 + levels->untaken);
 }
 
 struct room host_room(const struct levels *levels, const struct account *account, double share,

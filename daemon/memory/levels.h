@@ -9,6 +9,7 @@ struct levels {
     struct disk disks[MAX_DISKS];
     uint32_t host_count, disk_count;
     struct user_account *users;
+    uint64_t untaken; /* of the host: charged, but still free as the machine counts */
 };
 
 /* This waits for the disks. One that has no path of its own, and cannot be used, is left out. */

@@ -156,7 +156,7 @@ gradd_code cpu_pass_run(struct cpu_pass *pass, enum pass_kind kind, gradd_error 
     if (kind == PASS_UPDATE && work->memory->cuts.count.segments)
         count_chunks(pass);
     if (pager_has_pages(pager)) {
-        TRY(pager_settle(pager, error));
+        TRY(pager_refresh(pager, error));
         for (uint64_t chunk = 0; chunk < chunks; chunk += work->claim_chunks)
             visit_claim(pass, chunk, min_u64(chunk + work->claim_chunks, chunks), plan_unit);
         pager_start(pager);

@@ -193,6 +193,7 @@ static bool copy_bytes(const struct copy_command *copy, bool writing) {
     char *data = pager_has_pages(&pager) ? buffer : address;
     if (writing && !receive(data, copy->size))
         return false;
+    pager_settle(&pager, NULL); /* a frame may hold what the trainer has since replaced */
     if (data == buffer && writing)
         pager_write(&pager, address, data, copy->size);
     else if (data == buffer)

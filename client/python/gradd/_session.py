@@ -227,6 +227,8 @@ class Session:
             self.settle()
             if keep:
                 self.store.mirrors.flush()
+        if not keep:
+            self.store.snapshots.forget()
         self.store = Store(self.rule, 0.0)
         try:
             self.checkpoints.finish_quietly()

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import sys
 import warnings
 import weakref
 
@@ -31,10 +32,16 @@ class Snapshots:
 
     def __init__(self) -> None:
         self._taken: list[tuple[torch.Tensor, int]] = []  # each with its version
+        self._outlived = self._short_of_ram = False
         _all.add(self)
+
+    def __del__(self) -> None:
+        if self._outlived and not sys.is_finalizing():  # another trainer may step the job
+            self.freeze()
 
     def take(self, job: Job, buffers: list[Buffer]) -> list[torch.Tensor]:
         views = job.snapshot(buffers)
+        self._outlived, self._short_of_ram = not job.name.startswith("@"), job.short_of_ram
         self._taken += [(view, view._version) for view in views]
         return views
 
@@ -45,6 +52,10 @@ class Snapshots:
             probe.data = copy.new_empty(0)
         self._taken.append((probe, probe._version))
         return copy
+
+    def forget(self) -> None:
+        """The job is ending, so its state will not change again."""
+        self._taken = []
 
     def accept_changes(self) -> None:
         """Whatever was written to the views so far has been loaded."""
@@ -57,6 +68,12 @@ class Snapshots:
         changed = any(view._version != version for view, version in self._taken)
         storages = [weakref.ref(view.untyped_storage()) for view, _ in self._taken]
         self._taken = []
+        if self._short_of_ram and any(reference() is not None for reference in storages):
+            warnings.warn(
+                "gradd: a state_dict() is still held, so state that did not fit in RAM is now "
+                "copied there; delete it once it is saved, or use opt.checkpoint()",
+                stacklevel=2,
+            )
         for reference in storages:
             if (storage := reference()) is not None:
                 pages = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)

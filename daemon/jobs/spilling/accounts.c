@@ -85,6 +85,11 @@ void spilling_settle(struct job *job) {
                          max_u64(own->now.pages[file], own->goal.pages[file]) * PAGE_BYTES);
 }
 
+void spilling_set_untaken(struct job *job, uint64_t bytes) {
+    job->jobs->levels.untaken += bytes - job->spilling.untaken;
+    job->spilling.untaken = bytes;
+}
+
 static bool is_declaring(const struct catalog *catalog) {
     return catalog->staged.tensor_count && catalog->staged.first_tensor == catalog->count;
 }
@@ -100,7 +105,13 @@ static void advise(const struct job *job, char *out, size_t size) {
         room += inputs.disk_room[file];
     char disks[128] = "";
     if (!own->file_count)
-        (void)snprintf(disks, sizeof disks, ", give the daemon a disk level");
+        (void)snprintf(disks, sizeof disks, "%s",
+                       job->jobs->levels.disk_count
+                           ? ", mend the disk level, where it has no file (see the daemon's log)"
+                           : ", give the daemon a disk level");
+    else if (own->loan)
+        (void)snprintf(disks, sizeof disks,
+                       ", take a step with no view of the state held, so that it can move");
     else if (!own->movable)
         (void)snprintf(disks, sizeof disks, ", open the job with movable_state");
     else if (room < inputs.state_pages)
@@ -177,7 +188,9 @@ static gradd_code check_mapped(const struct job *job, const struct spill_inputs 
     if (held + mapped <= room.bytes && (!unplaced || !own->movable))
         return GRADD_OK;
     const uint64_t pages = goal->pages[0] - own->now.pages[0] + unplaced;
-    return room_refuse(room, held, mapped + pages * PAGE_BYTES, "", error);
+    return room_refuse(
+        room, held, mapped + pages * PAGE_BYTES,
+        own->file_count > 1 ? ", put a larger disk first (weights go to the best)" : "", error);
 }
 
 gradd_code spilling_admit(struct job *job, uint64_t bytes, uint64_t *charged, gradd_error *error) {
@@ -194,8 +207,8 @@ gradd_code spilling_admit(struct job *job, uint64_t bytes, uint64_t *charged, gr
         inputs.state_pages = 0;
     /* The trainer frees its own copy of the weights as it moves them in. */
     const bool moves_in = staged->home == HOME_HOST && !job->catalog.streamed;
-    const struct room room =
-        spilling_find_room(job, moves_in ? region_bytes(job, staged, BUFFER_WEIGHTS) : 0, &inputs);
+    const uint64_t coming = moves_in ? region_bytes(job, staged, BUFFER_WEIGHTS) : 0;
+    const struct room room = spilling_find_room(job, coming, &inputs);
     const struct spill goal = spill_for_training(&inputs, true);
     if (is_mapped(job))
         TRY(check_mapped(job, &inputs, &goal, mapped, error));
@@ -211,6 +224,8 @@ gradd_code spilling_admit(struct job *job, uint64_t bytes, uint64_t *charged, gr
         own->shortage = shortage;
         return code;
     }
+    spilling_set_untaken(
+        job, own->untaken + excess(cost, host_held(&job->jobs->levels, &job->account) + coming));
     own->bytes = inputs.bytes;
     own->fixed[0] += mapped;
     own->now = own->goal = goal;
@@ -278,6 +293,7 @@ gradd_code spilling_adopt(struct job *job, uint64_t bytes, gradd_error *error) {
 
 void spilling_release(struct job *job) {
     struct spilling *own = &job->spilling;
+    spilling_set_untaken(job, 0);
     own->bytes = own->owed = 0;
     own->now = own->goal = (struct spill){0};
     for (unsigned file = 0; file < MAX_DISKS; file++)

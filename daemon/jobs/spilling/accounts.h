@@ -13,5 +13,7 @@ struct room spilling_find_room(const struct job *job, uint64_t coming, struct sp
 /* Charges the job for `now` and `goal`, whatever the limits. */
 void spilling_settle(struct job *job);
 
+void spilling_set_untaken(struct job *job, uint64_t bytes);
+
 /* The error, and the `shortage`, for a job that would cost this much of the host. */
 gradd_code spilling_refuse(struct job *job, struct room room, uint64_t cost, gradd_error *error);

@@ -13,6 +13,7 @@ void spilling_note_activity(struct job *job) {
     if (job->progress.completed_steps && now - own->last_active > own->longest_pause)
         own->longest_pause = now - own->last_active;
     own->last_active = now;
+    own->owed = 0; /* whoever still needs the room asks again */
 }
 
 void spilling_set_loan(struct job *job, enum loan loan) {
@@ -34,6 +35,19 @@ static bool is_unseen(const struct job *job, enum region region) {
     struct flock lock = {.l_type = F_WRLCK, .l_start = MAPPING_LOCK, .l_len = 1};
     return !job->attached && (job->abandoned || job->spilling.movable) &&
            fcntl(job->fds[region], F_GETLK, &lock) == 0 && lock.l_type == F_UNLCK;
+}
+
+void spilling_note_reply(struct job *job) {
+    struct spilling *own = &job->spilling;
+    const enum command_kind kind = job->command.kind;
+    if (job->command.unasked)
+        return;
+    if (kind != COMMAND_AWAIT)
+        own->last_active = monotonic_seconds();
+    if (kind != COMMAND_MAP || !own->movable)
+        spilling_set_untaken(job, 0);
+    own->stepped |= kind == COMMAND_STEP;
+    own->has_spilled |= kind == COMMAND_STEP && spill_pages(&own->now);
 }
 
 static bool may_move(const struct job *job) {
@@ -118,6 +132,7 @@ static void start_move(struct job *job, struct spill_command command) {
 static void pay(struct job *job) {
     struct spilling *own = &job->spilling;
     const bool drop_cache = job->checkpoint_buffer && !is_writing_checkpoint(job);
+    own->owes_cache = false;
     const struct spill_inputs inputs = spilling_describe(job, false);
     /* A cache is the cheapest to lose. */
     const struct spill goal = drop_cache ? own->now : goal_to_free(job, &inputs, own->owed);
@@ -126,6 +141,7 @@ static void pay(struct job *job) {
         gc_announce(job->jobs);
         return;
     }
+    own->stepped &= drop_cache; /* or it would come straight back */
     if (!drop_cache && own->loan)
         spilling_set_loan(job, LOAN_NONE);
     if (!drop_cache && (goal.shelved > own->now.shelved || !spill_pages(&own->now)))
@@ -166,13 +182,14 @@ static void leave_gpu(struct job *job) {
 void spilling_tend(struct job *job) {
     struct spilling *own = &job->spilling;
     const bool follows = own->stepped && (spill_pages(&own->now) || is_mapped(job));
-    if ((!own->owed && !own->owes_gpu && !follows) || job->waiter || job->starting)
+    if ((!own->owed && !own->owes_cache && !own->owes_gpu && !follows) || job->waiter ||
+        job->starting)
         return;
     if (!is_working(job))
-        own->owed = own->owes_gpu = 0;
+        own->owed = own->owes_cache = own->owes_gpu = 0;
     else if (own->owes_gpu)
         leave_gpu(job);
-    else if (own->owed)
+    else if (own->owed || own->owes_cache)
         pay(job);
     else if (job->attached && may_move(job) && !is_writing_checkpoint(job) &&
              !gc_is_making_room(job->jobs))
@@ -185,6 +202,8 @@ gradd_code spilling_prepare_attach(struct job *job, bool movable, bool *ready, g
     own->failure = NULL;
     own->owed = 0;
     *ready = !own->now.shelved && (movable || !spill_pages(&own->now));
+    if (*ready && is_unseen(job, REGION_STATE))
+        spilling_set_loan(job, LOAN_NONE);
     if (*ready)
         return GRADD_OK;
     if (failure && failure->code != GRADD_OK)

@@ -54,6 +54,7 @@ static void start_afresh(struct memory *memory, const struct tensor_record *tens
 static gradd_code replace_buffers(const struct saved *saved, const struct targets *targets,
                                   gradd_error *error) {
     struct memory *memory = saved->device->memory;
+    TRY(pager_refresh(memory->pager, error));
     for (enum data_file file = 0; file < DATA_FILES; file++)
         TRY(saved_stream(saved, file, targets[file], error));
     for (uint32_t i = 0; i < job_tensor_count(memory->control); i++) {

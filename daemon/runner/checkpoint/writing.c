@@ -13,6 +13,7 @@
 #include "daemon/runner/checkpoint/input.h"
 #include "daemon/runner/checkpoint/output.h"
 #include "daemon/runner/checkpoint/ring.h"
+#include "daemon/runner/paging/pager.h"
 
 /* How long a trainer that sends no request has to amend its record, and how often that is read in
  * the hope of seeing the same twice. */
@@ -300,6 +301,7 @@ static gradd_code begin(struct device *device, const char *directory, struct spa
                         enum checkpoint_cause cause, gradd_error *error) {
     struct job_control *control = device->memory->control;
     TRY(forget_last(error));
+    TRY(pager_refresh(device->memory->pager, error));
     current.device = device;
     (void)snprintf(current.directory, sizeof current.directory, "%s", directory);
     TRY(manifest_describe(device->memory, count_tensors(control, cause), &current.manifest, error));

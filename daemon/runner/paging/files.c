@@ -71,8 +71,8 @@ void map_home(struct pages pages) {
 }
 
 void map_frame(const struct pager *pager, const struct frame *frame) {
-    map((struct pages){0, 1, frame->home}, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE,
-        RUNNER_CONTROL_FD, FRAMES_OFFSET + (uint64_t)(frame - pager->frames) * PAGE_BYTES);
+    map((struct pages){0, 1, frame->home}, PROT_READ | PROT_WRITE, MAP_SHARED, RUNNER_CONTROL_FD,
+        FRAMES_OFFSET + (uint64_t)(frame - pager->frames) * PAGE_BYTES);
 }
 
 struct pages pages_of(const struct memory *memory, uint32_t extent, enum region region,
@@ -105,7 +105,12 @@ struct transfer page_transfer(const struct pager *pager, uint32_t page, unsigned
                              data, .offset = page_offset_on_disk(pager, page)};
 }
 
-uint64_t page_checksum(const char *data) { return XXH3_64bits(data, PAGE_BYTES); }
+/* The same hash in the widest vectors, which only some builds of the library have. */
+XXH64_hash_t XXH3_64bits_dispatch(const void *data, size_t size) __attribute__((weak));
+
+uint64_t page_checksum(const char *data) {
+    return (XXH3_64bits_dispatch ? XXH3_64bits_dispatch : XXH3_64bits)(data, PAGE_BYTES);
+}
 
 bool page_accept(const struct pager *pager, uint32_t page, uint64_t checksum) {
     struct page *entry = &pager->table[page];
@@ -225,6 +230,7 @@ gradd_code pager_open(struct pager *pager, struct memory *memory, struct workers
     pthread_mutex_init(&pager->lock, NULL);
     pthread_cond_init(&pager->changed, NULL);
     pager->paging->suspended = false;
+    pager->was_writable = true;
     struct stat info;
     if (fstat(RUNNER_CONTROL_FD, &info) == 0 && (uint64_t)info.st_size < CONTROL_END)
         return spill_pages(&pager->paging->spill) ? unsound(error) : GRADD_OK;

@@ -1,5 +1,40 @@
 /* Showing a trainer the state that is on disk. */
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+
+#include "common/crash.h"
 #include "daemon/runner/paging/parts.h"
+
+/* In pieces, so that gradd sees progress. */
+static void write_back(struct pager *pager, struct pages run) {
+    enum { PIECE = 64 };
+    const int fd = RUNNER_DISK_FD + pager->table[run.first].place - 1;
+    for (; run.first < run.end && pager->damage.code == GRADD_OK; run.first += PIECE) {
+        if (fault_point("write-back", EIO) ||
+            sync_file_range(fd, (off_t)page_offset(run.first), PIECE * PAGE_BYTES,
+                            SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE |
+                                SYNC_FILE_RANGE_WAIT_AFTER) != 0) {
+            const int cause = errno;
+            error_set(&pager->damage, GRADD_ABORTED,
+                      "the disk at %s has lost state that the trainer wrote: %s",
+                      file_directory(fd).text, strerror(cause));
+        }
+        atomic_fetch_add(&pager->memory->control->heartbeat, 1);
+    }
+}
+
+gradd_code pager_refresh(struct pager *pager, gradd_error *error) {
+    TRY(pager_settle(pager, error)); /* a frame may hold what the trainer has since replaced */
+    const uint32_t extents = pager->memory->control->description.extent_count;
+    for (uint32_t extent = 0; extent < extents && pager->table && pager->was_writable; extent++) {
+        struct pages rest = extent_pages(pager->memory, extent, REGION_STATE);
+        for (struct pages run; next_spilled_run(pager, &rest, &run);)
+            write_back(pager, run);
+    }
+    pager->was_writable = pager->paging->loan == LOAN_WRITE;
+    return pager_settle(pager, error);
+}
 
 static void check_pages(void *context, uint64_t begin, uint64_t end) {
     struct pager *pager = context;
@@ -39,7 +74,7 @@ gradd_code pager_lend(struct pager *pager, struct spilled_run **out, uint32_t *c
         return FAIL_NO_MEMORY(error);
     list_runs(pager, *out);
 
-    TRY(pager_settle(pager, error));
+    TRY(pager_refresh(pager, error));
     for (uint32_t extent = 0; extent < pager->memory->control->description.extent_count; extent++)
         pager_plan(pager, BUFFER_SLOT, extent_pages(pager->memory, extent, REGION_STATE));
     const uint64_t pages = pager->plan_length;

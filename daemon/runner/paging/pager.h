@@ -58,6 +58,9 @@ struct pager {
     pthread_cond_t changed;
     struct frame frames[MOST_FRAMES];
     gradd_error damage;
+    const struct transfer *moving; /* one of a move in flight */
+    double moving_since;
+    bool was_writable; /* by the trainer, since its writes were last seen to the disk */
 
     struct planned_page *plan; /* with room for every spilled page */
     uint64_t plan_room, plan_length, plan_next;
@@ -122,6 +125,10 @@ void pager_drop_extent(struct pager *pager, uint32_t extent, uint32_t frames);
  */
 gradd_code pager_lend(struct pager *pager, struct spilled_run **out, uint32_t *count,
                       gradd_error *error);
+
+/* Comes before any use of spilled pages. If a trainer has written some through the kernel's cache
+ * and the disk refuses them, only this finds out. */
+gradd_code pager_refresh(struct pager *pager, gradd_error *error);
 
 /* ---- files.c ---- */
 

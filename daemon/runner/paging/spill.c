@@ -123,8 +123,12 @@ static int transfer(struct pager *pager, struct pages pages, unsigned disk, bool
         io_submit(&pager->io, &batch.all[i].transfer);
     }
     pthread_mutex_lock(&pager->lock);
+    pager->moving = &batch.all->transfer;
+    pager->moving_since = monotonic_seconds();
     while (batch.pending)
         pager_wait(pager);
+    pager->moving = NULL;
+    pager_recover(pager);
     pthread_mutex_unlock(&pager->lock);
     return batch.failure;
 }
@@ -316,7 +320,7 @@ static gradd_code begin(struct pager *pager, const struct spill *goal, gradd_err
     struct spill *now = &pager->paging->spill;
     pager->paging->failed_disk = 0;
     TRY(pager_prepare(pager, error));
-    TRY(pager_settle(pager, error));
+    TRY(pager_refresh(pager, error));
     TRY(pager_reserve_plan(pager, spill_pages(now) + spill_pages(goal), error));
     now->frames = max_u64(now->frames, goal->frames);
     return GRADD_OK;

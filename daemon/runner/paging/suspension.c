@@ -16,14 +16,13 @@ static bool is_stuck(const struct frame *frame, double now) {
            now - frame->since > STUCK_SECONDS;
 }
 
-static void suspend(struct pager *pager, const struct frame *frame) {
+static void suspend(struct pager *pager, const struct transfer *transfer, bool failed) {
     struct paging *paging = pager->paging;
     if (paging->suspended)
         return;
-    const struct transfer *transfer = &frame->transfer;
     (void)snprintf(paging->suspension, sizeof paging->suspension, "cannot %s its state in %s: %s",
                    transfer->writing ? "write" : "read", file_directory(transfer->fd).text,
-                   frame->failed ? strerror(transfer->failure) : "the disk does not answer");
+                   failed ? strerror(transfer->failure) : "the disk does not answer");
     paging->suspended = true;
     log_event("job \"%.128s\" of user %u is suspended: %s; it goes on once that works",
               pager->memory->control->description.name, geteuid(), paging->suspension);
@@ -45,13 +44,15 @@ void pager_wait(struct pager *pager) {
     const double now = monotonic_seconds();
     FOR_EACH_FRAME (frame, pager) {
         if (frame->failed || is_stuck(frame, now))
-            suspend(pager, frame);
+            suspend(pager, &frame->transfer, frame->failed);
         if (frame->failed && now - frame->since > RETRY_SECONDS) {
             frame->failed = false;
             frame->since = now;
             io_submit(&pager->io, &frame->transfer);
         }
     }
+    if (pager->moving && now - pager->moving_since > STUCK_SECONDS)
+        suspend(pager, pager->moving, false);
     /* The job has been removed, or gradd is stopping. A successor could go on from here. */
     if (pager->paging->suspended && poll(&(struct pollfd){RUNNER_CHANNEL_FD, POLLRDHUP, 0}, 1, 0))
         _exit(EXIT_SUCCESS);

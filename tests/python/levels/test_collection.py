@@ -85,6 +85,10 @@ def test_a_paused_trainer_keeps_its_weights_and_gradients(start_node):
     drive(optimizer, [1, 8])
     gradients = [p.grad.clone() for p in params_of(optimizer)]
     wait_until(lambda: node.used()["disk"] > 25 * MIB, "the collection")
+    for _ in range(3):  # it stays out
+        node.ask("gc")
+    assert node.used()["disk"] > 25 * MIB
+    assert node.log().count("is moving state") == 1
     assert all(map(torch.equal, gradients, (p.grad for p in params_of(optimizer))))
     drive(optimizer, [2, 3])
     assert_same(optimizer, in_ram([1, 8, 2, 3]))
@@ -96,12 +100,14 @@ def test_what_a_process_still_maps_stays(start_node):
     optimizer = node.optimizer(params, job="left")
     drive(optimizer, range(2))
     saved = optimizer.state_dict()["state"]
+    view = optimizer.state[params[3]]["exp_avg"]
     del optimizer
     wait_until(lambda: node.job("left")["state"] == "detached", "the trainer to leave")
     reference = in_ram(range(2))
     assert node.ask("gc")["freed_bytes"] == 0
     torch.testing.assert_close(saved, reference.state_dict()["state"], rtol=0, atol=0)
-    del saved
+    assert torch.equal(view, saved[3]["exp_avg"])
+    del saved, view
     assert 10 * MIB < node.ask("gc")["freed_bytes"] < 32 * MIB
     assert all(map(torch.equal, params, params_of(reference)))
     del params
@@ -139,3 +145,43 @@ def test_a_job_on_disk_is_saved_when_its_retention_ends(start_node, tmp_path):
     assert node.used()["disk"] > 40 * MIB
     wait_until(lambda: not node.files(), "the retention")
     assert_resumes(node, config=config)
+
+
+def test_a_crashed_job_gets_its_place_back_from_the_one_that_took_it(start_node):
+    node = start_node(100, gc=SELDOM)
+    crashing = node.optimizer(parameters(), job="idle")
+    drive(crashing, range(2))
+    neighbour = node.optimizer(parameters([(100,)]), job="neighbour")
+    with pytest.warns(UserWarning, match="does not fit"):
+        neighbour.add_param_group({"params": parameters([(2_500_000,)])})
+    drive(neighbour, [1])
+    crashing._leave()
+    del crashing
+    wait_until(lambda: node.ask("gc") and node.job("idle")["spilled_bytes"] > 40 * MIB, "the move")
+    neighbour.add_param_group({"params": parameters([(2_200_000,)])})
+    wait_until(
+        lambda: drive(neighbour, [1]) or not neighbour.stats()["spilled_bytes"], "its return"
+    )
+    assert node.used()["ram"] > 70 * MIB
+    assert_resumes(node)
+
+
+def test_a_state_dict_outlives_its_optimizer_and_the_next(start_node):
+    node = start_node(100, gc={"gc_interval": 0.02})
+    optimizer = node.optimizer(parameters(), job="idle")
+    drive(optimizer, range(2))
+    saved = optimizer.state_dict()["state"]
+    del optimizer
+    assert_resumes(node)
+    torch.testing.assert_close(saved, in_ram(range(2)).state_dict()["state"], rtol=0, atol=0)
+
+
+def test_a_training_job_keeps_its_state_when_its_buffer_is_in_use(start_node, tmp_path):
+    node = start_node(200, gc=SELDOM)
+    optimizer = node.optimizer(parameters(), job="busy")
+    drive(optimizer, range(2))
+    saving = optimizer.checkpoint(tmp_path)
+    node.ask("gc")
+    saving.wait()
+    drive(optimizer, [2])
+    assert "is moving" not in node.log()

@@ -270,3 +270,25 @@ def test_any_one_allocation_may_fail_and_nothing_leaks(start_node):
     assert refusals > 10
     assert not reached
     wait_until(lambda: len(list(fds.iterdir())) <= open_files, "the daemon's files to close")
+
+
+def test_damage_that_a_resume_finds_is_reported_to_it(start_node):
+    node = start_node(100)
+    optimizer = node.optimizer(parameters(), job="idle")
+    drive(optimizer, range(2))
+    optimizer._leave()
+    del optimizer
+    wait_until(lambda: node.ask("gc") and node.used()["ram"] < 10 * MIB, "the move")
+    [file] = node.files()
+    os.truncate(file, file.stat().st_size - 4 * MIB)
+    with pytest.raises(gradd.Error, match=r"the weights of .* is damaged .* begin afresh"):
+        node.optimizer(parameters(), job="idle")
+    assert not node.optimizer(parameters(), job="idle").resumed
+
+
+def test_loaded_state_that_the_disk_refuses_ends_the_job(start_node):
+    node = start_node()
+    optimizer = node.optimizer(parameters())
+    optimizer.load_state_dict(in_ram([0]).state_dict())
+    with node.failing("write-back"), pytest.raises(gradd.Error, match="has lost state"):
+        drive(optimizer, [1])

@@ -88,3 +88,25 @@ def test_it_needs_a_disk_level_with_room(start_node):
     with pytest.raises(gradd.Error, match=r'"disk" is full: the job needs 6\d\.\d MiB more'):
         node.optimizer(parameters(), config=mapping())
     assert node.used() == {"ram": 0, "disk": 0}
+
+
+def test_a_checkpoint_has_what_was_just_written_to_the_state(start_node, tmp_path):
+    """So small a job has a frame for each page, in which an earlier checkpoint has left it."""
+    optimizer = start_node().optimizer(params := parameters([(1_400_000,)]), config=mapping())
+    drive(optimizer, [1])
+    view = optimizer.state[params[0]]["exp_avg"]
+    optimizer.checkpoint(tmp_path / "first").wait()
+    view.zero_()
+    optimizer.checkpoint(tmp_path / "second").wait()
+    optimizer.restore(tmp_path / "second")
+    assert not view.any()
+
+
+def test_a_forked_child_cannot_write_a_closed_jobs_weights(start_node):
+    [weights] = parameters([(1_400_000,)])
+    start_node().optimizer([weights], config=mapping()).close()
+    if (child := os.fork()) == 0:
+        weights.detach().numpy().fill(0)
+        os._exit(0)
+    os.waitpid(child, 0)
+    assert torch.equal(weights, *parameters([(1_400_000,)]))

@@ -189,7 +189,8 @@ def test_state_dicts_go_both_ways(start_node):
     optimizer = node.optimizer([p.detach().clone().requires_grad_() for p in params_of(reference)])
     optimizer.load_state_dict(reference.state_dict())
     kept = optimizer.state_dict()
-    drive(optimizer, range(3, 5))
+    with pytest.warns(UserWarning, match=r"a state_dict\(\) is still held"):
+        drive(optimizer, range(3, 5))
     torch.testing.assert_close(kept["state"], reference.state_dict()["state"], rtol=0, atol=0)
     drive(reference, range(3, 5))
     assert_same(optimizer, reference)
