@@ -12,6 +12,7 @@ from passes import (
     Regression,
     build,
     config,
+    error,
     forward,
     gradients,
     held_for_backward,
@@ -68,6 +69,49 @@ def test_parking_changes_no_bit_alone_or_with_the_others(disk):
                 assert torch.equal(take_gradients(model), expected)
             assert saving.stats()["bytes_parked"] or others == (0, 0.3)
     assert saving.stats()["bytes_parked"] == saving.stats()["bytes_after"]
+
+
+class Recurrent(nn.Module):
+    """A cell's gates are parts of one storage, and each counts its own versions."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.cell = kind(128, 128)
+
+    def forward(self, sequence):
+        state = None
+        for x in sequence:
+            state = self.cell(x, state)
+        return state[0] if isinstance(state, tuple) else state
+
+
+class Clipped(nn.Module):
+    def forward(self, x):
+        result = x.relu()
+        result.data.clamp_(max=0.5)
+        return result
+
+
+def around(layer):
+    return Regression(nn.Sequential(nn.Linear(128, 128), layer, nn.Linear(128, 128)), 256, 128)
+
+
+def test_writes_that_count_no_version_reach_backward_as_in_torch(disk):
+    models = {
+        "lstm": lambda: Regression(Recurrent(nn.LSTMCell), 12, 128, 128),
+        "gru": lambda: Regression(Recurrent(nn.GRUCell), 12, 128, 128),
+        "rrelu": lambda: around(nn.RReLU()),  # it saves its noise, and then draws it
+        "data": lambda: around(Clipped()),
+    }
+    errors = {}
+    for name, make in models.items():
+        model = build(make)
+        expected = gradients(model)
+        errors[name] = error(gradients(model, DISK), expected)
+        assert torch.equal(
+            gradients(model, config(0, 0.3, "disk")), gradients(model, config(0, 0.3))
+        )
+    assert errors == dict.fromkeys(models, 0)
 
 
 def test_the_processs_memory_falls(disk):

@@ -18,6 +18,11 @@ class Held:
     def is_intact(self) -> bool:
         return bool(self.tensor._version == self._version)
 
+    @property
+    def is_in_use(self) -> bool:
+        """Whether another tensor has its storage. This one and the storage's object count two."""
+        return bool(torch._C._storage_Use_Count(self.tensor.untyped_storage()._cdata) > 2)
+
     def get(self) -> torch.Tensor:
         if not self.is_intact:
             raise changed_in_place()

@@ -65,10 +65,13 @@ class Lot:
         _native.call(library.gradd_activations_add_scratch, handle, scratch)
         self.size += scratch.size
 
-    def park(self, flat: torch.Tensor) -> "Parcel":
+    def take_turn(self) -> int:
+        return next(self._numbers)
+
+    def park(self, flat: torch.Tensor, turn: int | None) -> "Parcel":
         with self.lock:
             self._make_room(flat.nbytes)
-            parcel = Parcel(self, next(self._numbers), flat)
+            parcel = Parcel(self, self.take_turn() if turn is None else turn, flat)
             self._parcels[parcel.number] = parcel
             if self.device.gpu is None:
                 parcel.leave()
@@ -84,7 +87,7 @@ class Lot:
             oldest.leave()
 
     def fetch(self, parcel: "Parcel") -> torch.Tensor:
-        """Backward needs parcels in about the reverse of the order in which they were parked."""
+        """Backward needs parcels in about the reverse of the order of their turns."""
         with self.lock:
             parcel.come_back()
             if self.device.gpu is not None:

@@ -3,6 +3,9 @@
 A pack hook is not told what a tensor is saved for, and the node that could tell is not finished
 yet. So each tensor is held until a later one leads back to its node, usually an operation or two
 on. Only then is it quantised or parked.
+
+An exact storage is parked only once the model has let go of it, because not every write counts a
+version: a recurrent cell's gates, RReLU's noise and ``.data`` all change one that is saved already.
 """
 
 import collections
@@ -32,6 +35,8 @@ Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
 _FEWEST_ELEMENTS = 1024
 # A GPU's verdict is read this many tensors later, so that the GPU has work while the host waits.
 _VERDICT_LAG = 4
+# Beyond this many storages that are still in use, such as a cache's, the oldest is parked anyway.
+_MOST_IN_USE = 16
 _NOT_A_NUMBER = 1 << 63  # a leaf's node has the highest sequence number
 
 
@@ -77,6 +82,7 @@ class Saver:
         self._views = self._encodings = 0
         self._stored: weakref.WeakValueDictionary[object, Stored] = weakref.WeakValueDictionary()
         self._undecided: weakref.WeakValueDictionary[int, View] = weakref.WeakValueDictionary()
+        self._leaving: weakref.WeakValueDictionary[int, Stored] = weakref.WeakValueDictionary()
         self._first_node = torch._C._autograd._get_sequence_nr()
         self._visited: set[int] = set()
         self._verdicts: collections.deque[tuple[Stored, Region, Codes, Verdict]]
@@ -98,6 +104,7 @@ class Saver:
             self._visit(finished_parents(tensor.grad_fn))
         if not self._compresses or tensor.dtype not in TRAINABLE or view.stored.is_exact:
             self._decide(view, Tolerance.EXACT)
+        self._park_exact(_MOST_IN_USE)
         return view
 
     @_disable_dynamo
@@ -190,8 +197,10 @@ class Saver:
                 stored.is_exact, stored.may_leave = True, False
             if stored.is_exact:
                 stored.codes.clear()
-                if stored.may_leave and stored.gpu in self._lots:
-                    stored.whole = self._park(stored, stored.flat())
+                lot = self._lots.get(stored.gpu) if stored.size >= parking.SMALLEST else None
+                if stored.may_leave and lot is not None and stored.turn is None:
+                    stored.turn = lot.take_turn()
+                    self._leaving[id(stored)] = stored
             elif not stored.undecided:
                 self._encode(stored, whole.tensor)
                 if not any(stored is waiting[0] for waiting in self._verdicts):
@@ -223,11 +232,26 @@ class Saver:
                 codes.encoded = self._park(stored, codes.encoded.get())
             self._settle(stored)
 
-    def _park(self, stored: Stored, flat: torch.Tensor) -> Held | parking.Parcel:
+    def _park_exact(self, leave: int) -> None:
+        """Park the storages that wait, but for the newest ``leave`` of those that are in use."""
+        if not self._leaving:
+            return
+        waiting = list(self._leaving.values())
+        in_use = [it for it in waiting if isinstance(it.whole, Held) and it.whole.is_in_use]
+        staying = in_use[::-1][:leave]
+        for stored in (it for it in waiting if it not in staying):
+            del self._leaving[id(stored)]
+            if isinstance(stored.whole, Held) and stored.whole.is_intact:
+                stored.whole = self._park(stored, stored.flat(), stored.turn)
+                self._count(stored)
+
+    def _park(
+        self, stored: Stored, flat: torch.Tensor, turn: int | None = None
+    ) -> Held | parking.Parcel:
         lot = self._lots.get(stored.gpu)
         if lot is None or flat.nbytes < parking.SMALLEST or lot.device.stream() != stored.stream:
             return Held(flat)
-        return lot.park(flat)
+        return lot.park(flat, turn)
 
     def _count(self, stored: Stored) -> None:
         now = stored.bytes()
@@ -247,10 +271,12 @@ class Saver:
                 stored.undecided = 0
                 self._settle(stored)
         self._read_verdicts(0)
+        self._park_exact(0)
 
     def abandon(self) -> None:
         """After an error. Whatever is unsettled still has its whole storage."""
         self._undecided.clear()
+        self._leaving.clear()
         while self._verdicts:
             stored, _, _, verdict = self._verdicts.popleft()
             stored.is_exact = True

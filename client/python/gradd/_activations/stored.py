@@ -74,6 +74,8 @@ class Stored:
         """Those whose errors backward multiplies by this one. If it is refused, so are they."""
         self.may_leave = False
         """Whether parking it is likely to free it."""
+        self.turn: int | None = None
+        """Its place in the order of its lot, once it waits to be parked."""
         self.stream = 0
         self.counted = (0, 0, 0)
 
