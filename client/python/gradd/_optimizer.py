@@ -311,7 +311,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @_disable_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load this optimizer's or its namesake's state, all or nothing. It stays in fp32."""
+        """Load this optimizer's or its namesake's state, all or nothing, in the job's precision."""
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = dict(state_dict)
             state_dict = pre_hook(self, state_dict) or state_dict
