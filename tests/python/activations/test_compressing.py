@@ -262,3 +262,34 @@ def test_finding_nothing_to_quantise_warns():
     model = Function(lambda x, _: Square.apply(x.repeat(8, 1, 1, 1)))
     with pytest.warns(UserWarning, match="found nothing that is safe to quantise"):
         forward(model, QUARTER)
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout", "is_quantised"),
+    [
+        ((512, 64), torch.contiguous_format, True),
+        ((8, 64, 7, 7), torch.contiguous_format, False),
+        ((4, 64, 16, 16), torch.channels_last, True),
+        ((16, 64, 4, 4), torch.contiguous_format, True),
+    ],
+)
+def test_batch_norm_of_unlike_channels_keeps_its_gradients(shape, layout, is_quantised):
+    torch.manual_seed(0)
+    norm = (nn.BatchNorm1d if len(shape) == 2 else nn.BatchNorm2d)(64, eps=1e-12)
+    scales = torch.tensor([1e-3] + [1.0] * 7).repeat(8).view(64, *[1] * (len(shape) - 2))
+    source = torch.randn(shape).contiguous(memory_format=layout).requires_grad_()
+    weights, found = torch.randn(shape) + source.detach(), []
+    for settings in config(), QUARTER:
+        with gradd.activations(norm, settings) as saving:
+            result = norm(source * scales)
+        found += torch.autograd.grad((result * weights).sum(), [source])
+    assert error(*reversed(found)) < 0.2  # in groups that span channels, far above 1
+    assert (saving.stats()["bytes_exact"] < source.nbytes) == is_quantised
+
+
+def test_two_models_contexts_cannot_be_nested():
+    first, second = (gradd.activations(nn.Linear(2, 2), QUARTER) for _ in range(2))
+    with first, pytest.raises(gradd.Error, match="ModuleList"), second:
+        pass
+    with second:
+        pass

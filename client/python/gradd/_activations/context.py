@@ -18,7 +18,7 @@ from .._job import Config, read_config
 from . import blocks as _blocks
 from . import recomputing, tolerance
 from .parking import Lot
-from .saving import Saver
+from .saving import Saver, is_saving
 from .settings import Settings
 from .tally import Tally
 
@@ -92,6 +92,11 @@ class Activations:
             if not memory.in_use.acquire(blocking=False):
                 raise Error("this model is already inside gradd.activations; enter it only once")
             undo.callback(memory.in_use.release)
+            if is_saving():
+                raise Error(
+                    "another model's gradd.activations is in force, and would do nothing inside "
+                    "this one; pass both models to one, in an nn.ModuleList"
+                )
             gpus = {_cuda.index(parameter) for parameter in self._model.parameters()}
             capturing = bool(gpus - {None}) and _cuda.is_capturing()
             if capturing and (settings.compresses or settings.parks):

@@ -26,7 +26,7 @@ from .device import Device, Verdict
 from .heap import Heap
 from .held import Held
 from .settings import Settings
-from .stored import Codes, Region, Stored, View, region_of
+from .stored import Codes, Region, Stored, View, channels_of, region_of
 from .tally import Tally, is_plain, storage_of
 from .tolerance import Node, Tolerance, finished_parents, saved_by
 
@@ -45,6 +45,12 @@ def hooks_in_force() -> Hooks | None:
     return hooks
 
 
+def is_saving() -> bool:
+    """Whether this thread is inside some model's context."""
+    hooks = hooks_in_force()
+    return hooks is not None and isinstance(getattr(hooks[0], "__self__", None), Saver)
+
+
 def _in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
@@ -55,6 +61,7 @@ def _views_of(node: Node) -> list[tuple[View, Tolerance]]:
         if isinstance(view, View):
             if view.is_constant:  # data, a table or a mask
                 tolerance = Tolerance.MASK if may_be_mask else Tolerance.EXACT
+            view.by_channel = "BatchNorm" in type(node).__name__
             views.append((view, tolerance))
     for view, tolerance in views:
         if tolerance is Tolerance.SCORES:
@@ -178,7 +185,8 @@ class Saver:
         stored = view.stored
         stored.undecided -= 1
         # A last dimension of 1 marks a statistic of each row, which a whole row is multiplied by.
-        covered = region_of(view.own) if tolerance and view.own.sizes[-1:] != (1,) else None
+        cover = channels_of if view.by_channel else region_of
+        covered = cover(view.own) if tolerance and view.own.sizes[-1:] != (1,) else None
         if covered is None or math.prod(covered[0].sizes) < _FEWEST_ELEMENTS:
             stored.is_exact = True
         else:

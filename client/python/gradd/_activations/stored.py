@@ -1,5 +1,6 @@
 """A saved storage, and the views of it that autograd holds."""
 
+import math
 import weakref
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,6 +12,8 @@ from .device import Device
 from .held import Held
 from .parking import Parcel
 from .tolerance import Tolerance
+
+_GROUP = 256  # elements that the codec gives one range
 
 
 class Region(NamedTuple):
@@ -42,6 +45,21 @@ def region_of(view: Region) -> tuple[Region, tuple[int, ...]] | None:
         dense[dimension] = count
         count *= size
     return Region(tuple(reversed(sizes)), tuple(reversed(strides)), view.offset), tuple(dense)
+
+
+def channels_of(view: Region) -> tuple[Region, tuple[int, ...]] | None:
+    """The same, a channel at a time. None if a group of the codec's would still span two.
+
+    BatchNorm would magnify the noise that a larger channel gives a smaller one.
+    """
+    if len(view.sizes) < 2 or 0 in view.strides:
+        return None
+    rest = region_of(view._replace(sizes=(view.sizes[0], 1, *view.sizes[2:])))
+    if rest is None or (count := math.prod(rest[0].sizes)) % _GROUP:
+        return None
+    (sizes, strides, offset), dense = rest
+    region = Region((view.sizes[1], *sizes), (view.strides[1], *strides), offset)
+    return region, (dense[0], count, *dense[2:])
 
 
 @dataclass
@@ -101,13 +119,23 @@ class Stored:
 class View:
     """What autograd holds in place of a tensor."""
 
-    __slots__ = ("__weakref__", "is_constant", "number", "own", "region", "stored", "strides")
+    __slots__ = (
+        "__weakref__",
+        "by_channel",
+        "is_constant",
+        "number",
+        "own",
+        "region",
+        "stored",
+        "strides",
+    )
 
     def __init__(self, tensor: torch.Tensor, stored: Stored, number: int) -> None:
         self.stored = stored
         self.number = number
         self.is_constant = not tensor.requires_grad
         self.own = Region(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+        self.by_channel = False
         self.region: Region | None = None
         self.strides: tuple[int, ...] = ()
 
@@ -119,4 +147,7 @@ class View:
         codes = stored.codes[self.region]
         device = Device.shared(stored.gpu)
         values = device.decode(codes.encoded.get(), codes.bits, codes.count, stored.dtype)
-        return values.as_strided(self.own.sizes, self.strides)
+        values = values.as_strided(self.own.sizes, self.strides)
+        if not self.by_channel:
+            return values
+        return values.new_empty_strided(self.own.sizes, self.own.strides).copy_(values)  # for cuDNN
