@@ -216,8 +216,9 @@ gradd_code spilling_admit(struct job *job, uint64_t bytes, uint64_t *charged, gr
     /* If its older state is to make the room, that move pays for the frames. */
     const bool shares_frames = !own->now.frames && count_pages(job, REGION_STATE) > LEAST_FRAMES;
     const uint64_t lacking = excess(cost, room.bytes);
+    const uint64_t saved = min_u64(inputs.state_pages, LEAST_FRAMES) * PAGE_BYTES;
     const struct shortage shortage = {
-        shares_frames && lacking ? max_u64(excess(lacking, goal.frames * PAGE_BYTES), 1) : lacking,
+        shares_frames && lacking ? max_u64(excess(lacking, saved), 1) : lacking,
         excess(is_mapped(job) ? cost : inputs.bytes + room.tight, room.bytes), room.limit};
     if (shortage.needed || (shortage.wished && gc_can_help(job, shortage))) {
         const gradd_code code = spilling_refuse(job, room, cost, error);

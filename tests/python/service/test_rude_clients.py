@@ -88,14 +88,15 @@ def test_a_trainers_death_is_seen_while_its_child_holds_the_socket(start_daemon,
 
 
 def test_a_ticket_works_once_and_only_when_right(daemon, new_session):
-    ticket = new_session().call(open=pb.Open(rule="sgd", share_memory=True)).ticket
+    opened = new_session().call(open=pb.Open(rule="sgd", share_memory=True))
+    ticket = opened.ticket
     assert len(ticket) == 16
     assert fetch_files(daemon.socket, MAGIC + ticket[:-1] + bytes([ticket[-1] ^ 1])) == []
     assert fetch_files(daemon.socket, b"GRADDFD9" + ticket) == []
     fds = fetch_files(daemon.socket, MAGIC + ticket)
     for fd in fds:
         os.close(fd)
-    assert len(fds) == 5
+    assert len(fds) == 5 + opened.disk_files
     assert fetch_files(daemon.socket, MAGIC + ticket) == []
 
 

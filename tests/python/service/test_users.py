@@ -94,11 +94,12 @@ def test_two_users_share_a_name_and_an_operator_tells_them_apart(start_daemon, n
 
 @needs_root
 def test_a_ticket_is_useless_to_another_user(new_session, new_trainer):
-    greeting = MAGIC + new_session().call(open=pb.Open(rule="sgd", share_memory=True)).ticket
+    opened = new_session().call(open=pb.Open(rule="sgd", share_memory=True))
+    greeting = MAGIC + opened.ticket
     prelude = "from generated_client import fetch_files\n"
     fetch = f"len(fetch_files(sys.argv[1], {greeting!r}))"
     assert evaluate(new_trainer("", prelude + become(BOB)), fetch) == "0"
-    assert evaluate(new_trainer("", prelude), fetch) == "5"
+    assert evaluate(new_trainer("", prelude), fetch) == str(5 + opened.disk_files)
 
 
 @needs_root
@@ -116,7 +117,9 @@ def test_a_runner_has_only_its_own_jobs_files(daemon, new_session):
     for session in [fill(new_session().open(share=True)) for _ in range(2)]:
         runner = ask(daemon, "GetJob", session.name).runner_pid
         files = {int(fd.name): fd for fd in Path(f"/proc/{runner}/fd").iterdir()}
-        assert sorted(files) == list(range(9))
+        assert sorted(files) == list(range(9 + len(session.disks)))
+        disks = [files[fd].stat().st_ino for fd in sorted(files)[9:]]
+        assert disks == [os.fstat(fd).st_ino for fd in session.disks]
         assert [os.readlink(files[fd]) for fd in (0, 1)] == ["/dev/null"] * 2
         assert "gradd-control" in os.readlink(files[4])
         assert os.readlink(files[8]).startswith("socket:")
