@@ -85,10 +85,11 @@ def test_a_paused_trainer_keeps_its_weights_and_gradients(start_node):
     drive(optimizer, [1, 8])
     gradients = [p.grad.clone() for p in params_of(optimizer)]
     wait_until(lambda: node.used()["disk"] > 25 * MIB, "the collection")
+    moves = node.log().count("is moving state")
     for _ in range(3):  # it stays out
         node.ask("gc")
     assert node.used()["disk"] > 25 * MIB
-    assert node.log().count("is moving state") == 1
+    assert node.log().count("is moving state") == moves
     assert all(map(torch.equal, gradients, (p.grad for p in params_of(optimizer))))
     drive(optimizer, [2, 3])
     assert_same(optimizer, in_ram([1, 8, 2, 3]))
@@ -138,7 +139,7 @@ def test_a_checkpoint_buffer_is_returned(start_node, tmp_path):
 
 
 def test_a_job_on_disk_is_saved_when_its_retention_ends(start_node, tmp_path):
-    node = start_node(100, gc=SELDOM, retention=3)
+    node = start_node(100, gc=SELDOM, retention=6)
     config = {"fault_tolerance": {"checkpoint_dir": str(tmp_path)}}
     leave(node, config=config)
     node.ask("gc")

@@ -75,9 +75,10 @@ def test_the_user_is_told(start_node, monkeypatch):
 
 
 def test_a_job_that_fits_leaves_the_disk_alone(start_node):
-    node = start_node(66, gc={"gc_interval": 0.05})
+    node = start_node(66, gc={"gc_interval": "1h"})
     optimizer = node.optimizer(parameters())
     drive(optimizer, range(3))
+    node.ask("gc")
     assert node.used()["disk"] == node.bytes_on_disk() == 0
 
 
