@@ -12,7 +12,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any
 
@@ -44,6 +44,25 @@ def proc_bytes(file: str, field: str) -> int:
 
 def pss(process: int) -> int:
     return proc_bytes(f"{process}/smaps_rollup", "Pss")
+
+
+@contextlib.contextmanager
+def sampled(measure: Callable[[], int], seconds: float) -> Iterator[list[int]]:
+    """Measures before the block, every so many seconds during it, and after it."""
+    samples, done = [measure()], threading.Event()
+
+    def sample() -> None:
+        while not done.wait(seconds):
+            samples.append(measure())
+
+    with ThreadPoolExecutor(1) as thread:
+        sampling = thread.submit(sample)
+        try:
+            yield samples
+        finally:
+            done.set()
+        sampling.result()
+    samples.append(measure())
 
 
 def run_within(

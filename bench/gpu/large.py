@@ -1,18 +1,14 @@
 """A 7B transformer that trains with only its weights and some activations on the GPU."""
 
-import contextlib
 import os
 import statistics
-import threading
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 import gradd
 
 from .. import models
-from ..harness import Result, duration, proc_bytes, progress, pss, verdict
+from ..harness import Result, duration, proc_bytes, progress, pss, sampled, verdict
 from .setting import DEVICE, SIMULATED, Training, gigabytes, stated_ram, timed_to_the_end
 
 _MODEL = "tiny" if SIMULATED else "7B"
@@ -28,26 +24,6 @@ def _gpu_bytes_in_use() -> int:
     """As the driver counts them: every process's, with their contexts and torch's cache."""
     free, total = (0, 0) if SIMULATED else torch.cuda.mem_get_info()
     return total - free
-
-
-@contextlib.contextmanager
-def _watch_gpu_memory() -> Iterator[set[int]]:
-    """The driver keeps no peak. Samples catch it, because torch's cache does not shrink."""
-    samples = {_gpu_bytes_in_use()}
-    done = threading.Event()
-
-    def sample() -> None:
-        while not done.wait(0.01):
-            samples.add(_gpu_bytes_in_use())
-
-    with ThreadPoolExecutor(1) as thread:
-        sampling = thread.submit(sample)
-        try:
-            yield samples
-        finally:
-            done.set()
-        sampling.result()
-    samples.add(_gpu_bytes_in_use())
 
 
 def _lack_of_ram(parameters: int) -> str:
@@ -66,7 +42,8 @@ def measure() -> Result:
     if reason := _lack_of_ram(parameters):
         return {"skipped": reason}
 
-    with _watch_gpu_memory() as gpu_bytes:
+    # The driver keeps no peak. Samples catch it, because torch's cache does not shrink.
+    with sampled(_gpu_bytes_in_use, 0.01) as gpu_bytes:
         model = models.llama(_MODEL, DEVICE)
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
         progress("making the optimizer")

@@ -1,11 +1,9 @@
 """A step whose state is four times the RAM level, beside the disk's own speed and DeepSpeed."""
 
-import contextlib
 import mmap
 import os
 import tempfile
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -16,6 +14,7 @@ from ..harness import (
     duration,
     proc_bytes,
     progress,
+    sampled,
     take_turns,
     timed,
     verdict,
@@ -59,23 +58,6 @@ def _held(runner: int) -> int:
     files = [fd for fd in Path(f"/proc/{runner}/fd").iterdir() if "memfd:gradd" in os.readlink(fd)]
     shared = sum(file.stat().st_blocks * 512 for file in files)
     return shared + proc_bytes(f"{runner}/status", "RssAnon")
-
-
-@contextlib.contextmanager
-def _watch(sample: Callable[[], int]) -> Iterator[list[int]]:
-    samples, done = [sample()], threading.Event()
-
-    def watch() -> None:
-        while not done.wait(0.05):
-            samples.append(sample())
-
-    with ThreadPoolExecutor(1) as thread:
-        watching = thread.submit(watch)
-        try:
-            yield samples
-        finally:
-            done.set()
-        watching.result()
 
 
 def _deepspeed_step(directory: str) -> Callable[[], float]:
@@ -125,7 +107,7 @@ def _measure(directory: str, socket_with_room: str) -> Result:
     config = {"memory": {"memory_mapping": {"page_size": 4 * _MIB}}}
     optimizer = gradd.AdamW(weights, config=config, **SETTINGS)
     runner = optimizer.stats()["runner_pid"]
-    with _watch(lambda: _held(runner)) as held:
+    with sampled(lambda: _held(runner), 0.05) as held:
         for _ in range(3):
             optimizer.step()
     os.environ["GRADD_SOCKET"] = socket_with_room
