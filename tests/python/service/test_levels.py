@@ -77,6 +77,7 @@ def test_the_store_keeps_a_job_that_is_on_disk(new_session, monkeypatch, scratch
     with Service("--config", config) as service:
         monkeypatch.setenv("GRADD_SOCKET", service.socket)
         train(new_session().open("run")).cut()
+        wait_until(lambda: used(service)[0] <= 0.8 * 40 * MIB, "the collector to move the idle job")
         before = used(service)
         config.write_text(json.dumps(node(scratch / "elsewhere")))
         service.restart(kill=False)
