@@ -1,6 +1,8 @@
 /* Every setting. docs/configuration.md describes those that can be changed. */
 #include "common/config.h"
 
+#include <float.h>
+
 #include "common/bounds.h"
 #include "common/setting.h"
 #include "common/util.h"
@@ -117,6 +119,25 @@ static const struct setting job_rows[] = {
     {"gpu.segment_elements", &setting_integer, "4194304",
      "the elements that are placed and copied together",
      FIELD(job_config, gpu.segment_elements, 4096, 1 << 28)},
+    {"sparse.enabled", &setting_choice, "false",
+     "hold a gradient's small elements back in a residual",
+     CHOICE(job_config, sparse.enabled, "[false, true]")},
+    {"sparse.sparsity_threshold", &setting_number, "1e-8",
+     "the magnitude above which an element is kept",
+     FIELD(job_config, sparse.threshold, 0, FLT_MAX)},
+    {"sparse.min_sparsity_ratio", &setting_share, "0.1",
+     "a gradient stays dense if less than this share of it would be dropped",
+     FIELD(job_config, sparse.min_sparsity, 0, 1)},
+    {"sparse.block_size", &setting_integer, "32", "the length of a run, or the side of a tile",
+     FIELD(job_config, sparse.block_size, 1, 1 << 20)},
+    {"sparse.adaptive_threshold", &setting_choice, "false",
+     "fit the threshold to each gradient's spread and norm",
+     CHOICE(job_config, sparse.adaptive, "[false, true]")},
+    {"sparse.track_sparse_patterns", &setting_choice, "true",
+     "keep statistics of which positions are kept",
+     CHOICE(job_config, sparse.track_patterns, "[false, true]")},
+    {"sparse.use_compression", &setting_choice, "true", "pack the indices",
+     CHOICE(job_config, sparse.packed, "[false, true]")},
     {"fault_tolerance.checkpoint_dir", &setting_text, NULL,
      "where a named job writes its checkpoints, and resumes from",
      FIELD(job_config, checkpoint_dir, 0, PATH_MAX - 128)},
@@ -134,13 +155,6 @@ static const struct setting job_rows[] = {
      FIELD(job_config, max_retries, 0, 1 << 20)},
     {"strategy", &setting_fixed, "[\"single\"]", .help = "how ranks share the work"},
     FIXED("memory.parameter_sharding", "[false]"),
-    FIXED("sparse.enabled", "[false]"),
-    FIXED("sparse.sparsity_threshold", "[1e-8]"),
-    FIXED("sparse.min_sparsity_ratio", "[0.1]"),
-    FIXED("sparse.block_size", "[32]"),
-    FIXED("sparse.adaptive_threshold", "[false]"),
-    FIXED("sparse.track_sparse_patterns", "[true]"),
-    FIXED("sparse.use_compression", "[true]"),
     FIXED("communication.strategy", "[\"all_reduce\"]"),
     FIXED("communication.gpu_strategy", "[\"direct\"]"),
     FIXED("communication.compression.method", "[\"lossless\", \"none\"]"),

@@ -83,6 +83,13 @@ struct activation_config {
     uint64_t parking; /* a gradd_parking */
 };
 
+struct sparse_config {
+    uint64_t enabled;
+    double threshold, min_sparsity;
+    uint64_t block_size;
+    uint64_t adaptive, track_patterns, packed;
+};
+
 struct job_config {
     double loss_scale;     /* one of the two above, or a fixed scale */
     uint64_t state_format; /* enum state_format */
@@ -91,6 +98,7 @@ struct job_config {
     uint64_t page_size; /* of memory mapping; 0 for off */
     struct activation_config activations;
     struct gpu_config gpu;
+    struct sparse_config sparse;
     uint64_t checkpoint_interval; /* 0 for off */
     char checkpoint_dir[PATH_MAX];
     uint64_t checkpoints_kept, checkpoint_buffer_mb;

@@ -22,6 +22,7 @@
 #include "common/config.h"
 #include "common/paging.h"
 #include "common/regions.h"
+#include "common/sparse_ledger.h"
 #include "gpu/gpu.h"
 #include "kernels/dtype.h"
 #include "kernels/journal.h"
@@ -43,8 +44,11 @@ enum buffer {
     BUFFER_GRADIENT,
     BUFFER_STEP,
     BUFFER_ACCUMULATED,
+    BUFFER_PATTERNS,
+    BUFFER_PAYLOAD,
     BUFFER_MASTER,
     BUFFER_ACCUMULATOR,
+    BUFFER_RESIDUAL,
     BUFFER_SLOT,                                  /* the first of the rule's slots */
     BUFFER_SCALES = BUFFER_SLOT + RULE_MAX_SLOTS, /* of the first slot, if the state is int8 */
     BUFFER_COUNT = BUFFER_SCALES + RULE_MAX_SLOTS,
@@ -113,6 +117,9 @@ struct step_request {
     double max_grad_norm, gradient_scale;
     uint32_t overflow;
     struct span record;
+    /* Of a Process: whether it keeps whole blocks, and the columns of a matrix or else 0. */
+    uint32_t in_blocks;
+    uint64_t columns;
 };
 
 /* The bits of a tensor's `marks`. */
@@ -132,6 +139,7 @@ struct decision {
     uint32_t inspected;
     double grad_norm;
     float unscale, factor;
+    float clip;            /* `factor` without the averaging */
     struct progress after; /* its completed_steps is the step's number */
 };
 
@@ -184,6 +192,7 @@ struct job_control {
     struct extent extents[MAX_EXTENTS];
     struct tensor_record tensors[MAX_TENSORS];
     struct tensor_label labels[MAX_TENSORS];
+    struct sparse_entry sparse[MAX_TENSORS];
     struct commit commit;
 };
 
@@ -205,9 +214,18 @@ static inline bool buffer_is_count(enum buffer buffer) {
     return buffer == BUFFER_STEP || buffer == BUFFER_ACCUMULATED;
 }
 
-/* Scales are a small part of the state, and would need frames of their own. */
+/* It does not follow the tensor's elements, so it is never cut into slices, or put on a GPU. */
+static inline bool buffer_is_whole(enum buffer buffer) {
+    return buffer >= BUFFER_STEP && buffer < BUFFER_MASTER;
+}
+
+/* Patterns and scales are a small part of the state, and would need frames of their own. */
 static inline bool buffer_may_spill(enum buffer buffer) {
-    return !buffer_is_count(buffer) && buffer < BUFFER_SCALES;
+    return !buffer_is_count(buffer) && buffer != BUFFER_PATTERNS && buffer < BUFFER_SCALES;
+}
+
+static inline bool buffer_is_for_sparse(enum buffer buffer) {
+    return buffer == BUFFER_PATTERNS || buffer == BUFFER_PAYLOAD || buffer == BUFFER_RESIDUAL;
 }
 
 static inline bool buffer_is_for_accumulation(enum buffer buffer) {
@@ -223,7 +241,10 @@ static inline const char *buffer_name(const struct rule *rule, const struct tens
         [BUFFER_GRADIENT] = "gradient",
         [BUFFER_STEP] = "step",
         [BUFFER_ACCUMULATED] = "accumulated",
+        [BUFFER_PATTERNS] = "patterns",
+        [BUFFER_PAYLOAD] = "payload",
         [BUFFER_ACCUMULATOR] = "accumulator",
+        [BUFFER_RESIDUAL] = "residual",
     };
     if (buffer == BUFFER_MASTER)
         return masters[tensor->dtype];
@@ -242,7 +263,7 @@ static inline uint64_t buffer_element_size(const struct tensor_record *tensor, e
         return master_size(tensor->dtype);
     if (buffer >= BUFFER_SLOT)
         return buffer >= BUFFER_SCALES ? 1 : state_size(tensor->state);
-    return buffer_is_count(buffer) ? sizeof(double) : sizeof(float);
+    return buffer_is_count(buffer) ? sizeof(double) : buffer_is_whole(buffer) ? 1 : sizeof(float);
 }
 
 /* How many elements of its own an array has for that many of the tensor's. */
@@ -257,7 +278,16 @@ static inline uint64_t buffer_offset(const struct tensor_record *tensor, enum bu
     return buffer_length(buffer, element) * buffer_element_size(tensor, buffer);
 }
 
+/* The longest payload of a gradient. Behind it, the runner keeps a bit for each block. */
+static inline uint64_t payload_room(const struct tensor_record *tensor) {
+    return 64 + buffer_offset(tensor, BUFFER_GRADIENT, tensor->elements);
+}
+
 static inline uint64_t buffer_size(const struct tensor_record *tensor, enum buffer buffer) {
+    if (buffer == BUFFER_PATTERNS)
+        return pattern_history_size(tensor->elements);
+    if (buffer == BUFFER_PAYLOAD)
+        return payload_room(tensor) + divide_up(tensor->elements, 8);
     return buffer_offset(tensor, buffer, buffer_is_count(buffer) ? 1 : tensor->elements);
 }
 

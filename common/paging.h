@@ -24,7 +24,7 @@
 
 enum {
     MAX_PAGES = 1 << 22, /* of a region; what lies beyond them stays at home */
-    /* A worker needs at most two pages of each of five arrays at once. */
+    /* A worker needs at most two pages of each of six arrays at once. */
     LEAST_FRAMES = 12,
     MOST_FRAMES = 256,
     SHELVED_FRAMES = 2, /* for a last checkpoint */

@@ -193,6 +193,11 @@ static gradd_code parse_document(const char *text, size_t size, json_t **out, gr
 gradd_code settings_parse(const struct settings *table, const char *text, void *config,
                           gradd_error *error) {
     settings_defaults(table, config);
+    return settings_overlay(table, text, config, error);
+}
+
+gradd_code settings_overlay(const struct settings *table, const char *text, void *config,
+                            gradd_error *error) {
     if (!*text)
         return GRADD_OK;
     json_auto_t *document = NULL;

@@ -15,8 +15,12 @@ void settings_defaults(const struct settings *table, void *config);
 gradd_code settings_parse(const struct settings *table, const char *text, void *config,
                           gradd_error *error);
 
-/* The same for a file, in two steps. `document` is a new reference. `error` must not be null, and
- * starts with the path. */
+/* The same, over the values that `config` has. */
+gradd_code settings_overlay(const struct settings *table, const char *text, void *config,
+                            gradd_error *error);
+
+/* settings_parse() for a file, in two steps. `document` is a new reference. `error` must not be
+ * null, and starts with the path. */
 gradd_code settings_open(const char *path, json_t **document, gradd_error *error);
 gradd_code settings_load(const struct settings *table, const json_t *document, const char *path,
                          void *config, gradd_error *error);

@@ -11,6 +11,8 @@
 #define METHOD_LIST_JOBS "/gradd.v1.Operator/ListJobs"
 #define METHOD_GET_JOB "/gradd.v1.Operator/GetJob"
 #define METHOD_COLLECT "/gradd.v1.Operator/Collect"
+#define METHOD_GET_SPARSE "/gradd.v1.Operator/GetSparse"
+#define METHOD_SET_THRESHOLD "/gradd.v1.Operator/SetThreshold"
 #define METHOD_REMOVE_JOB "/gradd.v1.Operator/RemoveJob"
 
 /* The channel arguments that both ends use. Constant. */

@@ -22,8 +22,9 @@ enum { DISCONNECT_TIMEOUT_MS = 2000 };
 static const int stop_signals[] = {SIGTERM, SIGINT, SIGHUP};
 
 static const struct method *const methods[] = {
-    &method_session, &method_status, &method_list_jobs, &method_get_job, &method_remove_job,
-    &method_collect, NULL,
+    &method_session,    &method_status,        &method_list_jobs,
+    &method_get_job,    &method_remove_job,    &method_collect,
+    &method_get_sparse, &method_set_threshold, NULL,
 };
 
 struct daemon {

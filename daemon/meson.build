@@ -4,6 +4,7 @@ daemon_parts = declare_dependency(
   link_with: static_library(
     'daemon',
     checkpoint_sources,
+    'job_rule.c',
     'jobs/adoption.c',
     'jobs/catalog.c',
     'jobs/catalog_adoption.c',
@@ -18,6 +19,7 @@ daemon_parts = declare_dependency(
     'jobs/residence/declarations.c',
     'jobs/residence/moves.c',
     'jobs/running.c',
+    'jobs/sparse.c',
     'jobs/spilling/accounts.c',
     'jobs/spilling/files.c',
     'jobs/spilling/moves.c',
@@ -42,6 +44,7 @@ daemon_parts = declare_dependency(
     'rpc/responses.c',
     'rpc/server.c',
     'rpc/session.c',
+    'rpc/sparse.c',
     'runner/confine.c',
     'runner/cpu_pass.c',
     'runner/decide.c',

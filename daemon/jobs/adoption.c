@@ -38,7 +38,7 @@ static gradd_code read_description(int fd, uint64_t size, struct job_description
                     "its memory has format %u, and this gradd reads format %d; start a newer gradd",
                     out->version, JOB_MEMORY_VERSION);
     if (size < sizeof(struct job_control) || !IS_TEXT(out->name) || !IS_TEXT(out->rule) ||
-        !IS_TEXT(out->gpu) || !IS_TEXT(out->config) || !rule_find(out->rule) ||
+        !IS_TEXT(out->gpu) || !IS_TEXT(out->config) || !job_rule_find(out->rule) ||
         out->offload > GRADD_OFFLOAD_NEVER || out->extent_count > MAX_EXTENTS ||
         (out->named && !*out->name))
         return DAMAGED(error, "its description is damaged");
@@ -73,7 +73,7 @@ static gradd_code adopt(struct jobs *jobs, const struct caller *owner, int *fds,
     TRY(read_description(fds[FILE_CONTROL], sizes[FILE_CONTROL], description, error));
     struct job_spec spec = {
         .name = description->named ? description->name : "",
-        .rule = rule_find(description->rule),
+        .rule = job_rule_find(description->rule),
         .streamed = description->streamed,
     };
     TRY(settings_parse(&job_settings, description->config, &spec.config, error));

@@ -27,11 +27,27 @@ void catalog_free(struct catalog *catalog) {
     cuts_free(&catalog->cuts);
 }
 
+static bool has_use_for(const struct catalog *catalog, enum buffer buffer) {
+    switch (buffer) {
+    case BUFFER_GRADIENT:
+        return true;
+    case BUFFER_ACCUMULATED:
+    case BUFFER_ACCUMULATOR:
+        return catalog->accumulates;
+    case BUFFER_PATTERNS:
+        return catalog->tracks_patterns;
+    case BUFFER_PAYLOAD:
+        return rule_is_none(catalog->rule);
+    case BUFFER_RESIDUAL:
+        return catalog->sifts;
+    default:
+        return !rule_is_none(catalog->rule);
+    }
+}
+
 const char *catalog_buffer_name(const struct catalog *catalog, const struct tensor_record *tensor,
                                 enum buffer buffer) {
-    if (buffer_is_for_accumulation(buffer) && !catalog->accumulates)
-        return NULL;
-    return buffer_name(catalog->rule, tensor, buffer);
+    return has_use_for(catalog, buffer) ? buffer_name(catalog->rule, tensor, buffer) : NULL;
 }
 
 static uint64_t padded_size(const struct tensor_record *tensor, enum buffer buffer) {
@@ -42,7 +58,7 @@ static uint64_t padded_size(const struct tensor_record *tensor, enum buffer buff
 uint64_t catalog_slice_bytes(const struct tensor_record *tensor, uint64_t elements) {
     uint64_t bytes = 0;
     for (enum buffer buffer = 0; buffer < BUFFER_COUNT; buffer++)
-        if (buffer_in(tensor->in_use, buffer) && !buffer_is_count(buffer))
+        if (buffer_in(tensor->in_use, buffer) && !buffer_is_whole(buffer))
             bytes += buffer_offset(tensor, buffer, elements);
     return bytes;
 }
@@ -50,7 +66,7 @@ uint64_t catalog_slice_bytes(const struct tensor_record *tensor, uint64_t elemen
 uint64_t catalog_cost(const struct tensor_record *tensor, unsigned buffers) {
     uint64_t bytes = 0;
     for (enum buffer buffer = 0; buffers >> buffer; buffer++)
-        if (buffer_in(buffers, buffer) && (tensor->home != HOME_POOL || buffer_is_count(buffer)))
+        if (buffer_in(buffers, buffer) && (tensor->home != HOME_POOL || buffer_is_whole(buffer)))
             bytes += padded_size(tensor, buffer);
     return bytes;
 }
@@ -82,11 +98,14 @@ static void lay_out(struct catalog *catalog) {
     struct extent *extent = &catalog->staged;
     for (enum region region = 0; region < REGION_COUNT; region++)
         extent->span[region] = (struct span){round_up(catalog->region_end[region], HUGE_PAGE), 0};
+    uint64_t shift = 0;
     for (enum buffer buffer = 0; buffer < BUFFER_COUNT; buffer++) {
         uint64_t *end = &extent->span[buffer_region(buffer)].size;
         if (buffer >= BUFFER_SCALES && catalog->state != STATE_INT8)
             break;
-        *end = round_up(*end, 4 * KIB) + (uint64_t)(buffer + 1) * STAGGER;
+        if (buffer_is_for_sparse(buffer) && !has_use_for(catalog, buffer))
+            continue;
+        *end = round_up(*end, 4 * KIB) + (shift += STAGGER);
         for (uint32_t i = 0; i < extent->tensor_count; i++) {
             struct tensor_record *record = &catalog->tensors[extent->first_tensor + i].record;
             if (buffer_in(record->placed, buffer)) {
@@ -298,7 +317,7 @@ gradd_code catalog_check_ready(struct catalog *catalog, const uint32_t *ready, s
             return FAIL(error, GRADD_INVALID_ARGUMENT, "the step lists \"%s\" twice; list it once",
                         tensor->name);
         tensor->listed_in = catalog->listings;
-        if (catalog->streamed)
+        if (catalog->streamed && buffer_in(tensor->record.in_use, BUFFER_WEIGHTS))
             TRY(check_whole(catalog, tensor, BUFFER_WEIGHTS, tensor->weights_written, error));
         if (catalog->streamed || tensor->gradient_written)
             TRY(check_whole(catalog, tensor, BUFFER_GRADIENT, tensor->gradient_written, error));

@@ -4,6 +4,7 @@
 
 #include "common/job_memory.h"
 #include "common/segments.h"
+#include "daemon/job_rule.h"
 
 /* Checked values, as rpc/ makes them. */
 struct tensor_spec {
@@ -26,11 +27,11 @@ struct tensor {
     uint16_t newest_state;                      /* what catalog_add_state() last added */
 };
 
-/* Zero it, and set the first five members. */
+/* Zero it, and set the members above the gap. */
 struct catalog {
     const struct rule *rule;
     enum state_format state;
-    bool accumulates;
+    bool accumulates, sifts, tracks_patterns;
     bool streamed; /* the trainer cannot have filled a buffer unseen */
     uint64_t segment_elements;
 

@@ -219,6 +219,9 @@ gradd_code job_create(struct jobs *jobs, const struct caller *owner, const struc
         .catalog = {.rule = spec->rule,
                     .state = (enum state_format)spec->config.state_format,
                     .accumulates = spec->config.accumulation_steps > 1,
+                    .sifts = spec->config.sparse.enabled || rule_is_none(spec->rule),
+                    .tracks_patterns =
+                        spec->config.sparse.enabled && spec->config.sparse.track_patterns,
                     .streamed = spec->streamed,
                     .segment_elements = spec->config.gpu.segment_elements,
                     .region_end[REGION_STATE] = sizeof(struct signals)},

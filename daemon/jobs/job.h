@@ -70,7 +70,8 @@ struct job {
     struct progress progress, restoring;
     struct decision last_decision;
     double step_started, last_step_seconds, total_step_seconds;
-    struct span records; /* the newest room for them */
+    uint64_t streamed_bytes, streamed_dense_bytes; /* of gradients */
+    struct span records;                           /* the newest room for them */
     uint64_t records_size, checkpoint_buffer, logged_failures;
     bool saves_at_exit;
 

@@ -186,16 +186,13 @@ static bool is_owned_by(const struct job *job, const char *user, size_t length) 
             (strlen(job->started.user) == length && memcmp(job->started.user, user, length) == 0));
 }
 
-/* Fails the call and returns null unless the caller may have the job. The answer never shows
- * whether another user's job exists. */
-static struct job *find(struct call *call, const Gradd__V1__JobRequest *request) {
-    const char *slash = strchr(request->name, '/');
+struct job *operator_find_job(struct call *call, const char *name) {
+    const char *slash = strchr(name, '/');
     for (struct job *job = call->jobs->first; job; job = job->next) {
-        const bool owner_matches =
-            slash ? is_owned_by(job, request->name, (size_t)(slash - request->name))
-                  : job->owner.uid == call->caller.uid;
+        const bool owner_matches = slash ? is_owned_by(job, name, (size_t)(slash - name))
+                                         : job->owner.uid == call->caller.uid;
         if (owner_matches && may_see(&call->caller, job) &&
-            strcmp(job->name, slash ? slash + 1 : request->name) == 0)
+            strcmp(job->name, slash ? slash + 1 : name) == 0)
             return job;
     }
     gradd_error error;
@@ -204,17 +201,17 @@ static struct job *find(struct call *call, const Gradd__V1__JobRequest *request)
         error_set(&error, GRADD_PERMISSION_DENIED,
                   "\"%.200s\" is not a job of yours, and only root and the daemon's user may name "
                   "another user's; `gradctl jobs` lists yours",
-                  request->name);
+                  name);
     else
         error_set(&error, GRADD_NOT_FOUND,
-                  "there is no job \"%.200s\"; `gradctl jobs` lists them%s", request->name,
+                  "there is no job \"%.200s\"; `gradctl jobs` lists them%s", name,
                   is_operator && !slash ? ", and another user's is named USER/NAME" : "");
     call_fail(call, &error);
     return NULL;
 }
 
 static void on_get_job(struct call *call, const void *request) {
-    struct job *job = find(call, request);
+    struct job *job = operator_find_job(call, ((const Gradd__V1__JobRequest *)request)->name);
     if (!job)
         return;
     struct description description;
@@ -232,7 +229,7 @@ static void on_removed(struct waiter *waiter, const gradd_error *error, const vo
 }
 
 static void on_remove_job(struct call *call, const void *request) {
-    struct job *job = find(call, request);
+    struct job *job = operator_find_job(call, ((const Gradd__V1__JobRequest *)request)->name);
     char why[64];
     (void)snprintf(why, sizeof why, "was removed by user %u", call->caller.uid);
     call->waiter.done = on_removed;

@@ -27,10 +27,23 @@ struct span check_span(const Gradd__V1__Span *message) {
     return message ? (struct span){message->offset, message->size} : (struct span){0};
 }
 
+static gradd_code check_manager(struct job_spec *spec, gradd_error *error) {
+    struct job_config plain;
+    settings_defaults(&job_settings, &plain);
+    plain.sparse = spec->config.sparse;
+    if (settings_compare(&job_settings, &spec->config, &plain, error) != GRADD_OK)
+        return FAIL(
+            error, GRADD_INVALID_ARGUMENT,
+            "a sparse manager takes only the sparse settings (%.500s); leave the others out",
+            error->message);
+    spec->movable = false; /* its passes do not follow the order that the pager plans for */
+    return GRADD_OK;
+}
+
 gradd_code check_open(const Gradd__V1__Open *message, struct job_spec *out, gradd_error *error) {
     *out = (struct job_spec){
         .name = message->name,
-        .rule = rule_find(message->rule),
+        .rule = job_rule_find(message->rule),
         .streamed = !message->share_memory,
         .start_afresh = message->start_afresh,
         .movable = message->movable_state || !message->share_memory,
@@ -43,9 +56,13 @@ gradd_code check_open(const Gradd__V1__Open *message, struct job_spec *out, grad
         return FAIL(error, GRADD_INVALID_ARGUMENT, "there is no rule \"%.64s\"; use one of %s",
                     message->rule, known);
     }
-    const gradd_code code = settings_parse(&job_settings, message->config, &out->config, error);
+    settings_defaults(&job_settings, &out->config);
+    out->config.sparse.enabled = rule_is_none(out->rule);
+    const gradd_code code = settings_overlay(&job_settings, message->config, &out->config, error);
     if (code != GRADD_OK)
         return FAIL(error, code, "the job's config: %s", error->message);
+    if (rule_is_none(out->rule))
+        TRY(check_manager(out, error));
     TRY(resolve_checkpoint_dir(message, out->config.checkpoint_dir, error));
     out->config.gpu.offload = message->offload; /* both enums have the same numbers */
     return gpu_config_check(&out->config.gpu, error);
@@ -140,18 +157,19 @@ static gradd_code check_dtype(Gradd__V1__Dtype wire, enum dtype *out, gradd_erro
     return GRADD_OK;
 }
 
-static gradd_code check_shape(const Gradd__V1__Tensor *message, struct tensor_spec *out,
+static gradd_code check_shape(const uint64_t *shape, size_t dimensions, struct tensor_spec *out,
                               gradd_error *error) {
-    if (message->n_shape > MAX_DIMENSIONS)
+    if (dimensions > MAX_DIMENSIONS)
         return FAIL(error, GRADD_INVALID_ARGUMENT,
                     "its shape has %zu dimensions, and at most %d are allowed; flatten it",
-                    message->n_shape, MAX_DIMENSIONS);
-    out->label.dimensions = message->n_shape;
+                    dimensions, MAX_DIMENSIONS);
+    out->label.dimensions = dimensions;
     out->elements = 1;
-    for (size_t i = 0; i < message->n_shape; i++) {
-        out->label.shape[i] = message->shape[i];
-        if (message->shape[i] > MAX_TENSOR_ELEMENTS ||
-            __builtin_mul_overflow(out->elements, message->shape[i], &out->elements) ||
+    for (size_t i = 0; i < dimensions; i++) {
+        out->label.shape[i] = shape[i];
+        out->label.order[i] = (uint8_t)i;
+        if (shape[i] > MAX_TENSOR_ELEMENTS ||
+            __builtin_mul_overflow(out->elements, shape[i], &out->elements) ||
             out->elements > MAX_TENSOR_ELEMENTS)
             return FAIL(error, GRADD_INVALID_ARGUMENT,
                         "its shape has more than 2^40 elements; check it for a negative size");
@@ -186,7 +204,7 @@ static gradd_code check_tensor(const Gradd__V1__Tensor *message, size_t group_co
     TRY(check_dtype(message->dtype, &out->dtype, error));
     TRY(check_dtype(message->gradient_dtype ? message->gradient_dtype : message->dtype,
                     &out->gradient_dtype, error));
-    TRY(check_shape(message, out, error));
+    TRY(check_shape(message->shape, message->n_shape, out, error));
     return check_order(message, &out->label, error);
 }
 
@@ -236,4 +254,40 @@ gradd_code check_step(const struct rule *rule, const Gradd__V1__Step *message,
             "scaler collapsed?",
             scale);
     return check_groups(rule, message->groups, message->n_groups, store, &out->groups, error);
+}
+
+gradd_code check_process(const Gradd__V1__Process *message, struct tensor_spec *reshaped,
+                         struct process_spec *out, gradd_error *error) {
+    *out = (struct process_spec){message->number, message->tensor, message->blocks,
+                                 message->n_shape ? reshaped : NULL};
+    if (check_shape(message->shape, message->n_shape, reshaped, error) != GRADD_OK)
+        return FAIL(error, GRADD_INVALID_ARGUMENT, "tensor %u: %s", message->tensor,
+                    error->message);
+    return GRADD_OK;
+}
+
+gradd_code check_kind(const struct rule *rule, const Gradd__V1__Request *request,
+                      gradd_error *error) {
+    const Gradd__V1__Request__KindCase kind = request->kind_case;
+    if (!rule_is_none(rule) && kind == GRADD__V1__REQUEST__KIND_PROCESS)
+        return FAIL(error, GRADD_FAILED_PRECONDITION,
+                    "Process is for a job with the rule \"none\"; in this one, set sparse.enabled "
+                    "and send Step");
+    if (!rule_is_none(rule))
+        return GRADD_OK;
+    switch (kind) {
+    case GRADD__V1__REQUEST__KIND_DECLARE:
+        if (*request->declare->gpu || request->declare->n_groups > 1)
+            return FAIL(error, GRADD_INVALID_ARGUMENT,
+                        "a sparse manager's tensors are in host memory, and all in group 0");
+        return GRADD_OK;
+    case GRADD__V1__REQUEST__KIND_STEP:
+    case GRADD__V1__REQUEST__KIND_CHECKPOINT:
+    case GRADD__V1__REQUEST__KIND_LOAD:
+        return FAIL(error, GRADD_FAILED_PRECONDITION,
+                    "a sparse manager has no weights to step or to checkpoint; send Process, and "
+                    "read or write its residuals");
+    default:
+        return GRADD_OK;
+    }
 }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/wire.h"
-#include "daemon/jobs/commands.h"
+#include "daemon/jobs/sparse.h"
 
 gradd_code check_open(const Gradd__V1__Open *message, struct job_spec *out, gradd_error *error);
 
@@ -29,3 +29,11 @@ gradd_code check_gpu(const Gradd__V1__Declare *message, struct gpu_request *out,
 
 gradd_code check_step(const struct rule *rule, const Gradd__V1__Step *message,
                       struct group_store *store, struct step_spec *out, gradd_error *error);
+
+/* `reshaped` is storage for the result to point at. */
+gradd_code check_process(const Gradd__V1__Process *message, struct tensor_spec *reshaped,
+                         struct process_spec *out, gradd_error *error);
+
+/* Refuses what is only for an optimizer, or only for a sparse manager on its own. */
+gradd_code check_kind(const struct rule *rule, const Gradd__V1__Request *request,
+                      gradd_error *error);

@@ -61,6 +61,7 @@ void respond_opened(struct call *call, const struct job *job) {
     message.name = (char *)job->name;
     message.id = (ProtobufCBinaryData){JOB_ID_SIZE, (uint8_t *)job->id};
     message.resumed = job->resumed;
+    message.sparse = job->config.sparse.enabled != 0;
     message.disk_files = job->spilling.file_count;
     message.progress = &progress;
     char *hypers[RULE_MAX_HYPERS];
@@ -172,18 +173,33 @@ void respond_stepped(struct call *call, struct job *job) {
     RESPOND(call, STEPPED, stepped, &message);
 }
 
-static Gradd__V1__Dtype buffer_dtype(const struct rule *rule, const struct tensor_record *tensor,
-                                     enum buffer buffer) {
+void respond_processed(struct call *call, const struct job *job, uint32_t tensor) {
+    const struct sparse_ledger *ledger = sparse_current(&job->control->sparse[tensor]);
+    Gradd__V1__Span record;
+    Gradd__V1__Progress progress = progress_message(&job->progress, &record);
+    Gradd__V1__Processed message = GRADD__V1__PROCESSED__INIT;
+    message.size = min_u64(ledger->size, payload_room(&job->catalog.tensors[tensor].record));
+    message.dense = ledger->dense != 0;
+    message.progress = &progress;
+    RESPOND(call, PROCESSED, processed, &message);
+}
+
+Gradd__V1__Dtype dtype_message(enum dtype dtype) {
     static const Gradd__V1__Dtype wire[DTYPE_COUNT] = {
         [DTYPE_F32] = GRADD__V1__DTYPE__DTYPE_FLOAT32,
         [DTYPE_BF16] = GRADD__V1__DTYPE__DTYPE_BFLOAT16,
         [DTYPE_F16] = GRADD__V1__DTYPE__DTYPE_FLOAT16,
     };
+    return wire[dtype];
+}
+
+static Gradd__V1__Dtype buffer_dtype(const struct rule *rule, const struct tensor_record *tensor,
+                                     enum buffer buffer) {
     if (buffer == BUFFER_WEIGHTS || buffer == BUFFER_GRADIENT)
-        return wire[buffer == BUFFER_WEIGHTS ? tensor->dtype : tensor->gradient_dtype];
+        return dtype_message(buffer == BUFFER_WEIGHTS ? tensor->dtype : tensor->gradient_dtype);
     if (buffer == BUFFER_MASTER && tensor->dtype == DTYPE_BF16)
         return GRADD__V1__DTYPE__DTYPE_INT16;
-    if (buffer >= BUFFER_SCALES)
+    if (buffer >= BUFFER_SCALES || buffer == BUFFER_PATTERNS || buffer == BUFFER_PAYLOAD)
         return GRADD__V1__DTYPE__DTYPE_UINT8;
     if (buffer >= BUFFER_SLOT && tensor->state == STATE_BF16)
         return GRADD__V1__DTYPE__DTYPE_BFLOAT16;

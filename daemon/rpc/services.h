@@ -6,3 +6,8 @@
 extern const struct method method_session;
 extern const struct method method_status, method_list_jobs, method_get_job, method_remove_job,
     method_collect;
+extern const struct method method_get_sparse, method_set_threshold;
+
+/* `name` is as in JobRequest. Fails the call and returns null unless the caller may have the job.
+ * The answer never shows whether another user's job exists. */
+struct job *operator_find_job(struct call *call, const char *name);

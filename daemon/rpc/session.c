@@ -53,6 +53,8 @@ static void respond(struct session *session, const void *data, size_t size) {
         return respond_data(call, data, size);
     case GRADD__V1__REQUEST__KIND_STEP:
         return respond_stepped(call, session->job);
+    case GRADD__V1__REQUEST__KIND_PROCESS:
+        return respond_processed(call, session->job, session->request->process->tensor);
     case GRADD__V1__REQUEST__KIND_PLACE:
         return respond_placed(call, session->job);
     case GRADD__V1__REQUEST__KIND_RESERVE:
@@ -121,6 +123,19 @@ static gradd_code step(struct session *session, const Gradd__V1__Step *message,
     return GRADD_OK;
 }
 
+static gradd_code process(struct session *session, const Gradd__V1__Process *message,
+                          gradd_error *error) {
+    if (job_has_answer(session->job, message->number)) {
+        TRY(catalog_check_number(&session->job->catalog, message->tensor, error));
+        respond_processed(session->call, session->job, message->tensor);
+        return GRADD_OK;
+    }
+    struct tensor_spec reshaped;
+    struct process_spec spec;
+    TRY(check_process(message, &reshaped, &spec, error));
+    return job_process(session->job, &spec, &session->call->waiter, error);
+}
+
 static gradd_code restore(struct session *session, const Gradd__V1__Progress *message,
                           gradd_error *error) {
     const struct progress progress = {
@@ -163,6 +178,7 @@ static gradd_code dispatch(struct session *session, gradd_error *error) {
         return GRADD_OK;
     }
 
+    TRY(check_kind(job->catalog.rule, request, error));
     const Gradd__V1__Write *write = request->write;
     const Gradd__V1__Read *read = request->read;
     switch (request->kind_case) {
@@ -177,6 +193,8 @@ static gradd_code dispatch(struct session *session, gradd_error *error) {
                         waiter, error);
     case GRADD__V1__REQUEST__KIND_STEP:
         return step(session, request->step, error);
+    case GRADD__V1__REQUEST__KIND_PROCESS:
+        return process(session, request->process, error);
     case GRADD__V1__REQUEST__KIND_PLACE:
         return residence_place(job, request->place->on_host, waiter, error);
     case GRADD__V1__REQUEST__KIND_RESERVE:

@@ -21,7 +21,8 @@ float decide_unscale(const struct step_inputs *inputs) {
 
 bool decide_needs_norm(const struct step_inputs *inputs) {
     return ends_window(inputs) && !overflowed(inputs) &&
-           (inputs->request.max_grad_norm != 0 || inputs->config.loss_scale != LOSS_SCALE_NONE);
+           (inputs->request.max_grad_norm != 0 || inputs->config.loss_scale != LOSS_SCALE_NONE ||
+            inputs->config.sparse.enabled);
 }
 
 static void adapt_loss_scale(struct progress *progress, bool skipped) {
@@ -44,16 +45,18 @@ struct decision decide(const struct step_inputs *inputs, double sum_squares) {
     }
 
     double factor = 1 / (double)inputs->config.accumulation_steps;
+    double clip = 1;
     bool skipped = overflowed(inputs);
     if (decide_needs_norm(inputs)) {
         decision.inspected = true;
         decision.grad_norm = sqrt(sum_squares) * factor;
         skipped = !isfinite(decision.grad_norm);
         if (inputs->request.max_grad_norm != 0)
-            factor *= fmin(1, inputs->request.max_grad_norm / (decision.grad_norm + CLIP_EPSILON));
+            clip = fmin(1, inputs->request.max_grad_norm / (decision.grad_norm + CLIP_EPSILON));
     }
     decision.action = skipped ? STEP_SKIP : STEP_UPDATE;
-    decision.factor = (float)factor;
+    decision.factor = (float)(factor * clip);
+    decision.clip = (float)clip;
     after->completed_updates += !skipped;
     after->accumulated_steps = 0;
     after->accumulated_overflow = false;

@@ -7,6 +7,7 @@
 #include <sys/stat.h>
 
 #include "common/channel.h"
+#include "daemon/job_rule.h"
 #include "daemon/runner/paging/pager.h"
 
 #ifndef MADV_COLLAPSE /* Linux 6.1; older kernels refuse it, which is harmless */
@@ -19,7 +20,7 @@ gradd_code memory_open(struct memory *memory, gradd_error *error) {
     memory->control = control;
     const struct job_description *description = &memory->control->description;
     if (description->magic != JOB_MEMORY_MAGIC || description->version != JOB_MEMORY_VERSION ||
-        !(memory->rule = rule_find(description->rule)))
+        !(memory->rule = job_rule_find(description->rule)))
         return FAIL(error, GRADD_INTERNAL,
                     "the job's memory is not in this runner's format; restart gradd");
     /* The last runner has been killed, or is writing a last checkpoint. */
@@ -97,7 +98,7 @@ static bool touch_buffers(struct memory *memory, uint32_t index, enum buffer buf
     const struct tensor_record *tensors = memory->control->tensors + extent->first_tensor;
     struct touch touch = {.base = memory->extents[index][buffer_region(buffer)]};
     if (is_in_file(memory, buffer_region(buffer)) ||
-        (extent->home == HOME_POOL && !buffer_is_count(buffer)))
+        (extent->home == HOME_POOL && !buffer_is_whole(buffer)))
         return true;
     for (uint32_t i = 0; i < extent->tensor_count && !touch.failed; i++) {
         if (!buffer_in(tensors[i].in_use, buffer))
@@ -145,7 +146,7 @@ struct buffers memory_buffers(const struct memory *memory, const struct slice *s
     const struct tensor_record *tensor = &memory->control->tensors[slice->tensor];
     struct buffers buffers = {0};
     for (enum buffer buffer = 0; buffer < BUFFER_COUNT; buffer++)
-        if (!buffer_is_count(buffer))
+        if (!buffer_is_whole(buffer))
             buffers.at[buffer] = memory_at(memory, tensor, buffer, slice->first);
     return buffers;
 }
@@ -165,7 +166,7 @@ void memory_start_slice(struct memory *memory, const struct slice *slice, struct
 static struct touch slice_range(const struct memory *memory, const struct slice *slice,
                                 enum buffer buffer) {
     const struct tensor_record *tensor = &memory->control->tensors[slice->tensor];
-    if (!buffer_in(tensor->in_use, buffer) || buffer_is_count(buffer))
+    if (!buffer_in(tensor->in_use, buffer) || buffer_is_whole(buffer))
         return (struct touch){0};
     const uint64_t begin = tensor->offset[buffer] + buffer_offset(tensor, buffer, slice->first);
     return (struct touch){memory->extents[tensor->extent][buffer_region(buffer)], begin,

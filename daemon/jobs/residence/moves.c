@@ -145,7 +145,7 @@ gradd_code residence_check_on_host(const struct job *job, uint32_t tensor, enum 
         return FAIL(error, GRADD_FAILED_PRECONDITION,
                     "the weights and the gradient of \"%s\" are on the GPU; copy them with CUDA",
                     found->name);
-    if (found->record.home == HOME_POOL && !buffer_is_count(buffer) && !residence_is_fetched(job))
+    if (found->record.home == HOME_POOL && !buffer_is_whole(buffer) && !residence_is_fetched(job))
         return FAIL(error, GRADD_FAILED_PRECONDITION,
                     "the state of \"%s\" may be on the GPU; fetch it first (Place, with on_host)",
                     found->name);

@@ -96,6 +96,8 @@ static bool is_declaring(const struct catalog *catalog) {
 
 /* The settings that would make this job need less. */
 static void advise(const struct job *job, char *out, size_t size) {
+    if (rule_is_none(job->catalog.rule)) /* it has none of them */
+        return;
     const struct spilling *own = &job->spilling;
     struct spill_inputs inputs = spilling_describe(job, false);
     if (is_declaring(&job->catalog))

@@ -21,7 +21,8 @@ static inline enum data_file buffer_file(enum buffer buffer) {
 }
 
 static inline bool buffer_is_saved(const struct tensor_record *tensor, enum buffer buffer) {
-    return buffer != BUFFER_GRADIENT && buffer_in(tensor->in_use, buffer);
+    return buffer != BUFFER_GRADIENT && buffer != BUFFER_PATTERNS &&
+           buffer_in(tensor->in_use, buffer);
 }
 
 /* As safetensors names it. */

@@ -46,7 +46,7 @@ BAD_ARGUMENTS = [
     ("AdamW", {"config": {"precison": {}}}, "precision"),
     ("AdamW", {"config": {"precision": {"state": "int4"}}}, "state"),
     ("AdamW", {"config": {"strategy": "data_parallel"}}, "strategy"),
-    ("AdamW", {"config": {"sparse": {"enabled": True}}}, "sparse"),
+    ("AdamW", {"config": {"sparse": {"block_size": 0}}}, "block_size"),
     ("AdamW", {"config": {"memory": {"parameter_sharding": True}}}, "parameter_sharding"),
 ]
 

@@ -69,6 +69,15 @@ JOB = {
 JOB["memory"]["memory_mapping"] = {"page_size": 65536}
 JOB["memory"] |= activations(0.5, 0.25, "disk")
 JOB["gpu"] = GPU
+JOB["sparse"] = {
+    "enabled": True,
+    "sparsity_threshold": 0.001,
+    "min_sparsity_ratio": 0.5,
+    "block_size": 8,
+    "adaptive_threshold": True,
+    "track_sparse_patterns": False,
+    "use_compression": False,
+}
 JOB["fault_tolerance"] = {
     "checkpoint_dir": "runs/a",
     "checkpoint_interval": 50,
@@ -131,6 +140,15 @@ def test_defaults_are_filled_in(check):
             "stream_count": 4,
             "memory_limit_mb": 0,
             "segment_elements": 1 << 22,
+        },
+        "sparse": {
+            "enabled": False,
+            "sparsity_threshold": 1e-8,
+            "min_sparsity_ratio": 0.1,
+            "block_size": 32,
+            "adaptive_threshold": False,
+            "track_sparse_patterns": True,
+            "use_compression": True,
         },
         "fault_tolerance": {
             "checkpoint_dir": "",
@@ -264,7 +282,6 @@ def test_mistakes_are_named(check, content, message):
         {"metrics": "localhost:9743"},
         {"strategy": "data_parallel"},
         {"memory": ["ParameterSharding"]},
-        {"sparse": {"enabled": True}},
         {"communication": {"compression": {"method": "top_k"}}},
         {"gpu": {"tile_size": 32}},
         {"fault_tolerance": {"min_ranks": 2}},
