@@ -2,41 +2,14 @@
 
 #include <stdio.h>
 
+#include "client/gradctl/fields.h"
+#include "client/gradctl/sparse.h"
 #include "client/gradctl/table.h"
 #include "common/config.h"
-#include "common/text.h"
 
-static const char *text_of(const json_t *object, const char *key) {
-    const char *text = json_string_value(json_object_get(object, key));
-    return text ? text : "";
-}
-
-static long long count_of(const json_t *object, const char *key) {
-    return json_integer_value(json_object_get(object, key));
-}
-
-static double number_of(const json_t *object, const char *key) {
-    return json_number_value(json_object_get(object, key));
-}
-
-static struct short_text bytes_of(const json_t *object, const char *key) {
-    return text_bytes((uint64_t)count_of(object, key));
-}
-
-#define FACT(table, label, ...)                                                                    \
-    (table_row(table), table_cell(table, "%s", label), table_cell(table, __VA_ARGS__))
-
-/* Takes over what one of libgradd's calls returned. */
-static gradd_code parse(gradd_code code, char **text, json_t **result, gradd_error *error) {
-    TRY(code);
-    *result = json_loads(*text, 0, NULL);
-    gradd_free(*text);
-    return *result ? GRADD_OK : FAIL_NO_MEMORY(error);
-}
-
-static gradd_code run_status(gradd_client *client, const char *operand, json_t **result,
+static gradd_code run_status(gradd_client *client, char *const *operands, json_t **result,
                              gradd_error *error) {
-    (void)operand;
+    (void)operands;
     char *text;
     return parse(gradd_status(client, &text, error), &text, result, error);
 }
@@ -67,18 +40,10 @@ static void show_status(const json_t *status) {
     table_print(table, "ll");
 }
 
-static json_t *table_with(const char *const *headings) {
-    json_t *table = json_array();
-    table_row(table);
-    for (; *headings; headings++)
-        table_cell(table, "%s", *headings);
-    return table;
-}
-
-static gradd_code run_pools(gradd_client *client, const char *operand, json_t **result,
+static gradd_code run_pools(gradd_client *client, char *const *operands, json_t **result,
                             gradd_error *error) {
     json_auto_t *status = NULL;
-    TRY(run_status(client, operand, &status, error));
+    TRY(run_status(client, operands, &status, error));
     *result = json_incref(json_object_get(status, "levels"));
     return GRADD_OK;
 }
@@ -119,9 +84,9 @@ static void show_pools(const json_t *levels) {
     table_print(table, "llrrrrrrrl");
 }
 
-static gradd_code run_gc(gradd_client *client, const char *operand, json_t **result,
+static gradd_code run_gc(gradd_client *client, char *const *operands, json_t **result,
                          gradd_error *error) {
-    (void)operand;
+    (void)operands;
     char *text;
     return parse(gradd_collect(client, &text, error), &text, result, error);
 }
@@ -132,9 +97,9 @@ static void show_gc(const json_t *result) {
            bytes_of(result, "removed_bytes").text);
 }
 
-static gradd_code run_jobs(gradd_client *client, const char *operand, json_t **result,
+static gradd_code run_jobs(gradd_client *client, char *const *operands, json_t **result,
                            gradd_error *error) {
-    (void)operand;
+    (void)operands;
     char *text;
     return parse(gradd_list_jobs(client, &text, error), &text, result, error);
 }
@@ -179,10 +144,10 @@ static void show_jobs(const json_t *jobs) {
     table_print(table, "llllrrrrr");
 }
 
-static gradd_code run_job(gradd_client *client, const char *name, json_t **result,
+static gradd_code run_job(gradd_client *client, char *const *operands, json_t **result,
                           gradd_error *error) {
     char *text;
-    return parse(gradd_describe_job(client, name, &text, error), &text, result, error);
+    return parse(gradd_describe_job(client, *operands, &text, error), &text, result, error);
 }
 
 static void show_job(const json_t *job) {
@@ -231,10 +196,10 @@ static void show_job(const json_t *job) {
     table_print(table, "ll");
 }
 
-static gradd_code run_rm(gradd_client *client, const char *name, json_t **result,
+static gradd_code run_rm(gradd_client *client, char *const *operands, json_t **result,
                          gradd_error *error) {
-    TRY(gradd_remove_job(client, name, error));
-    *result = json_pack("{ss}", "removed", name);
+    TRY(gradd_remove_job(client, *operands, error));
+    *result = json_pack("{ss}", "removed", *operands);
     return GRADD_OK;
 }
 
@@ -245,9 +210,10 @@ static void show_rm(const json_t *result) {
     table_print(table, "l");
 }
 
-static gradd_code run_check_config(gradd_client *client, const char *path, json_t **result,
+static gradd_code run_check_config(gradd_client *client, char *const *operands, json_t **result,
                                    gradd_error *error) {
     (void)client;
+    const char *path = *operands;
     json_auto_t *document = NULL;
     TRY(settings_open(path, &document, error));
     const bool is_job =
@@ -263,13 +229,19 @@ static gradd_code run_check_config(gradd_client *client, const char *path, json_
 }
 
 const struct command commands[] = {
-    {"status", NULL, "the daemon, its kernels and its pools", true, run_status, show_status},
-    {"pools", NULL, "the levels of memory: use, quotas and speed", true, run_pools, show_pools},
-    {"gc", NULL, "move idle jobs to disk, and free what is not needed", true, run_gc, show_gc},
-    {"jobs", NULL, "your jobs; for an operator, everyone's", true, run_jobs, show_jobs},
-    {"job", "NAME", "one job in detail", true, run_job, show_job},
-    {"rm", "NAME", "end a job and free its memory", true, run_rm, show_rm},
+    {"status", NULL, "the daemon, its kernels and its pools", true, run_status, show_status, NULL},
+    {"pools", NULL, "the levels of memory: use, quotas and speed", true, run_pools, show_pools,
+     NULL},
+    {"gc", NULL, "move idle jobs to disk, and free what is not needed", true, run_gc, show_gc,
+     NULL},
+    {"jobs", NULL, "your jobs; for an operator, everyone's", true, run_jobs, show_jobs, NULL},
+    {"job", "NAME", "one job in detail", true, run_job, show_job, NULL},
+    {"sparse", "NAME", "a job's sparse statistics, by parameter", true, run_sparse, show_sparse,
+     NULL},
+    {"threshold", "NAME PARAMETER VALUE", "set a parameter's threshold; `default` for the job's",
+     true, run_threshold, show_threshold, check_threshold},
+    {"rm", "NAME", "end a job and free its memory", true, run_rm, show_rm, NULL},
     {"check-config", "FILE", "print a node's or a job's config as understood; needs no daemon",
-     false, run_check_config, NULL},
+     false, run_check_config, NULL, NULL},
     {0},
 };

@@ -13,8 +13,8 @@ enum { EXIT_USAGE = 2 };
 static void print_help(FILE *out) {
     (void)fputs("Usage: gradctl [--socket PATH] [--json] COMMAND\n\n", out);
     for (const struct command *command = commands; command->name; command++)
-        (void)fprintf(out, "  %s %-*s %s\n", command->name, 18 - (int)strlen(command->name),
-                      command->operand ? command->operand : "", command->help);
+        (void)fprintf(out, "  %s %-*s %s\n", command->name, 30 - (int)strlen(command->name),
+                      command->operands ? command->operands : "", command->help);
     (void)fputs("\nAn operator names another user's job USER/NAME.\n"
                 "Exits with 0 for success, 1 for failure and 2 for wrong usage.\n",
                 out);
@@ -36,13 +36,14 @@ static void print_json(const json_t *value) {
     putchar('\n');
 }
 
-static int run(const struct command *command, const char *operand, const char *socket, bool json) {
+static int run(const struct command *command, char *const *operands, const char *socket,
+               bool json) {
     gradd_error error;
     gradd_client *client = NULL;
     json_auto_t *result = NULL;
     gradd_code code = command->needs_daemon ? gradd_connect(socket, &client, &error) : GRADD_OK;
     if (code == GRADD_OK)
-        code = command->run(client, operand, &result, &error);
+        code = command->run(client, operands, &result, &error);
     gradd_disconnect(client);
     if (code != GRADD_OK) {
         (void)fprintf(stderr, "gradctl: %s\n", error.message);
@@ -56,6 +57,13 @@ static int run(const struct command *command, const char *operand, const char *s
         return EXIT_SUCCESS;
     perror("gradctl: cannot write the result");
     return EXIT_FAILURE;
+}
+
+static int count_words(const char *text) {
+    int count = 0;
+    for (; text; text = strchr(text + 1, ' '))
+        count++;
+    return count;
 }
 
 int main(int argc, char **argv) {
@@ -95,8 +103,13 @@ int main(int argc, char **argv) {
         command++;
     if (!command->name)
         return wrong_usage(argv[optind], "is not a command");
-    if (argc - optind - 1 != (command->operand ? 1 : 0))
-        return wrong_usage(command->name,
-                           command->operand ? "takes one argument" : "takes no argument");
-    return run(command, argv[optind + 1], socket, json);
+    static const char *const takes[] = {"takes no argument", "takes one argument",
+                                        "takes two arguments", "takes three arguments"};
+    const int wanted = count_words(command->operands);
+    if (argc - optind - 1 != wanted)
+        return wrong_usage(command->name, takes[wanted]);
+    const char *problem = command->check ? command->check(argv[argc - 1]) : NULL;
+    if (problem)
+        return wrong_usage(argv[argc - 1], problem);
+    return run(command, argv + optind + 1, socket, json);
 }

@@ -54,3 +54,11 @@ void table_print(const json_t *table, const char *alignment) {
         putchar('\n');
     }
 }
+
+json_t *table_with(const char *const *headings) {
+    json_t *table = json_array();
+    table_row(table);
+    for (; *headings; headings++)
+        table_cell(table, "%s", *headings);
+    return table;
+}

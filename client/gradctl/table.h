@@ -10,3 +10,10 @@ void table_cell(json_t *table, const char *format, ...) __attribute__((format(pr
 
 /* One letter of `alignment` per column: 'l' or 'r'. */
 void table_print(const json_t *table, const char *alignment);
+
+/* A table whose first row is these, which end at a null one. */
+json_t *table_with(const char *const *headings);
+
+/* A row of a label and a formatted value. */
+#define FACT(table, label, ...)                                                                    \
+    (table_row(table), table_cell(table, "%s", label), table_cell(table, __VA_ARGS__))

@@ -110,6 +110,13 @@ gradd_code gradd_describe_job(gradd_client *client, const char *name, char **jso
 gradd_code gradd_remove_job(gradd_client *client, const char *name, gradd_error *error);
 /* Moves idle jobs to disk, and frees caches and the files of dead jobs. */
 gradd_code gradd_collect(gradd_client *client, char **json, gradd_error *error);
+/* A job's sparse statistics: "overall", and "parameters", or only those of the name `parameter` if
+ * that is not null. */
+gradd_code gradd_describe_sparse(gradd_client *client, const char *job, const char *parameter,
+                                 char **json, gradd_error *error);
+/* From the job's next step on. A null `threshold` gives the parameter the job's again. */
+gradd_code gradd_set_threshold(gradd_client *client, const char *job, const char *parameter,
+                               const double *threshold, gradd_error *error);
 
 /* ---- Jobs ---- */
 
@@ -217,7 +224,8 @@ gradd_code gradd_job_scratch(gradd_job *job, gradd_scratch_kind kind, uint64_t s
 void gradd_mapping_retain(gradd_mapping *mapping);
 void gradd_mapping_release(gradd_mapping *mapping);
 
-/* Copy a whole buffer over the connection; `size` must be its size. */
+/* Copy a whole buffer over the connection; `size` must be its size. With sparse.enabled, a
+ * gradient's zeros are not sent. */
 gradd_code gradd_job_write(gradd_job *job, uint32_t tensor, const char *name, const void *data,
                            uint64_t size, gradd_error *error);
 gradd_code gradd_job_read(gradd_job *job, uint32_t tensor, const char *name, void *data,
@@ -284,6 +292,46 @@ gradd_code gradd_job_restore(gradd_job *job, const gradd_progress *progress, gra
  * daemon's own copy, valid until the next call on the job. What you write to it until then is as
  * durable as the step, and is in the step's periodic checkpoint unless that has been finished. */
 void *gradd_job_record(const gradd_job *job, uint64_t *size);
+
+/* ---- The sparse manager (docs/sparse.md) ----
+ *
+ * It sits in the step of a job that has sparse.enabled. A job with the rule "none" is a manager on
+ * its own: declare nothing, and call gradd_job_process() instead of gradd_job_step(). */
+
+/* The operator's calls of these names, for this job. A manager on its own keeps the threshold of a
+ * parameter that it does not know yet for its first gradient. */
+gradd_code gradd_job_describe_sparse(gradd_job *job, const char *parameter, char **json,
+                                     gradd_error *error);
+gradd_code gradd_job_set_threshold(gradd_job *job, const char *parameter, const double *threshold,
+                                   gradd_error *error);
+
+typedef struct gradd_gradient {
+    const char *parameter; /* its id, which always has the same `count` and `dtype` */
+    const void *values;
+    uint64_t count;
+    const uint64_t *shape; /* of `count` elements in row-major order; null for one dimension */
+    uint32_t dimensions;
+    gradd_dtype dtype;
+    bool blocks; /* keep whole blocks: square tiles of a matrix, or else runs */
+    uint64_t reserved[4];
+} gradd_gradient;
+
+typedef struct gradd_processed {
+    const void *payload; /* docs/codecs.md; valid until the next call on the job */
+    uint64_t size;
+    uint32_t tensor; /* the parameter's number, for its "residual" buffer */
+    bool dense;
+    uint64_t reserved[4];
+} gradd_processed;
+
+/* Adds the parameter's residual to the gradient, encodes what passes the threshold, and leaves the
+ * rest in the residual. A gradient that is not finite is refused. */
+gradd_code gradd_job_process(gradd_job *job, const gradd_gradient *gradient, gradd_processed *out,
+                             gradd_error *error);
+
+/* A parameter's number in a manager on its own, or GRADD_NOT_FOUND. */
+gradd_code gradd_job_find_parameter(gradd_job *job, const char *parameter, uint32_t *tensor,
+                                    gradd_error *error);
 
 /* ---- Checkpoints (docs/checkpoints.md). A null `directory` is the job's checkpoint_dir. ---- */
 

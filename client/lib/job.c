@@ -1,14 +1,11 @@
 /* A job: the public calls, each as requests on its session. */
 #include "client/lib/job.h"
 
-#include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
 
 #include "common/text.h"
-
-#define PIECE_BYTES MIB
 
 static gradd_code take_progress(gradd_job *job, const Gradd__V1__Progress *progress,
                                 gradd_error *error) {
@@ -43,6 +40,8 @@ static gradd_code absorb(gradd_job *job, gradd_error *error) {
         return scratch_take(job, response->scratch, error);
     if (response->kind_case == GRADD__V1__RESPONSE__KIND_RESTORED)
         return take_progress(job, response->restored, error);
+    if (response->kind_case == GRADD__V1__RESPONSE__KIND_PROCESSED)
+        return take_progress(job, response->processed->progress, error);
     if (response->kind_case == GRADD__V1__RESPONSE__KIND_RESERVED) {
         job->records.room = (struct span){response->reserved->offset, response->reserved->size};
         return records_reach(job, job->records.room, error);
@@ -116,8 +115,7 @@ gradd_code job_exchange(gradd_job *job, const Gradd__V1__Request *request,
 
 static char *or_empty(const char *text) { return (char *)(text ? text : ""); }
 
-/* A program built for a later version may have put an option there, which must not be ignored. */
-static gradd_code check_reserved(const uint64_t *words, size_t count, gradd_error *error) {
+gradd_code check_reserved(const uint64_t *words, size_t count, gradd_error *error) {
     for (size_t i = 0; i < count; i++)
         if (words[i])
             return FAIL(error, GRADD_UNIMPLEMENTED,
@@ -132,6 +130,7 @@ static gradd_code equip(gradd_job *job, const Gradd__V1__Opened *opened, bool st
     if (!stream)
         TRY(job_fetch_files(job, opened, error));
     job->progress.resumed = opened->resumed;
+    job->manager.enabled = opened->sparse;
     return take_progress(job, opened->progress, error);
 }
 
@@ -150,6 +149,7 @@ static gradd_code open_job(gradd_job *job, const gradd_job_options *options, gra
     Gradd__V1__Open message = GRADD__V1__OPEN__INIT;
     message.name = or_empty(options->name);
     message.rule = or_empty(options->rule);
+    job->manager.alone = strcmp(message.rule, "none") == 0;
     message.config = or_empty(options->config);
     message.share_memory = !options->stream;
     message.offload = (Gradd__V1__Offload)(job->offload = options->offload);
@@ -219,6 +219,7 @@ void gradd_job_free(gradd_job *job) {
     records_free(&job->records);
     loans_free(&job->loans);
     scratch_free(job);
+    manager_free(&job->manager);
     layout_free(&job->layout);
     while (job->file_count)
         close(job->files[--job->file_count]);
@@ -299,51 +300,6 @@ gradd_code gradd_job_buffer(const gradd_job *job, uint32_t tensor, const char *n
                             gradd_buffer *out, gradd_error *error) {
     TRY(layout_find(&job->layout, tensor, name, out, error));
     return link_show_buffer(job->link, tensor, name, out, error);
-}
-
-static gradd_code check_copy(gradd_job *job, uint32_t tensor, const char *name, uint64_t size,
-                             gradd_error *error) {
-    TRY(job_check_usable(job, error));
-    gradd_buffer buffer;
-    TRY(layout_find(&job->layout, tensor, name, &buffer, error));
-    if (size != buffer.size)
-        return FAIL(error, GRADD_INVALID_ARGUMENT,
-                    "the %s of tensor %u takes %" PRIu64 " bytes, not %" PRIu64
-                    "; check the shape and dtype",
-                    name, tensor, buffer.size, size);
-    return GRADD_OK;
-}
-
-gradd_code gradd_job_write(gradd_job *job, uint32_t tensor, const char *name, const void *data,
-                           uint64_t size, gradd_error *error) {
-    TRY(check_copy(job, tensor, name, size, error));
-    Gradd__V1__Write message = GRADD__V1__WRITE__INIT;
-    message.tensor = tensor;
-    message.buffer = (char *)name;
-    for (; message.offset < size; message.offset += PIECE_BYTES) {
-        message.data = (ProtobufCBinaryData){min_u64(PIECE_BYTES, size - message.offset),
-                                             (uint8_t *)data + message.offset};
-        TRY(EXCHANGE(job, WRITE, write, &message, DONE, error));
-    }
-    return GRADD_OK;
-}
-
-gradd_code gradd_job_read(gradd_job *job, uint32_t tensor, const char *name, void *data,
-                          uint64_t size, gradd_error *error) {
-    TRY(check_copy(job, tensor, name, size, error));
-    Gradd__V1__Read message = GRADD__V1__READ__INIT;
-    message.tensor = tensor;
-    message.buffer = (char *)name;
-    for (; message.offset < size; message.offset += PIECE_BYTES) {
-        message.size = min_u64(PIECE_BYTES, size - message.offset);
-        TRY(EXCHANGE(job, READ, read, &message, DATA, error));
-        const ProtobufCBinaryData piece = job->response->data->data;
-        if (piece.len != message.size)
-            return FAIL(error, GRADD_INTERNAL, "the daemon sent %zu bytes for %" PRIu64, piece.len,
-                        message.size);
-        memcpy((char *)data + message.offset, piece.data, piece.len);
-    }
-    return GRADD_OK;
 }
 
 gradd_code gradd_job_reloaded(gradd_job *job, uint32_t tensor, gradd_error *error) {

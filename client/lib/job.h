@@ -4,6 +4,7 @@
 #include "client/lib/gpu/link.h"
 #include "client/lib/groups.h"
 #include "client/lib/loans.h"
+#include "client/lib/manager.h"
 #include "client/lib/session.h"
 #include "common/job_memory.h"
 
@@ -31,6 +32,7 @@ struct gradd_job {
     int files[MOST_FILES]; /* as the daemon gave them, to hand them back */
     size_t file_count;     /* 0 when streaming */
     struct loans loans;
+    struct manager manager;
     gradd_mapping **scratch;
     size_t scratch_count;
     bool scratch_on_disk; /* what was last asked for */
@@ -60,6 +62,15 @@ gradd_code job_exchange(gradd_job *job, const Gradd__V1__Request *request,
 /* `message` has what is special about the declaration, if anything. */
 gradd_code job_declare(gradd_job *job, const gradd_tensor *tensors, size_t count,
                        Gradd__V1__Declare message, gradd_error *error);
+
+/* A program built for a later version may have put an option there, which must not be ignored. */
+gradd_code check_reserved(const uint64_t *words, size_t count, gradd_error *error);
+
+/* ---- streaming.c ---- */
+
+/* The first `size` bytes of a buffer. */
+gradd_code job_read_start(gradd_job *job, uint32_t tensor, const char *name, void *data,
+                          uint64_t size, gradd_error *error);
 
 /* ---- recovery.c ---- */
 

@@ -1,4 +1,5 @@
 /* The Operator service, with its answers as JSON under the field names of gradd.proto. */
+#include <ctype.h>
 #include <jansson.h>
 #include <math.h>
 #include <string.h>
@@ -7,9 +8,25 @@
 
 static json_t *message_to_json(const ProtobufCMessage *message);
 
+/* "float32" for DTYPE_FLOAT32. */
+static json_t *enum_to_json(const ProtobufCEnumDescriptor *type, int number) {
+    const ProtobufCEnumValue *value = protobuf_c_enum_descriptor_get_value(type, number);
+    if (!value)
+        return json_integer(number);
+    char word[64] = "";
+    const char *name = strchr(value->name, '_') + 1;
+    for (size_t i = 0; name[i] && i + 1 < sizeof word; i++)
+        word[i] = (char)(name[i] | (isalpha((unsigned char)name[i]) ? 'a' - 'A' : 0));
+    return json_string(word);
+}
+
 /* Covers the types that the service's messages use. */
 static json_t *value_to_json(const ProtobufCFieldDescriptor *field, const void *values, size_t i) {
     switch (field->type) {
+    case PROTOBUF_C_TYPE_BOOL:
+        return json_boolean(((const protobuf_c_boolean *)values)[i]);
+    case PROTOBUF_C_TYPE_ENUM:
+        return enum_to_json(field->descriptor, ((const int *)values)[i]);
     case PROTOBUF_C_TYPE_UINT32:
         return json_integer(((const uint32_t *)values)[i]);
     case PROTOBUF_C_TYPE_UINT64:
@@ -59,6 +76,11 @@ static json_t *message_to_json(const ProtobufCMessage *message) {
     return object;
 }
 
+static gradd_code dump(const json_t *value, char **json, gradd_error *error) {
+    *json = json_dumps(value, JSON_INDENT(2) | JSON_ENSURE_ASCII);
+    return *json ? GRADD_OK : FAIL_NO_MEMORY(error);
+}
+
 /* `member` picks one field of the response; null takes all of it. `json` may be null. */
 static gradd_code ask(gradd_client *client, const char *method, const ProtobufCMessage *request,
                       const ProtobufCMessageDescriptor *type, const char *member, char **json,
@@ -69,9 +91,7 @@ static gradd_code ask(gradd_client *client, const char *method, const ProtobufCM
     if (!json)
         return GRADD_OK;
     json_auto_t *object = message_to_json(response);
-    *json = json_dumps(member ? json_object_get(object, member) : object,
-                       JSON_INDENT(2) | JSON_ENSURE_ASCII);
-    return *json ? GRADD_OK : FAIL_NO_MEMORY(error);
+    return dump(member ? json_object_get(object, member) : object, json, error);
 }
 
 gradd_code gradd_status(gradd_client *client, char **json, gradd_error *error) {
@@ -105,4 +125,40 @@ gradd_code gradd_remove_job(gradd_client *client, const char *name, gradd_error 
     request.name = (char *)name;
     return ask(client, METHOD_REMOVE_JOB, &request.base, &gradd__v1__done__descriptor, NULL, NULL,
                error);
+}
+
+gradd_code gradd_describe_sparse(gradd_client *client, const char *job, const char *parameter,
+                                 char **json, gradd_error *error) {
+    struct wire_arena arena __attribute__((cleanup(wire_arena_free))) = {0};
+    Gradd__V1__SparseRequest request = GRADD__V1__SPARSE_REQUEST__INIT;
+    request.job = (char *)job;
+    request.parameter = (char *)(parameter ? parameter : "");
+    json_auto_t *whole = NULL;
+    do {
+        const ProtobufCMessage *response;
+        TRY(client_call(client, METHOD_GET_SPARSE, &request.base,
+                        &gradd__v1__sparse_report__descriptor, &arena, &response, error));
+        json_auto_t *page = message_to_json(response);
+        if (!whole)
+            whole = json_incref(page);
+        else if (json_array_extend(json_object_get(whole, "parameters"),
+                                   json_object_get(page, "parameters")) != 0)
+            return FAIL_NO_MEMORY(error);
+        request.first = ((const Gradd__V1__SparseReport *)response)->next;
+    } while (request.first);
+    json_object_del(whole, "next");
+    return dump(whole, json, error);
+}
+
+gradd_code gradd_set_threshold(gradd_client *client, const char *job, const char *parameter,
+                               const double *threshold, gradd_error *error) {
+    Gradd__V1__ThresholdRequest request = GRADD__V1__THRESHOLD_REQUEST__INIT;
+    request.job = (char *)job;
+    request.parameter = (char *)(parameter ? parameter : "");
+    if (threshold) {
+        request.own_case = GRADD__V1__THRESHOLD_REQUEST__OWN_THRESHOLD;
+        request.threshold = *threshold;
+    }
+    return ask(client, METHOD_SET_THRESHOLD, &request.base, &gradd__v1__done__descriptor, NULL,
+               NULL, error);
 }
