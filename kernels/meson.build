@@ -24,14 +24,17 @@ foreach isa, flags : isas
   )
 endforeach
 
+subdir('sparse')
+
 kernels = declare_dependency(
   link_with: static_library(
     'kernels',
     'kernels.c',
     'rule.c',
     'state.c',
+    sparse_sources,
     c_args: kernel_args,
-    link_with: variants,
+    link_with: variants + sparse_variants,
     include_directories: root,
   ),
   dependencies: libm,

@@ -6,6 +6,7 @@
 #include <stdint.h>
 
 #include "kernels/vec/halves256.h"
+#include "kernels/vec/quads.h"
 
 enum { VEC_WIDTH = 8 };
 typedef __m256 vf;
@@ -115,3 +116,26 @@ static inline void v_reorder(const vf *parts, vf *out) {
     out[1] = _mm256_permute2f128_ps(parts[0], parts[1], 0x31);
     out[0] = first;
 }
+
+static inline vm vi_greater(vi a, vi b) { return v_from_bits(_mm256_cmpgt_epi32(a, b)); }
+static inline unsigned vm_bits(vm mask) { return (unsigned)_mm256_movemask_ps(mask); }
+static inline vm vm_from_bits(unsigned bits) {
+    const vi own = _mm256_setr_epi32(1, 2, 4, 8, 16, 32, 64, 128);
+    return v_from_bits(_mm256_cmpeq_epi32(vi_and(vi_set(bits), own), own));
+}
+
+static inline vf permuted(vf x, uint64_t sources) {
+    return _mm256_permutevar8x32_ps(x, _mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)sources)));
+}
+static inline vf v_compress(vf x, unsigned bits) {
+    const uint64_t upper = quad_compressed(bits >> 4) + 0x04040404U;
+    return permuted(x, quad_compressed(bits & 15) | upper << 8 * __builtin_popcount(bits & 15));
+}
+static inline vf v_expand(vf x, unsigned bits) {
+    const uint64_t upper =
+        quad_expanded(bits >> 4) + 0x01010101U * (unsigned)__builtin_popcount(bits & 15);
+    return permuted(x, quad_expanded(bits & 15) | upper << 32);
+}
+
+static inline void v_stream(float *p, vf x) { _mm256_stream_ps(p, x); }
+static inline void v_streamed(void) { _mm_sfence(); }

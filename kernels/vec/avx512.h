@@ -82,3 +82,12 @@ static inline vh vh_positive(const vi *parts) {
     return _mm512_cvtepi32_epi16(vi_min(vi_max(*parts, vi_set(0)), vi_set(1)));
 }
 static inline void v_reorder(const vf *parts, vf *out) { *out = *parts; }
+
+static inline vm vi_greater(vi a, vi b) { return _mm512_cmpgt_epi32_mask(a, b); }
+static inline unsigned vm_bits(vm mask) { return mask; }
+static inline vm vm_from_bits(unsigned bits) { return (vm)bits; }
+static inline vf v_compress(vf x, unsigned bits) { return _mm512_maskz_compress_ps((vm)bits, x); }
+static inline vf v_expand(vf x, unsigned bits) { return _mm512_maskz_expand_ps((vm)bits, x); }
+
+static inline void v_stream(float *p, vf x) { _mm512_stream_ps(p, x); }
+static inline void v_streamed(void) { _mm_sfence(); }

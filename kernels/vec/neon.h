@@ -6,6 +6,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "kernels/vec/quads.h"
+
 enum { VEC_WIDTH = 4 };
 typedef float32x4_t vf;
 typedef uint32x4_t vi;
@@ -126,3 +128,19 @@ static inline void v_reorder(const vf *parts, vf *out) {
     out[0] = parts[0];
     out[1] = parts[1];
 }
+
+static inline vm vi_greater(vi a, vi b) { return vcgtq_s32(as_signed(a), as_signed(b)); }
+static inline unsigned vm_bits(vm mask) { return vaddvq_u32(vandq_u32(mask, (vi){1, 2, 4, 8})); }
+static inline vm vm_from_bits(unsigned bits) { return vtstq_u32(vi_set(bits), (vi){1, 2, 4, 8}); }
+
+static inline vf permuted(vf x, uint32_t sources) {
+    const vi lanes = vi_load_bytes((const uint8_t *)&sources);
+    const vi bytes = vmlaq_n_u32(vi_set(0x03020100), lanes, 0x04040404);
+    return vreinterpretq_f32_u8(vqtbl1q_u8(vreinterpretq_u8_f32(x), vreinterpretq_u8_u32(bytes)));
+}
+static inline vf v_compress(vf x, unsigned bits) { return permuted(x, quad_compressed(bits)); }
+static inline vf v_expand(vf x, unsigned bits) { return permuted(x, quad_expanded(bits)); }
+
+/* These cores notice by themselves when whole lines are written. */
+static inline void v_stream(float *p, vf x) { v_store(p, x); }
+static inline void v_streamed(void) {}

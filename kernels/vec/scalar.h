@@ -144,3 +144,21 @@ VEC_WORD vh vh_high(const vi *parts) { return (vh)(*parts >> 16); }
 VEC_WORD vh vh_low(const vi *parts) { return (vh)*parts; }
 VEC_WORD vh vh_positive(const vi *parts) { return (int32_t)*parts > 0; } /* 1 or 0 */
 VEC_WORD void v_reorder(const vf *parts, vf *out) { *out = *parts; }
+
+/* Lane i of a `vm` is bit i of its number. vm_from_bits() ignores the bits past the lanes. */
+VEC_WORD vm vi_greater(vi a, vi b) { return (int32_t)a > (int32_t)b; } /* signed */
+VEC_WORD unsigned vm_bits(vm mask) { return mask; }
+VEC_WORD vm vm_from_bits(unsigned bits) { return bits & 1; }
+
+/* v_compress() moves the lanes that `bits` names to the front, in order, and v_expand() moves them
+ * back. The other lanes are unspecified. `bits` must be below 2^VEC_WIDTH. */
+VEC_WORD vf v_compress(vf x, unsigned bits) {
+    (void)bits;
+    return x;
+}
+VEC_WORD vf v_expand(vf x, unsigned bits) { return v_compress(x, bits); }
+
+/* A store that may pass by the caches, to an address that is a multiple of the vector's size.
+ * Other threads see it only after v_streamed(). */
+VEC_WORD void v_stream(float *p, vf x) { *p = x; }
+VEC_WORD void v_streamed(void) {}

@@ -20,7 +20,7 @@ executable(
   dependencies: [codec, kernels],
 )
 
-foreach name : ['bounds', 'codec', 'dispatch', 'gradients', 'journal', 'masters', 'rules', 'small_state']
+foreach name : ['bounds', 'codec', 'dispatch', 'gradients', 'journal', 'masters', 'rules', 'small_state', 'sparse']
   test(
     name,
     executable(
