@@ -4,9 +4,9 @@ import argparse
 import json
 import sys
 
-from . import gpu, memory, recovery, step
+from . import gpu, memory, recovery, sparse, step
 
-BENCHMARKS = {"step": step, "recovery": recovery, "memory": memory, "gpu": gpu}
+BENCHMARKS = {"step": step, "recovery": recovery, "memory": memory, "sparse": sparse, "gpu": gpu}
 
 
 def main() -> None:
