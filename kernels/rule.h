@@ -35,6 +35,15 @@ struct coefficients {
     bool maximize;    /* the gradient is negated before the body sees it */
 };
 
+/* The gradient of an element that no row of a sparse gradient covers. Adding it changes no number,
+ * and scaling keeps it, so it passes through accumulation and clipping, and a rule can tell it from
+ * a gradient that is there and is zero: a sum that starts at +0 is never -0. A negative value that
+ * scaling rounds to zero looks absent too, and its element then waits for a later step. */
+#define ABSENT_GRADIENT (-0.0F)
+
+/* The forms of gradient that a rule is defined for. */
+enum rule_takes { TAKES_DENSE, TAKES_EITHER, TAKES_ROWS };
+
 struct rule {
     const char *name;
     struct hyper_spec hypers[RULE_MAX_HYPERS + 1]; /* ends at a null name */
@@ -49,6 +58,11 @@ struct rule {
     const char *(*conflict)(const double *hyper);
     /* Optional: what a new tensor's slots are filled with, where that is not zero. */
     float (*initial_state)(const double *hyper);
+    enum rule_takes takes;
+    /* Optional: whether these values decay the weights, which rows alone cannot. */
+    bool (*decays)(const double *hyper);
+    /* Optional: whether an element with ABSENT_GRADIENT still moves. If not, the body keeps it. */
+    bool (*coasts)(const double *hyper);
 };
 
 /* The rule of that name, or null. */

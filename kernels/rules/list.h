@@ -12,10 +12,12 @@
 #include "kernels/rules/adam.h"
 #include "kernels/rules/lion.h"
 #include "kernels/rules/sgd.h"
+#include "kernels/rules/sparse_adam.h"
 
 #define FOR_EACH_RULE(X)                                                                           \
     X(adamw, adam)                                                                                 \
     X(adam, adam)                                                                                  \
     X(sgd, sgd)                                                                                    \
     X(adagrad, adagrad)                                                                            \
-    X(lion, lion)
+    X(lion, lion)                                                                                  \
+    X(sparse_adam, sparse_adam)

@@ -40,6 +40,10 @@ static inline const char *sgd_conflict(const double *hyper) {
     return NULL;
 }
 
+static inline bool sgd_decays(const double *hyper) { return hyper[SGD_DECAY] != 0; }
+
+static inline bool sgd_coasts(const double *hyper) { return hyper[SGD_MOMENTUM] != 0; }
+
 RULE_DEFINITION sgd_rule = {
     .name = "sgd",
     .hypers =
@@ -56,5 +60,8 @@ RULE_DEFINITION sgd_rule = {
     .slots_needed = sgd_slots,
     .prepare = sgd_prepare,
     .conflict = sgd_conflict,
+    .takes = TAKES_EITHER,
+    .decays = sgd_decays,
+    .coasts = sgd_coasts,
 };
 #endif

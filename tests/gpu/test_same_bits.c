@@ -39,6 +39,8 @@ TEST(every_rule) {
     node_start((struct node){0});
     for (int list = 0; list < 2; list++) {
         for (const struct recipe *recipe = list ? others : full_recipes; recipe->rule; recipe++) {
+            if (rule_find(recipe->rule)->takes == TAKES_ROWS) /* test_gpu_rows.py has those */
+                continue;
             struct trainer *trainer = trainer_start((struct plan){SPLIT, .recipe = recipe});
             trainer_train(trainer, 3, plain);
             trainer_finish(trainer);
@@ -230,7 +232,7 @@ static struct trainer *open_at_random(uint64_t *seed, enum arrangement arrangeme
                    4096 + random_below(seed, 2 * SEGMENT), share);
     struct plan plan = {arrangement, .gpu = gpu};
     uint32_t recipe_count = 0;
-    while (recipes[recipe_count].rule)
+    while (recipes[recipe_count].rule && rule_find(recipes[recipe_count].rule)->takes != TAKES_ROWS)
         recipe_count++;
     plan.recipe = &recipes[random_below(seed, recipe_count)];
     plan.name = random_below(seed, 2) ? "named" : NULL;

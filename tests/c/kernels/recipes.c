@@ -57,6 +57,13 @@ const struct recipe recipes[] = {
     {"lion", {LR, DECAY, {"beta1", 0.3}}},
     {"lion", {LR, DECAY, {"beta2", 0.5}}},
     {"lion", {LR, DECAY, {"maximize", 1}}},
+
+    {.rule = "sparse_adam"},
+    {"sparse_adam", {LR}},
+    {"sparse_adam", {LR, {"beta1", 0.3}}},
+    {"sparse_adam", {LR, {"beta2", 0.5}}},
+    {"sparse_adam", {LR, {"eps", 0.1}}},
+    {"sparse_adam", {LR, {"maximize", 1}}},
     {0},
 };
 
@@ -66,6 +73,7 @@ const struct recipe full_recipes[] = {
     {"sgd", {LR, DECAY, {"momentum", 0.9}}},
     {"adagrad", {LR, DECAY}},
     {"lion", {LR, DECAY}},
+    {"sparse_adam", {LR}},
     {0},
 };
 

@@ -29,6 +29,17 @@ static void adam(const struct reference *r, struct reference_element *e, struct 
     e->weight = minus(e->weight, scaled(r->lr, over(mean, plus(root(square), constant(r->eps)))));
 }
 
+/* The form at the end of section 2 of Kingma and Ba (2015), which torch.optim.SparseAdam uses. */
+static void sparse_adam(const struct reference *r, struct reference_element *e, struct bounded g,
+                        double step) {
+    g = orient_and_decay(r, e, g);
+    e->exp_avg = blend(r->beta1, e->exp_avg, g);
+    e->exp_avg_sq = blend(r->beta2, e->exp_avg_sq, times(g, g));
+    const double lr = r->lr * sqrt(1 - pow(r->beta2, step)) / (1 - pow(r->beta1, step));
+    e->weight =
+        minus(e->weight, scaled(lr, over(e->exp_avg, plus(root(e->exp_avg_sq), constant(r->eps)))));
+}
+
 static void sgd(const struct reference *r, struct reference_element *e, struct bounded g,
                 double step) {
     g = orient_and_decay(r, e, g);
@@ -64,6 +75,10 @@ static struct reference defaults(const char *rule) {
     if (strcmp(rule, "adamw") == 0) {
         r.weight_decay = 0.01;
         r.decoupled = true;
+        return r;
+    }
+    if (strcmp(rule, "sparse_adam") == 0) {
+        r.apply = sparse_adam;
         return r;
     }
     if (strcmp(rule, "sgd") == 0)

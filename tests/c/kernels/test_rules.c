@@ -193,6 +193,74 @@ TEST(a_nan_gradient_reaches_its_weight_and_no_other) {
     }
 }
 
+static void leave_absent(struct tensor *t, size_t i) {
+    if (t->values)
+        element_set(t->spec.gradient_dtype, t->values, i, ABSENT_GRADIENT);
+    if (t->accumulated)
+        t->accumulated[i] = ABSENT_GRADIENT;
+}
+
+static void check_absent_elements(struct tensor_spec spec, enum isa isa, uint64_t step) {
+    struct tensor t = tensor_new(spec);
+    if (step > 1)
+        tensor_update(&t, isa, step - 1);
+    t.unscale = 0.3F;
+    t.factor = 0.7F;
+    float masters[COUNT];
+    float slots[COUNT][RULE_MAX_SLOTS] = {0};
+    for (size_t i = 0; i < COUNT; i++) {
+        if (i % 3)
+            leave_absent(&t, i);
+        masters[i] = step > 1 ? tensor_master(&t, i) : element_get(spec.dtype, t.weights, i);
+        for (unsigned s = 0; s < RULE_MAX_SLOTS; s++)
+            slots[i][s] = t.slots[s] ? t.slots[s][i] : 0;
+    }
+    tensor_update(&t, isa, step);
+    for (size_t i = 0; i < COUNT; i++) {
+        bool kept = tensor_master(&t, i) == masters[i];
+        for (unsigned s = 0; s < RULE_MAX_SLOTS; s++)
+            kept &= !t.slots[s] || t.slots[s][i] == slots[i][s];
+        if (kept != (i % 3 != 0))
+            fail_msg("%s on %s: element %zu", spec_label(&t.spec), isa_name(isa), i);
+    }
+    tensor_free(&t);
+}
+
+TEST(an_absent_gradient_leaves_its_element_alone) {
+    static const struct recipe lazy[] = {
+        {"sparse_adam", {{"lr", 0.1}}},
+        {"sparse_adam", {{"lr", 0.1}, {"maximize", 1}, {"eps", 0}}},
+        {"sgd", {{"lr", 0.1}, {"maximize", 1}}},
+        {"adagrad", {{"lr", 0.1}}},
+        {"adagrad", {{"lr", 0.1}, {"eps", 0}}},
+        {"adagrad", {{"lr", 0.1}, {"maximize", 1}, {"eps", 0}}},
+    };
+    for (size_t r = 0; r < LENGTH(lazy); r++) {
+        for (unsigned c = 0; c < COMBINATIONS; c++) {
+            const struct tensor_spec spec = {.recipe = &lazy[r], .count = COUNT, .seed = c};
+            FOR_EACH_ISA(isa) {
+                check_absent_elements(with_combination(spec, c), isa, 1);
+                check_absent_elements(with_combination(spec, c), isa, 2);
+            }
+        }
+    }
+}
+
+/* A row that was looked up is stepped, whatever its gradient is. */
+TEST(a_gradient_of_zero_is_not_absent) {
+    for (const struct recipe *recipe = recipes; recipe->rule; recipe++) {
+        if (rule_find(recipe->rule)->takes != TAKES_ROWS)
+            continue;
+        FOR_EACH_ISA(isa) {
+            struct pair p = pair_new((struct tensor_spec){.recipe = recipe});
+            step_and_check(&p, isa, 1);
+            memset(p.tensor.values, 0, COUNT * sizeof(float));
+            step_and_check(&p, isa, 2);
+            tensor_free(&p.tensor);
+        }
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_option_matches_on_every_isa),
@@ -203,6 +271,8 @@ int main(void) {
         cmocka_unit_test(every_option_moves_weights_far_beyond_the_tolerance),
         cmocka_unit_test(every_rule_and_option_has_a_recipe),
         cmocka_unit_test(a_nan_gradient_reaches_its_weight_and_no_other),
+        cmocka_unit_test(an_absent_gradient_leaves_its_element_alone),
+        cmocka_unit_test(a_gradient_of_zero_is_not_absent),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
