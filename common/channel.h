@@ -6,6 +6,7 @@
 
 #include "common/paging.h"
 #include "common/regions.h"
+#include "common/row_lists.h"
 
 /* How gradd starts a runner: its own executable under this name, with these fds. */
 #define RUNNER_NAME "gradd-runner"
@@ -36,7 +37,9 @@ enum command_kind {
     COMMAND_SPILL,
     COMMAND_LEND, /* replies with struct spilled_run's; `extent` is set if there may be any */
     COMMAND_SCRATCH,
-    COMMAND_NOTHING, /* only replies */
+    COMMAND_ROW_ROOM,   /* replaces the room for rows */
+    COMMAND_WRITE_ROWS, /* into that room; followed by `copy.size` bytes */
+    COMMAND_NOTHING,    /* only replies */
 };
 
 struct start_command {
@@ -99,6 +102,7 @@ struct command {
         struct copy_command copy;
         struct move_command move;
         struct span span;
+        struct row_room row_room;
         struct load_command load;
     };
     uint32_t unasked; /* gradd's own, so it shows nothing about the trainer */

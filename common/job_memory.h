@@ -22,6 +22,7 @@
 #include "common/config.h"
 #include "common/paging.h"
 #include "common/regions.h"
+#include "common/row_lists.h"
 #include "common/sparse_ledger.h"
 #include "gpu/gpu.h"
 #include "kernels/dtype.h"
@@ -100,6 +101,7 @@ struct job_description {
     char gpu[GPU_UUID_SIZE];
     uint64_t records_end, records_size; /* of the state region, and of all room for records in it */
     char config[CONFIG_TEXT_SIZE];      /* as JSON, so that a new setting is no new layout */
+    struct row_room row_room;
 };
 
 struct progress {
@@ -112,7 +114,8 @@ struct progress {
     struct span record;    /* the trainer's bytes in the state region that belong to this step */
 };
 
-/* With `groups` and `marks` of struct job_control, which stay frozen until the step is done. */
+/* With `groups`, `marks` and `row_lists` of struct job_control, which stay frozen until the step is
+ * done. */
 struct step_request {
     double max_grad_norm, gradient_scale;
     uint32_t overflow;
@@ -120,10 +123,11 @@ struct step_request {
     /* Of a Process: whether it keeps whole blocks, and the columns of a matrix or else 0. */
     uint32_t in_blocks;
     uint64_t columns;
+    uint64_t row_bytes; /* that have arrived in the room for rows */
 };
 
 /* The bits of a tensor's `marks`. */
-enum { MARK_READY = 1, MARK_RELOADED = 2 };
+enum { MARK_READY = 1, MARK_RELOADED = 2, MARK_ROWS = 4 /* with MARK_READY */ };
 
 /* What the runner measured during its last command. */
 struct gpu_report {
@@ -193,6 +197,7 @@ struct job_control {
     struct tensor_record tensors[MAX_TENSORS];
     struct tensor_label labels[MAX_TENSORS];
     struct sparse_entry sparse[MAX_TENSORS];
+    struct row_list row_lists[MAX_TENSORS];
     struct commit commit;
 };
 

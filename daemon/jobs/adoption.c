@@ -9,6 +9,7 @@
 #include <sys/vfs.h>
 
 #include "common/signals.h"
+#include "daemon/jobs/rows.h"
 #include "daemon/log.h"
 
 #define DAMAGED(error, ...) FAIL((error), GRADD_INVALID_ARGUMENT, __VA_ARGS__)
@@ -60,6 +61,7 @@ static gradd_code take_tensors(struct job *job, const struct job_description *de
     if (*end > sizes[REGION_STATE] || description->records_size > *end)
         return DAMAGED(error, "its state's file is too short");
     job->records_size = description->records_size;
+    TRY(job_adopt_rows(job, description->row_room, sizes[REGION_STATE], &bytes, error));
     TRY(spilling_find_files(job, error));
     return spilling_adopt(job, bytes + job->records_size, error);
 }

@@ -28,18 +28,19 @@ void catalog_free(struct catalog *catalog) {
 }
 
 static bool has_use_for(const struct catalog *catalog, enum buffer buffer) {
+    const bool dense = catalog->rule->takes != TAKES_ROWS;
     switch (buffer) {
     case BUFFER_GRADIENT:
-        return true;
+        return dense;
     case BUFFER_ACCUMULATED:
     case BUFFER_ACCUMULATOR:
         return catalog->accumulates;
     case BUFFER_PATTERNS:
-        return catalog->tracks_patterns;
+        return catalog->tracks_patterns && dense;
     case BUFFER_PAYLOAD:
         return rule_is_none(catalog->rule);
     case BUFFER_RESIDUAL:
-        return catalog->sifts;
+        return catalog->sifts && dense;
     default:
         return !rule_is_none(catalog->rule);
     }
@@ -307,18 +308,29 @@ static gradd_code check_whole(const struct catalog *catalog, const struct tensor
                 written, size, catalog_buffer_name(catalog, &tensor->record, buffer), tensor->name);
 }
 
+gradd_code catalog_check_listing(struct catalog *catalog, uint32_t number, gradd_error *error) {
+    TRY(catalog_check_number(catalog, number, error));
+    struct tensor *tensor = &catalog->tensors[number];
+    if (tensor->listed_in == catalog->listings)
+        return FAIL(error, GRADD_INVALID_ARGUMENT, "the step lists \"%s\" twice; list it once",
+                    tensor->name);
+    tensor->listed_in = catalog->listings;
+    if (catalog->streamed && buffer_in(tensor->record.in_use, BUFFER_WEIGHTS))
+        TRY(check_whole(catalog, tensor, BUFFER_WEIGHTS, tensor->weights_written, error));
+    return GRADD_OK;
+}
+
 gradd_code catalog_check_ready(struct catalog *catalog, const uint32_t *ready, size_t count,
                                gradd_error *error) {
     catalog->listings++;
     for (size_t i = 0; i < count; i++) {
-        TRY(catalog_check_number(catalog, ready[i], error));
-        struct tensor *tensor = &catalog->tensors[ready[i]];
-        if (tensor->listed_in == catalog->listings)
-            return FAIL(error, GRADD_INVALID_ARGUMENT, "the step lists \"%s\" twice; list it once",
-                        tensor->name);
-        tensor->listed_in = catalog->listings;
-        if (catalog->streamed && buffer_in(tensor->record.in_use, BUFFER_WEIGHTS))
-            TRY(check_whole(catalog, tensor, BUFFER_WEIGHTS, tensor->weights_written, error));
+        TRY(catalog_check_listing(catalog, ready[i], error));
+        const struct tensor *tensor = &catalog->tensors[ready[i]];
+        if (catalog->rule->takes == TAKES_ROWS)
+            return FAIL(error, GRADD_INVALID_ARGUMENT,
+                        "the gradient of \"%s\" is dense, and %s needs a sparse one; give that "
+                        "parameter to Adam, or for an embedding pass sparse=True",
+                        tensor->name, catalog->rule->name);
         if (catalog->streamed || tensor->gradient_written)
             TRY(check_whole(catalog, tensor, BUFFER_GRADIENT, tensor->gradient_written, error));
     }

@@ -103,6 +103,8 @@ gradd_code catalog_check_number(const struct catalog *catalog, uint32_t tensor, 
 /* Checks that each listed tensor exists, is listed once, and has arrived whole. */
 gradd_code catalog_check_ready(struct catalog *catalog, const uint32_t *ready, size_t count,
                                gradd_error *error);
+/* The same for one more tensor of that step, whose gradient is not in its buffer. */
+gradd_code catalog_check_listing(struct catalog *catalog, uint32_t number, gradd_error *error);
 void catalog_forget_gradients(struct catalog *catalog);
 
 struct catalog_totals {

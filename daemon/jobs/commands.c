@@ -5,6 +5,7 @@
 
 #include "common/crash.h"
 #include "daemon/jobs/checkpoints.h"
+#include "daemon/jobs/rows.h"
 
 /* Makes these the job's groups, with any state that they newly need, if that fits the pools, and so
  * do the `staged` bytes of new tensors. */
@@ -142,13 +143,15 @@ static void finish_step(struct job *job, bool succeeded, const void *data, size_
     job->last_step_seconds = monotonic_seconds() - job->step_started;
     job->total_step_seconds += job->last_step_seconds;
     catalog_forget_gradients(&job->catalog);
+    job->rows_written = 0;
     residence_observe(job, job->last_decision.action == STEP_UPDATE);
 }
 
 static gradd_code check_marks(struct job *job, const struct step_spec *step, gradd_error *error) {
     for (size_t i = 0; i < step->reloaded_count; i++)
         TRY(catalog_check_number(&job->catalog, step->reloaded[i], error));
-    return catalog_check_ready(&job->catalog, step->ready, step->ready_count, error);
+    TRY(catalog_check_ready(&job->catalog, step->ready, step->ready_count, error));
+    return job_check_rows(job, step, error);
 }
 
 static void write_marks(struct job *job, const struct step_spec *step) {
@@ -185,6 +188,7 @@ gradd_code job_step(struct job *job, const struct step_spec *step, struct waiter
         return GRADD_OK;
     job->control->request = step->request;
     write_marks(job, step);
+    job_request_rows(job, step);
     if (job->config.checkpoint_interval && step->number % job->config.checkpoint_interval == 0)
         job_grant_checkpoint_buffer(job);
     crash_point("requested");

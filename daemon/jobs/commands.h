@@ -29,11 +29,17 @@ gradd_code job_write(struct job *job, struct place place, const void *data, stru
                      gradd_error *error);
 gradd_code job_read(struct job *job, struct place place, struct waiter *waiter, gradd_error *error);
 
+struct row_spec {
+    uint32_t tensor;
+    struct row_list list;
+};
+
 struct step_spec {
     uint64_t number;
     struct groups groups;
     const uint32_t *ready, *reloaded;
-    size_t ready_count, reloaded_count;
+    const struct row_spec *rows;
+    size_t ready_count, reloaded_count, row_count;
     struct step_request request;
     bool hold_state;
 };

@@ -74,6 +74,8 @@ struct job {
     struct span records;                           /* the newest room for them */
     uint64_t records_size, checkpoint_buffer, logged_failures;
     bool saves_at_exit;
+    struct row_room row_room;
+    uint64_t rows_written; /* bytes, from its start */
 
     struct process *runner;
     bool starting;              /* the runner is not ready for a command */

@@ -256,6 +256,24 @@ gradd_code check_step(const struct rule *rule, const Gradd__V1__Step *message,
     return check_groups(rule, message->groups, message->n_groups, store, &out->groups, error);
 }
 
+gradd_code check_rows(const Gradd__V1__Step *message, struct row_store *store,
+                      struct step_spec *out, gradd_error *error) {
+    if (message->n_rows > store->capacity) {
+        struct row_spec *specs = reallocarray(store->specs, message->n_rows, sizeof *specs);
+        if (!specs)
+            return FAIL_NO_MEMORY(error);
+        *store = (struct row_store){specs, message->n_rows};
+    }
+    for (size_t i = 0; i < message->n_rows; i++) {
+        const Gradd__V1__Rows *rows = message->rows[i];
+        store->specs[i] = (struct row_spec){
+            rows->tensor, {{rows->offset, rows->size}, rows->count, rows->dimensions}};
+    }
+    out->rows = store->specs;
+    out->row_count = message->n_rows;
+    return GRADD_OK;
+}
+
 gradd_code check_process(const Gradd__V1__Process *message, struct tensor_spec *reshaped,
                          struct process_spec *out, gradd_error *error) {
     *out = (struct process_spec){message->number, message->tensor, message->blocks,

@@ -37,3 +37,13 @@ gradd_code check_process(const Gradd__V1__Process *message, struct tensor_spec *
 /* Refuses what is only for an optimizer, or only for a sparse manager on its own. */
 gradd_code check_kind(const struct rule *rule, const Gradd__V1__Request *request,
                       gradd_error *error);
+
+/* Zero it at first, and free `specs`. */
+struct row_store {
+    struct row_spec *specs;
+    size_t capacity;
+};
+
+/* Adds a Step's lists of rows to `out`, which then points into `store`. */
+gradd_code check_rows(const Gradd__V1__Step *message, struct row_store *store,
+                      struct step_spec *out, gradd_error *error);

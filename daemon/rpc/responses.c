@@ -95,6 +95,14 @@ void respond_reserved(struct call *call, const struct job *job) {
     RESPOND(call, RESERVED, reserved, &message);
 }
 
+void respond_row_room(struct call *call, const struct job *job) {
+    Gradd__V1__RowRoom message = GRADD__V1__ROW_ROOM__INIT;
+    message.offset = job->row_room.span.offset;
+    message.size = job->row_room.span.size;
+    message.rows = job->row_room.rows;
+    RESPOND(call, ROW_ROOM, row_room, &message);
+}
+
 static Gradd__V1__OnDisk on_disk_message(uint64_t file, struct span span) {
     Gradd__V1__OnDisk message = GRADD__V1__ON_DISK__INIT;
     message.file = (uint32_t)file;

@@ -13,6 +13,7 @@ void respond_restored(struct call *call, const struct job *job);
 void respond_placed(struct call *call, const struct job *job);
 void respond_unplaced(struct call *call);
 void respond_reserved(struct call *call, const struct job *job);
+void respond_row_room(struct call *call, const struct job *job);
 void respond_checkpoints(struct call *call, struct job *job);
 /* `data` is from the runner, and should be a struct found_checkpoint. */
 void respond_found(struct call *call, const void *data, size_t size);

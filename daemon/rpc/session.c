@@ -3,6 +3,7 @@
 
 #include "daemon/jobs/checkpoints.h"
 #include "daemon/jobs/opening.h"
+#include "daemon/jobs/rows.h"
 #include "daemon/rpc/requests.h"
 #include "daemon/rpc/responses.h"
 #include "daemon/rpc/services.h"
@@ -14,6 +15,7 @@ struct session {
     const Gradd__V1__Request *request; /* valid while it is pending */
     struct waiter retry;               /* for a request that has to wait for a move */
     struct group_store groups;
+    struct row_store rows;
     /* A trainer's forked children keep its socket open, so its death must be watched for. */
     int trainer_fd;
     uv_poll_t trainer;
@@ -59,6 +61,8 @@ static void respond(struct session *session, const void *data, size_t size) {
         return respond_placed(call, session->job);
     case GRADD__V1__REQUEST__KIND_RESERVE:
         return respond_reserved(call, session->job);
+    case GRADD__V1__REQUEST__KIND_RESERVE_ROWS:
+        return respond_row_room(call, session->job);
     case GRADD__V1__REQUEST__KIND_CHECKPOINT:
     case GRADD__V1__REQUEST__KIND_AWAIT_CHECKPOINT:
         return respond_checkpoints(call, session->job);
@@ -108,6 +112,15 @@ static gradd_code declare(struct session *session, const Gradd__V1__Declare *mes
     return job_declare(session->job, &checked, &session->call->waiter, error);
 }
 
+static gradd_code write_rows(struct session *session, const Gradd__V1__Write *message,
+                             gradd_error *error) {
+    if (message->tensor || *message->buffer || message->encoded)
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "a Write of rows has no tensor, buffer or encoding; leave them out");
+    return job_write_rows(session->job, (struct span){message->offset, message->data.len},
+                          message->data.data, &session->call->waiter, error);
+}
+
 static gradd_code step(struct session *session, const Gradd__V1__Step *message,
                        gradd_error *error) {
     if (job_has_answer(session->job, message->number)) {
@@ -116,6 +129,7 @@ static gradd_code step(struct session *session, const Gradd__V1__Step *message,
     }
     struct step_spec spec;
     TRY(check_step(session->job->catalog.rule, message, &session->groups, &spec, error));
+    TRY(check_rows(message, &session->rows, &spec, error));
     bool unplaced;
     TRY(job_step(session->job, &spec, &session->call->waiter, &unplaced, error));
     if (unplaced)
@@ -185,6 +199,8 @@ static gradd_code dispatch(struct session *session, gradd_error *error) {
     case GRADD__V1__REQUEST__KIND_DECLARE:
         return declare(session, request->declare, error);
     case GRADD__V1__REQUEST__KIND_WRITE:
+        if (write->rows)
+            return write_rows(session, write, error);
         return job_write(
             job, (struct place){write->tensor, write->buffer, write->offset, write->data.len},
             write->data.data, waiter, error);
@@ -199,6 +215,9 @@ static gradd_code dispatch(struct session *session, gradd_error *error) {
         return residence_place(job, request->place->on_host, waiter, error);
     case GRADD__V1__REQUEST__KIND_RESERVE:
         return job_reserve(job, request->reserve->size, waiter, error);
+    case GRADD__V1__REQUEST__KIND_RESERVE_ROWS:
+        return job_reserve_rows(job, request->reserve_rows->size, request->reserve_rows->rows,
+                                waiter, error);
     case GRADD__V1__REQUEST__KIND_CHECKPOINT:
         return job_checkpoint(job, request->checkpoint->directory,
                               check_span(request->checkpoint->record), waiter, error);
@@ -280,6 +299,7 @@ static void free_session(uv_handle_t *trainer) {
     struct session *session = CONTAINER_OF(trainer, struct session, trainer);
     cleanup_close(&session->trainer_fd);
     free(session->groups.values);
+    free(session->rows.specs);
     free(session);
 }
 

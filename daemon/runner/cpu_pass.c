@@ -1,13 +1,16 @@
 #include "daemon/runner/cpu_pass.h"
 
 #include "common/crash.h"
+#include "daemon/runner/rows/cpu.h"
 
 /* Elements [first, first + count) of a piece. */
 static void run(const struct cpu_pass *pass, const struct piece *piece, uint64_t first,
                 uint64_t count, struct bookmark bookmark) {
     const struct work *work = pass->work;
     const struct buffers buffers = memory_buffers(work->memory, piece->slice);
-    if (pass->kind == PASS_UPDATE) {
+    if (piece->part->as_rows) {
+        rows_run(pass, piece, first, count, bookmark);
+    } else if (pass->kind == PASS_UPDATE) {
         const struct update update = work_update(work, piece, &buffers, first);
         kernel_update_once(pass->isa, work->memory->rule, &update, count, bookmark);
     } else if (pass->kind == PASS_ACCUMULATE) {
@@ -50,8 +53,10 @@ static void run_in_segment(struct cpu_pass *pass, struct unit unit) {
     crash_point(pass->kind == PASS_INSPECT ? "inspecting" : "applying");
 }
 
-static struct span bytes_of(struct unit unit, enum buffer buffer) {
+static struct span bytes_of(const struct cpu_pass *pass, struct unit unit, enum buffer buffer) {
     const struct tensor_record *tensor = unit.piece->part->tensor;
+    if (unit.piece->part->as_rows)
+        rows_narrow(pass, unit.piece, &unit.first, &unit.count);
     return (struct span){buffer_offset(tensor, buffer, unit.piece->slice->first + unit.first),
                          buffer_offset(tensor, buffer, unit.count)};
 }
@@ -68,9 +73,9 @@ static struct pages pages_needed(const struct cpu_pass *pass, struct unit unit,
                       : pass->kind == PASS_ACCUMULATE ? part->ready
                                                       : part->accumulated > 0;
     const char *array = used ? memory_at(pass->work->memory, part->tensor, buffer, 0) : NULL;
-    if (!array)
+    const struct span bytes = array ? bytes_of(pass, unit, buffer) : (struct span){0};
+    if (!bytes.size)
         return (struct pages){0};
-    const struct span bytes = bytes_of(unit, buffer);
     return pages_of(pass->work->memory, part->tensor->extent, REGION_STATE, array + bytes.offset,
                     bytes.size);
 }
@@ -83,10 +88,10 @@ static void plan_unit(struct cpu_pass *pass, struct unit unit) {
 static void run_unit(struct cpu_pass *pass, struct unit unit) {
     const struct memory *memory = pass->work->memory;
     for (enum buffer buffer = BUFFER_WEIGHTS; buffer <= BUFFER_GRADIENT; buffer++)
-        if (memory->config.page_size &&
+        if (memory->config.page_size && rows_sweep(pass, unit.piece->part, buffer) &&
             (buffer == BUFFER_WEIGHTS ? pass->kind == PASS_UPDATE : unit.piece->part->ready))
             read_ahead(&pass->ahead, memory, unit.piece->part->tensor, buffer,
-                       bytes_of(unit, buffer));
+                       bytes_of(pass, unit, buffer));
     if (!pager_has_pages(memory->pager)) {
         run_in_segment(pass, unit);
         return;

@@ -21,7 +21,8 @@ static struct trainer trainer;
 static struct work work;
 static struct cpu_pass cpu;
 static struct device device;
-static const struct stepper stepper = {&work, &cpu, &device};
+static struct room_for_rows room;
+static const struct stepper stepper = {&work, &cpu, &device, &room};
 
 static bool receive(void *data, size_t size) {
     for (size_t done = 0; done < size;) {
@@ -78,6 +79,7 @@ static gradd_code take_over(const struct start_command *command, gradd_error *er
     TRY(pager_open(&pager, &memory, &workers, command->disks, command->try_uring, error));
     TRY(work_reserve(&work, error));
     TRY(trainer_prepare(&trainer, error));
+    TRY(room_open(&room, control->description.row_room, &workers, error));
     TRY(stepper_recover(&stepper, error));
     checkpoint_if_due();
     return GRADD_OK;
@@ -245,6 +247,11 @@ static bool serve(const struct command *command) {
     case COMMAND_WRITE:
     case COMMAND_READ:
         return copy_bytes(&command->copy, command->kind == COMMAND_WRITE);
+    case COMMAND_ROW_ROOM:
+        return report(room_open(&room, command->row_room, &workers, &error), &error);
+    case COMMAND_WRITE_ROWS:
+        return receive(room.base + command->copy.offset, command->copy.size) &&
+               reply(GRADD_OK, NULL, 0);
     case COMMAND_SPILL:
         return report(spill(&command->spill, &error), &error);
     case COMMAND_LEND:

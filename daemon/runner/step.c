@@ -2,6 +2,7 @@
 
 #include "common/crash.h"
 #include "daemon/runner/decide.h"
+#include "daemon/runner/rows/gpu.h"
 
 static gradd_code abandoned(bool decided, gradd_error *error) {
     if (decided)
@@ -13,6 +14,7 @@ static gradd_code abandoned(bool decided, gradd_error *error) {
 /* The GPU and the CPU work side by side. */
 static gradd_code run_pass(const struct stepper *stepper, enum pass_kind kind, gradd_error *error) {
     struct device *device = stepper->device;
+    rows_run_on_gpu(device, stepper->work, stepper->cpu->isa, kind);
     if (device->gpu)
         gpu_pass_start(device, stepper->work, kind);
     const double started = monotonic_seconds();
@@ -26,7 +28,7 @@ static gradd_code run_pass(const struct stepper *stepper, enum pass_kind kind, g
 static gradd_code inspect(const struct stepper *stepper, double *sum, gradd_error *error) {
     const struct work *work = stepper->work;
     TRY(run_pass(stepper, PASS_INSPECT, error));
-    for (uint64_t i = 0; i < work->on_cpu.chunk_count + work->on_gpu.chunk_count; i++)
+    for (uint64_t i = 0; i < work->chunk_count; i++)
         *sum += work->chunk_sums[i];
     return GRADD_OK;
 }
@@ -92,6 +94,8 @@ static gradd_code step(const struct stepper *stepper, gradd_error *error) {
     const struct step_inputs inputs = {device->memory->config, control->progress, control->request};
     TRY(work_save_counts(stepper->work, error));
     work_gather(stepper->work, device->resident);
+    TRY(room_read_lists(stepper->room, stepper->work, error));
+    TRY(rows_reserve_on_gpu(device, stepper->work, error));
     stepper->work->unscale = decide_unscale(&inputs);
     stepper->work->update = control->progress.completed_updates + 1;
     control->gpu.gpu_seconds = control->gpu.cpu_seconds = 0;
@@ -122,6 +126,7 @@ gradd_code stepper_recover(const struct stepper *stepper, gradd_error *error) {
     if (control->decision.action > STEP_SKIP)
         return FAIL(error, GRADD_ABORTED, "the record of its last step is damaged");
     work_gather(stepper->work, 0); /* a job with resident segments dies with its runner */
+    TRY(room_read_lists(stepper->room, stepper->work, error));
     stepper->work->unscale = control->decision.unscale;
     stepper->work->update = control->decision.after.completed_updates;
     return roll_forward(stepper, error);

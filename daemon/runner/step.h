@@ -2,11 +2,13 @@
 #pragma once
 
 #include "daemon/runner/gpu_pass.h"
+#include "daemon/runner/rows/room.h"
 
 struct stepper {
     struct work *work;
     struct cpu_pass *cpu;
     struct device *device;
+    const struct room_for_rows *room;
 };
 
 /* Carries out the control file's request, and leaves the decision and the progress there. If it

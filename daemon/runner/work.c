@@ -36,6 +36,7 @@ gradd_code work_reserve(struct work *work, gradd_error *error) {
         !resize(&work->parts, cuts->count.tensors, sizeof *work->parts) ||
         !resize(&work->on_cpu.all, cuts->count.slices, sizeof(struct piece)) ||
         !resize(&work->on_gpu.all, cuts->count.slices, sizeof(struct piece)) ||
+        !resize(&work->rows_on_gpu.all, cuts->count.slices, sizeof(struct piece)) ||
         !resize(&work->chunk_sums, chunks, sizeof *work->chunk_sums))
         return FAIL_NO_MEMORY(error);
     return GRADD_OK;
@@ -80,22 +81,27 @@ gradd_code work_save_counts(const struct work *work, gradd_error *error) {
 static void add_pieces(struct work *work, const struct part *part, uint32_t tensor,
                        uint32_t resident) {
     FOR_EACH_SLICE_OF_TENSOR (slice, &work->memory->cuts, tensor) {
-        struct pieces *list = slice->segment < resident ? &work->on_gpu : &work->on_cpu;
-        double *sums = work->chunk_sums + work->on_cpu.chunk_count + work->on_gpu.chunk_count;
+        struct pieces *on_gpu = part->as_rows ? &work->rows_on_gpu : &work->on_gpu;
+        struct pieces *list = slice->segment < resident ? on_gpu : &work->on_cpu;
+        double *sums = work->chunk_sums + work->chunk_count;
         list->all[list->count++] = (struct piece){part, slice, list->chunk_count, sums};
         list->chunk_count += divide_up(slice->count, CHUNK_ELEMENTS);
+        work->chunk_count += divide_up(slice->count, CHUNK_ELEMENTS);
     }
 }
 
 void work_gather(struct work *work, uint32_t resident) {
     const struct job_control *control = work->memory->control;
     work->part_count = 0;
+    work->chunk_count = 0;
+    work->rows_on_gpu = (struct pieces){.all = work->rows_on_gpu.all};
     work->on_cpu = (struct pieces){.all = work->on_cpu.all};
     work->on_gpu = (struct pieces){.all = work->on_gpu.all};
     for (uint32_t i = 0; i < work->memory->cuts.count.tensors; i++) {
         const struct tensor_counts counts = control->commit.counts[i];
         const struct part part = {&control->tensors[i], counts.step, counts.accumulated,
-                                  control->marks[i] & MARK_READY};
+                                  control->marks[i] & MARK_READY,
+                                  .as_rows = control->marks[i] & MARK_ROWS};
         if (!part.ready && !part.accumulated)
             continue;
         work->parts[work->part_count] = part;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "daemon/runner/memory.h"
+#include "daemon/runner/rows/rows.h"
 #include "kernels/kernels.h"
 
 /* A tensor's part in the step. */
@@ -10,6 +11,8 @@ struct part {
     const struct tensor_record *tensor;
     uint64_t step, accumulated; /* the tensor's counts, read once */
     bool ready;
+    bool as_rows; /* its new gradient is `rows`, and not in its buffer */
+    struct rows rows;
 };
 
 struct piece {
@@ -31,7 +34,9 @@ struct work {
     struct part *parts;
     uint32_t part_count;
     struct pieces on_cpu, on_gpu;
-    double *chunk_sums; /* in the tensors' order, wherever each is worked out */
+    struct pieces rows_on_gpu; /* of the parts `as_rows`, which `on_gpu` leaves out */
+    uint64_t chunk_count;      /* of all three */
+    double *chunk_sums;        /* in the tensors' order, wherever each is worked out */
     /* The chunks of `on_cpu` that a worker claims at once. It depends on nothing but the pieces, so
      * the next runner finds each claim's journal. */
     uint64_t claim_chunks;

@@ -169,8 +169,10 @@ void job_refund(struct job *job, uint64_t bytes) {
 static uint64_t region_bytes(const struct job *job, const struct extent *extent,
                              enum buffer buffer) {
     uint64_t bytes = 0;
-    for (uint32_t i = 0; i < extent->tensor_count; i++)
-        bytes += catalog_cost(&job->catalog.tensors[extent->first_tensor + i].record, 1U << buffer);
+    for (uint32_t i = 0; i < extent->tensor_count; i++) {
+        const struct tensor_record *record = &job->catalog.tensors[extent->first_tensor + i].record;
+        bytes += catalog_cost(record, record->in_use & 1U << buffer);
+    }
     return bytes;
 }
 
