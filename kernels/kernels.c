@@ -123,6 +123,11 @@ void kernel_accumulate_once(enum isa isa, const struct gradient *gradient, float
     variant_scalar.accumulate(gradient, sum, body, count, bookmark);
 }
 
+void kernel_roll_back_sum(float *sum, size_t count, struct bookmark bookmark) {
+    const struct row rows[JOURNAL_ROWS] = {{sum, sizeof *sum, NULL}};
+    roll_back(bookmark, rows, count);
+}
+
 /* These two keep a journal that nobody reads, so that there is one set of loops to test. */
 void kernel_update(enum isa isa, const struct rule *rule, const struct update *update,
                    size_t count) {

@@ -70,6 +70,10 @@ void kernel_update_once(enum isa isa, const struct rule *rule, const struct upda
 void kernel_accumulate_once(enum isa isa, const struct gradient *gradient, float *sum, size_t count,
                             struct bookmark bookmark);
 
+/* Takes back a run of kernel_accumulate_once() that was cut short, for a caller who works out the
+ * gradient from the old sum. */
+void kernel_roll_back_sum(float *sum, size_t count, struct bookmark bookmark);
+
 /* The sum of squares of one chunk (`count` <= CHUNK_ELEMENTS). It is finite exactly when every
  * element is, so it is the non-finite check too. */
 double kernel_sum_squares(enum isa isa, const struct gradient *gradient, size_t count);

@@ -279,6 +279,7 @@ typedef struct gradd_progress {
     bool inspected; /* whether grad_norm was measured */
     double grad_norm;
     bool resumed; /* the job was in the daemon when it was opened */
+    bool sparse;  /* it has sparse.enabled */
     uint64_t reserved[8];
 } gradd_progress;
 

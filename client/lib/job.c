@@ -130,7 +130,7 @@ static gradd_code equip(gradd_job *job, const Gradd__V1__Opened *opened, bool st
     if (!stream)
         TRY(job_fetch_files(job, opened, error));
     job->progress.resumed = opened->resumed;
-    job->manager.enabled = opened->sparse;
+    job->progress.sparse = opened->sparse;
     return take_progress(job, opened->progress, error);
 }
 

@@ -6,7 +6,6 @@
 
 /* Zero it at first. The objects are made on first use, and only for the rule "none". */
 struct manager {
-    bool enabled;       /* sparse.enabled */
     bool alone;         /* the rule is "none" */
     json_t *numbers;    /* of the tensors, by name */
     json_t *declaring;  /* the name of the last that was asked for, which may have been refused */

@@ -51,6 +51,16 @@ static void start_afresh(struct memory *memory, const struct tensor_record *tens
     atomic_fetch_add(&memory->control->heartbeat, 1);
 }
 
+static void replace_thresholds(const struct saved *saved) {
+    const struct memory *memory = saved->device->memory;
+    for (uint32_t i = 0; i < job_tensor_count(memory->control); i++) {
+        const json_t *own =
+            json_object_get(json_array_get(saved->manifest.tensors, i), THRESHOLD_KEY);
+        sparse_set_threshold(&memory->control->sparse[i],
+                             own ? &(double){json_number_value(own)} : NULL);
+    }
+}
+
 static gradd_code replace_buffers(const struct saved *saved, const struct targets *targets,
                                   gradd_error *error) {
     struct memory *memory = saved->device->memory;
@@ -91,6 +101,8 @@ static gradd_code replace_job(const struct saved *saved, const struct targets *t
     control->checkpoints.half_loaded = true;
     atomic_signal_fence(memory_order_seq_cst);
     TRY(replace_buffers(saved, targets, error));
+    if (memory->config.sparse.enabled)
+        replace_thresholds(saved);
     crash_point("loading-progress");
     control->progress = progress;
     control->decision = (struct decision){0};

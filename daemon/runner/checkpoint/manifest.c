@@ -78,7 +78,11 @@ static json_t *list_tensors(const struct memory *memory, uint32_t count) {
     json_auto_t *tensors = json_array();
     for (uint32_t i = 0; i < count; i++) {
         json_auto_t *tensor = manifest_describe_tensor(memory->control, i);
+        double threshold;
         if (json_object_set_new(tensor, "buffers", list_buffers(memory, i, owners)) != 0 ||
+            (memory->config.sparse.enabled &&
+             sparse_own_threshold(&memory->control->sparse[i], &threshold) &&
+             json_object_set_new(tensor, THRESHOLD_KEY, json_real(threshold)) != 0) ||
             json_array_append(tensors, tensor) != 0)
             return NULL;
     }

@@ -9,6 +9,7 @@ enum { FORMAT_VERSION = 1 };
 
 #define MANIFEST_FILE "manifest.json"
 #define RECORD_KEY "record"
+#define THRESHOLD_KEY "sparsity_threshold" /* of a tensor that has its own */
 
 enum data_file { WEIGHTS_FILE, STATE_FILE, DATA_FILES };
 

@@ -1,5 +1,6 @@
 #include "daemon/runner/checkpoint/matching.h"
 
+#include <float.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
@@ -45,6 +46,12 @@ static gradd_code compare_tensor(const struct memory *memory, uint32_t index, co
     json_t *buffers = json_object_get(saved, "buffers");
     if (!json_object_get(buffers, "weights"))
         return DIFFERS(error, "\"%s\" had no weights", name);
+    if (json_object_get(buffers, "residual") && !memory->config.sparse.enabled)
+        return DIFFERS(error, "\"%s\" had a residual, but sparse.enabled is false", name);
+    const json_t *threshold = json_object_get(saved, THRESHOLD_KEY);
+    if (threshold && !(json_is_number(threshold) && json_number_value(threshold) >= 0 &&
+                       json_number_value(threshold) <= FLT_MAX))
+        return DIFFERS(error, "the threshold of \"%s\" is damaged", name);
     const char *buffer;
     const json_t *key;
     json_object_foreach(buffers, buffer, key) {
