@@ -44,11 +44,15 @@ class Declaration:
     group: int
     gpu: int | None
 
+    @property
+    def native_name(self) -> bytes:
+        tail = self.name.replace("\0", " ").encode(errors="replace")[-_MAX_NAME_BYTES:]
+        return tail.decode(errors="ignore").encode()
+
     def to_native(self) -> _native.Tensor:
         shape = self.layout.shape
-        tail = self.name.replace("\0", " ").encode(errors="replace")[-_MAX_NAME_BYTES:]
         return _native.Tensor(
-            tail.decode(errors="ignore").encode(),
+            self.native_name,
             (c_uint64 * len(shape))(*shape),
             len(shape),
             self.group,
@@ -56,6 +60,11 @@ class Declaration:
             TRAINABLE[self.gradient_dtype],
             (c_uint32 * len(shape))(*self.layout.order),
         )
+
+
+def check_name(name: object) -> None:
+    if name is not None and not (isinstance(name, str) and name and "\0" not in name):
+        raise InvalidArgumentError(f"job must be a name, or None, not {name!r}")
 
 
 def read_config(config: Config | None) -> bytes:
@@ -194,6 +203,10 @@ class Job:
                 if isinstance(error, JobLostError | UnavailableError):
                     self._fate = type(error)(*error.args)
                 raise error
+
+    def call(self, name: str, *arguments: object) -> None:
+        """Call gradd_job_NAME on this job."""
+        self._call(getattr(self._library, f"gradd_job_{name}"), self._handle, *arguments)
 
     def wait(self) -> None:
         """Let a request that a signal interrupted finish."""

@@ -119,6 +119,7 @@ class Progress(ctypes.Structure):
         ("inspected", c_bool),
         ("grad_norm", c_double),
         ("resumed", c_bool),
+        ("sparse", c_bool),
         ("reserved", c_uint64 * 8),
     )
 
@@ -184,6 +185,29 @@ class Coding(ctypes.Structure):
     )
 
 
+class Gradient(ctypes.Structure):
+    _fields_ = (
+        ("parameter", c_char_p),
+        ("values", c_void_p),
+        ("count", c_uint64),
+        ("shape", POINTER(c_uint64)),
+        ("dimensions", c_uint32),
+        ("dtype", c_int),
+        ("blocks", c_bool),
+        ("reserved", c_uint64 * 4),
+    )
+
+
+class Processed(ctypes.Structure):
+    _fields_ = (
+        ("payload", c_void_p),
+        ("size", c_uint64),
+        ("tensor", c_uint32),
+        ("dense", c_bool),
+        ("reserved", c_uint64 * 4),
+    )
+
+
 Interrupt = ctypes.CFUNCTYPE(c_int, c_void_p)
 Reviver = ctypes.CFUNCTYPE(None, c_void_p)
 
@@ -226,6 +250,10 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "job_fetch_state": (c_int, _HANDLE, _FAILURE),
     "job_snapshot": (c_int, _HANDLE, POINTER(Buffer), _FAILURE),
     "job_scratch": (c_int, _HANDLE, c_int, c_uint64, POINTER(Buffer), _FAILURE),
+    "job_describe_sparse": (c_int, _HANDLE, c_char_p, _OUT, _FAILURE),
+    "job_set_threshold": (c_int, _HANDLE, c_char_p, POINTER(c_double), _FAILURE),
+    "job_process": (c_int, _HANDLE, POINTER(Gradient), POINTER(Processed), _FAILURE),
+    "job_find_parameter": (c_int, _HANDLE, c_char_p, POINTER(c_uint32), _FAILURE),
     "codes_to_floats": (c_int, c_int, c_void_p, c_void_p, c_size_t, c_void_p, _FAILURE),
     "codes_from_floats": (c_int, c_int, c_void_p, c_size_t, c_void_p, c_void_p, _FAILURE),
     "activations_settings": (c_int, c_char_p, POINTER(ActivationSettings), _FAILURE),

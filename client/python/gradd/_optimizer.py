@@ -15,10 +15,11 @@ from ._activations import Reminder
 from ._checkpoints import Checkpoint, Directory
 from ._continuity import Continuity
 from ._errors import Error, InvalidArgumentError
-from ._job import Config, read_config
+from ._job import Config, check_name, read_config
 from ._native import Progress
 from ._rule import Group, Rule
 from ._session import Session
+from ._sparse import StepManager, own_thresholds, replace_thresholds
 from ._state import State
 
 Loss = TypeVar("Loss", torch.Tensor, float)
@@ -43,7 +44,7 @@ class StepResult:
     """What a step did. One that only accumulates has neither updated nor skipped."""
 
     grad_norm: float | None
-    """After unscaling and before clipping; None unless clipping or loss scaling measured it."""
+    """After unscaling and before clipping; None unless clipping, loss scaling or sparse did."""
     updated: bool
     skipped: bool
     loss_scale: float
@@ -54,8 +55,7 @@ def _check_options(options: Options) -> None:
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     name = options.get("job")
-    if name is not None and not (isinstance(name, str) and name and "\0" not in name):
-        raise InvalidArgumentError(f"job must be a name, or None, not {name!r}")
+    check_name(name)
     if options.get("offload", "auto") not in ("auto", True, False):
         raise InvalidArgumentError(
             f"offload must be 'auto', True or False, not {options['offload']!r}"
@@ -120,10 +120,13 @@ class Optimizer(torch.optim.Optimizer):
         if not session.is_untouched() or session.parameters.all_fit(self.param_groups):
             return
         list_all = session.store.list_all
+        thresholds = own_thresholds(session.job) if session.job.progress.sparse else {}
         session.close()
         self._open("never")
         self._session.converted = True
         self._session.store.list_all = list_all
+        if thresholds:
+            replace_thresholds(self._session.job, thresholds)
 
     @property
     def max_grad_norm(self) -> float | None:
@@ -277,6 +280,11 @@ class Optimizer(torch.optim.Optimizer):
         """What ``gradctl job NAME --json`` prints."""
         self._session.settle()
         return self._session.job.describe()
+
+    @property
+    def sparse(self) -> StepManager:
+        """The statistics and thresholds of the manager that ``sparse.enabled`` puts in the step."""
+        return StepManager(self)
 
     def close(self) -> None:
         """End the job and free its memory. The model keeps its weights."""

@@ -44,7 +44,7 @@ class Session:
         self.job = Job(rule.name, name, config, offload, afresh)
         self.checkpoints = Checkpoints(self.job)
         self.parameters = Parameters(self.job)
-        self.store = Store(rule, start or 0.0)
+        self.store = Store(rule, start or 0.0, sifts=self.job.progress.sparse)
 
     def send(self, groups: list[Group]) -> None:
         """Set the hyperparameters of the next request, which is when the daemon checks them."""
@@ -229,7 +229,7 @@ class Session:
                 self.store.mirrors.flush()
         if not keep:
             self.store.snapshots.forget()
-        self.store = Store(self.rule, 0.0)
+        self.store = Store(self.rule, 0.0, sifts=False)
         try:
             self.checkpoints.finish_quietly()
             self.job.close(keep=keep)

@@ -11,10 +11,12 @@ from ._errors import InvalidArgumentError
 from ._native import Progress
 from ._rule import Group
 from ._session import Session
+from ._sparse import own_thresholds, replace_thresholds
 from ._store import read_count
 
 KEY = "gradd"
 VERSION = 1
+_THRESHOLDS = "sparsity_thresholds"
 _PROGRESS = {
     "completed_steps": int,
     "completed_updates": int,
@@ -38,10 +40,13 @@ def save(session: Session, groups: list[Group]) -> dict[str, Any]:
             numbers.setdefault(id(parameter), count)
             count += 1
         packed.append({**group, "params": [numbers[id(p)] for p in group["params"]]})
+    own = {"version": VERSION} | {name: getattr(progress, name) for name in _PROGRESS}
+    if progress.sparse:
+        own[_THRESHOLDS] = own_thresholds(session.job)
     return {
         "state": {numbers[id(key)]: entry for key, entry in entries.items() if entry} | others,
         "param_groups": packed,
-        KEY: {"version": VERSION} | {name: getattr(progress, name) for name in _PROGRESS},
+        KEY: own,
     }
 
 
@@ -51,6 +56,7 @@ def load(
     """Load all of the state or none, and return the saved groups with the present parameters."""
     _check_outline(saved, groups)
     own_progress = _read_progress(saved[KEY]) if KEY in saved else None
+    thresholds = _read_thresholds(saved[KEY]) if KEY in saved else None
     entries, others, loaded = {}, dict(saved["state"]), []
     for group, saved_group in zip(groups, copy.deepcopy(saved["param_groups"]), strict=True):
         for key, parameter in zip(saved_group["params"], group["params"], strict=True):
@@ -72,6 +78,8 @@ def load(
     progress = own_progress or _infer_progress(entries, current.loss_scale)
     session.load(groups, entries, saved_groups=loaded, progress=progress)
     session.store.extras.update(others)
+    if thresholds is not None and current.sparse:
+        replace_thresholds(session.job, thresholds)
     return loaded
 
 
@@ -109,6 +117,17 @@ def _read_progress(own: object) -> Progress:
         if getattr(progress, name) != value:  # ctypes wraps a count that is out of range
             raise InvalidArgumentError(f"the saved {name} is {value!r}; is it damaged?")
     return progress
+
+
+def _read_thresholds(own: Mapping[str, Any]) -> Mapping[str, float] | None:
+    found = own.get(_THRESHOLDS)
+    most = torch.finfo(torch.float32).max
+    if found is None or (
+        isinstance(found, Mapping)
+        and all(isinstance(value, int | float) and 0 <= value <= most for value in found.values())
+    ):
+        return found
+    raise InvalidArgumentError(f"the saved {_THRESHOLDS} are {found!r:.200}; are they damaged?")
 
 
 def _infer_progress(entries: Mapping[Any, Mapping[str, Any]], loss_scale: float) -> Progress:

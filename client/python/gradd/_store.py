@@ -33,7 +33,8 @@ def _holds(live: torch.Tensor | Codes, value: torch.Tensor) -> bool:
 class Store:
     """Reads and writes the state of one job's bindings."""
 
-    def __init__(self, rule: Rule, start: float) -> None:
+    def __init__(self, rule: Rule, start: float, *, sifts: bool) -> None:
+        self._sifts = sifts
         self._slots = rule.slots
         self._foreign_slots = rule.foreign_slots
         self._lists_step = rule.lists_step
@@ -47,7 +48,13 @@ class Store:
         self.mirrors = Mirrors()
 
     def is_reserved(self, name: str) -> bool:
-        return name in (*self._slots, *COUNTS, *_ACCUMULATION, *MASTERS.values())
+        own = (*self._slots, *COUNTS, *_ACCUMULATION, *MASTERS.values())
+        return name in own or (self._sifts and name == "residual")
+
+    def _beside_slots(self, binding: Binding) -> list[str]:
+        """The state that gradd keeps whatever the rule."""
+        master = [binding.master] if binding.master else []
+        return master + ["residual"] * bool(self._sifts and binding.find("residual"))
 
     def _slots_in_use(self, binding: Binding) -> list[str]:
         on = self.options[binding.group]
@@ -56,12 +63,12 @@ class Store:
     def names(self, binding: Binding) -> list[str]:
         """What the parameter's entry lists now."""
         slots = self._slots_in_use(binding)
-        has_master = [binding.master] if binding.master else []
+        beside = self._beside_slots(binding)
         names = []
         if self.list_all or binding in self._assigned or binding.buffer("step").view():
-            names = ["step"] * self._lists_step + slots + has_master
+            names = ["step"] * self._lists_step + slots + beside
         elif not self._lists_step and binding.job.progress.completed_updates:
-            names = has_master
+            names = beside
         accumulated = binding.find("accumulated")
         if accumulated and (self.list_all or accumulated.view()):
             if not names and self._lists_step:
@@ -151,9 +158,9 @@ class Store:
             held = [values[name] for name in self._slots if values.get(name) is not None]
             started = any(v.any() or binding.job.progress.completed_updates for v in held)
             values["step"] = int(started)
-        master = [binding.master] if binding.master else []
+        beside = self._beside_slots(binding)
         accumulation = _ACCUMULATION if binding.find("accumulated") else ()
-        for name in ("step", *self._slots_in_use(binding), *master, *accumulation):
+        for name in ("step", *self._slots_in_use(binding), *beside, *accumulation):
             if merge and name not in values:
                 continue
             if name not in COUNTS and values.get(name) is None and binding.job.state_is_unplaced:
@@ -168,7 +175,7 @@ class Store:
                 yield name, live, live.new_full((), 0 if value is None else float(value))
                 continue
             # torch.optim casts what it loads, which turns the low bits of weights into noise.
-            if value is None or (name in master and value.dtype != live.dtype):
+            if value is None or (name == binding.master and value.dtype != live.dtype):
                 fresh = self._start if name in self._slots else 0
                 value = live.new_full((), fresh).expand_as(live)
             yield name, live, value.detach()

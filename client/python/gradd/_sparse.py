@@ -1,0 +1,108 @@
+"""The statistics and thresholds of a job's sparse manager."""
+
+import abc
+import json
+from collections.abc import Mapping
+from ctypes import byref, c_double, c_void_p
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from . import _native
+from ._errors import InvalidArgumentError, NotFoundError
+from ._job import Job
+
+if TYPE_CHECKING:
+    from ._optimizer import Optimizer
+
+ParameterId = str | torch.Tensor
+Statistics = dict[str, Any]
+
+
+def encode_id(name: object) -> bytes:
+    if not (isinstance(name, str) and name and "\0" not in name):
+        raise InvalidArgumentError(f"a parameter's id must be a name, not {name!r:.200}")
+    return name.encode(errors="surrogatepass")
+
+
+def report(job: Job, name: bytes | None = None) -> dict[str, Any]:
+    text = c_void_p()
+    job.call("describe_sparse", name, text)
+    described: dict[str, Any] = json.loads(_native.take_string(text))
+    return described
+
+
+def own_thresholds(job: Job) -> dict[str, float]:
+    return {p["name"]: p["threshold"] for p in report(job)["parameters"] if p["overridden"]}
+
+
+def set_threshold(job: Job, name: bytes, threshold: float | None) -> None:
+    job.call("set_threshold", name, None if threshold is None else byref(c_double(threshold)))
+
+
+def replace_thresholds(job: Job, thresholds: Mapping[str, float]) -> None:
+    """Those of names that the job lacks are left out."""
+    for parameter in report(job)["parameters"]:
+        name = parameter["name"]
+        if parameter["overridden"] or name in thresholds:
+            set_threshold(job, name.encode(), thresholds.get(name))
+
+
+class SparseCalls(abc.ABC):
+    """What a manager offers, on its own or in an optimizer's step. See docs/sparse.md."""
+
+    @abc.abstractmethod
+    def _settled_job(self) -> Job: ...
+
+    def _id(self, parameter_id: ParameterId) -> bytes:
+        return encode_id(parameter_id)
+
+    def set_parameter_threshold(self, parameter_id: ParameterId, threshold: float | None) -> None:
+        """Override the threshold, adaptive or not, from the next gradient on. None undoes that."""
+        if isinstance(threshold, torch.Tensor) and threshold.numel() == 1:
+            threshold = threshold.item()
+        if threshold is not None and not isinstance(threshold, Real):
+            raise InvalidArgumentError(f"a threshold is a number, or None, not {threshold!r:.200}")
+        job = self._settled_job()
+        set_threshold(job, self._id(parameter_id), None if threshold is None else float(threshold))
+
+    def get_parameter_statistics(self, parameter_id: ParameterId) -> Statistics | None:
+        """Of the last 100 patterns; None if none has been tracked for that id."""
+        try:
+            found = report(self._settled_job(), self._id(parameter_id))["parameters"]
+        except NotFoundError:
+            return None
+        patterns: Statistics | None = found[0]["patterns"]
+        return patterns
+
+    def get_compression_statistics(self) -> dict[str, Statistics]:
+        """By id, of the parameters that have had an update."""
+        parameters = report(self._settled_job())["parameters"]
+        return {
+            p["name"]: p["compression"] for p in parameters if p["compression"]["total_updates"]
+        }
+
+    def get_overall_statistics(self) -> Statistics:
+        overall: Statistics = report(self._settled_job())["overall"]
+        return overall
+
+
+class StepManager(SparseCalls):
+    """``opt.sparse``. An id is a parameter, or its name."""
+
+    def __init__(self, optimizer: "Optimizer") -> None:
+        self._optimizer = optimizer
+
+    def _settled_job(self) -> Job:
+        self._optimizer._session.settle()
+        self._optimizer._follow_model()
+        return self._optimizer._session.job
+
+    def _id(self, parameter_id: ParameterId) -> bytes:
+        if not isinstance(parameter_id, torch.Tensor):
+            return encode_id(parameter_id)
+        binding = self._optimizer._session.parameters.find(parameter_id)
+        if binding is None:
+            raise NotFoundError("the optimizer does not train this tensor; pass one of its own")
+        return binding.declared.native_name
