@@ -29,10 +29,13 @@ libgradd = shared_library(
   'lib/manager.c',
   'lib/mapping.c',
   'lib/operator.c',
+  'lib/payloads/calls.c',
+  'lib/payloads/cpu.c',
   'lib/recovery.c',
   'lib/scratch.c',
   'lib/session.c',
   'lib/streaming.c',
+  'lib/threads.c',
   dependencies: [codec, common, gpu, kernels, xxhash, private_grpc, grpc, grpc_needs],
   # nodelete: gRPC's threads and the fork handlers must never outlive their code.
   link_args: ['-Wl,--version-script=' + exports, '-Wl,--exclude-libs,ALL', '-Wl,-z,nodelete'],

@@ -498,6 +498,75 @@ void gradd_parcel_expect(const gradd_parcel *parcel);
 /* Accepts null. */
 void gradd_parcel_free(gradd_parcel *parcel);
 
+/* ---- Payloads (docs/codecs.md) ----
+ *
+ * A tensor in fewer bytes, to send or to store. None of these calls talks to the daemon, and any
+ * thread may make them. All memory is on the coder's device. A call returns when its work is done;
+ * on a GPU that work follows what `stream`, a CUstream, already has. */
+
+typedef struct gradd_payload_coder gradd_payload_coder;
+
+/* For the memory of one CUDA device, or of GRADD_CPU. Closing accepts null. */
+gradd_code gradd_payload_open(int device, gradd_payload_coder **out, gradd_error *error);
+void gradd_payload_close(gradd_payload_coder *coder);
+
+typedef struct gradd_encoding {
+    const char *codec;  /* "lossless" (or null), "threshold", "block", "topk", "bf16" or "int8" */
+    const char *values; /* "fp32", "bf16", "fp16", "int8" or "2bit"; null for the codec's own */
+    const void *gradient;
+    uint64_t count;
+    gradd_dtype dtype;
+    bool plain_indices; /* lists of 16-bit positions, not each chunk's smallest form */
+    /* Error feedback: gradient + residual is encoded, and new_residual gets what was not sent. A
+     * null residual is zeros. They may be one array, which costs a second pass. */
+    const float *residual;
+    float *new_residual;
+    double threshold;    /* what a magnitude, or a block's L2 norm, must exceed to be kept */
+    uint64_t k;          /* how many "topk" keeps of each 4096 */
+    uint64_t block_size; /* the length of a run, or the side of a tile */
+    uint64_t columns;    /* of the row-major matrix that has the tiles; 0 for runs */
+    void *stream;
+    uint32_t threads; /* the most to use on the CPU; 0 for 1 */
+    uint64_t reserved[8];
+} gradd_encoding;
+
+typedef struct gradd_payload_info {
+    uint64_t size;        /* in bytes */
+    uint64_t count, kept; /* elements of the tensor, and those that were sent */
+    const char *values;   /* a constant string */
+    bool dense;
+    bool non_finite; /* that is why encoding failed */
+    uint64_t reserved[4];
+} gradd_payload_info;
+
+/* The room that encoding needs, whatever the data: at most the gradient's size plus 24 bytes. */
+gradd_code gradd_payload_bound(const gradd_encoding *encoding, uint64_t *size, gradd_error *error);
+
+/* Every codec but "lossless" refuses a NaN or an infinity. `residual` is then as it was, while the
+ * payload, and a new_residual that is another array, hold nothing of use. */
+gradd_code gradd_payload_encode(gradd_payload_coder *coder, const gradd_encoding *encoding,
+                                void *payload, uint64_t capacity, gradd_payload_info *info,
+                                gradd_error *error);
+
+typedef struct gradd_decoding {
+    const void *payload; /* at any address, and from anyone */
+    uint64_t size;
+    void *stream;
+    uint32_t threads;
+    /* The rest is not read by gradd_payload_inspect(). */
+    void *values;
+    uint64_t count;
+    gradd_dtype dtype;
+    bool add; /* to GRADD_FLOAT32 values, of which those that were not sent stay untouched */
+    uint64_t reserved[4];
+} gradd_decoding;
+
+/* Both check the whole payload. If it is damaged, nothing is written. */
+gradd_code gradd_payload_inspect(gradd_payload_coder *coder, const gradd_decoding *decoding,
+                                 gradd_payload_info *info, gradd_error *error);
+gradd_code gradd_payload_decode(gradd_payload_coder *coder, const gradd_decoding *decoding,
+                                gradd_error *error);
+
 #ifdef __cplusplus
 }
 #endif

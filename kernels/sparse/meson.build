@@ -14,6 +14,12 @@ endforeach
 
 sparse_sources = files(
   'blocks.c',
+  'codec.c',
+  'codecs/block.c',
+  'codecs/dense.c',
+  'codecs/lossless.c',
+  'codecs/threshold.c',
+  'codecs/topk.c',
   'indices.c',
   'reading.c',
   'selecting.c',

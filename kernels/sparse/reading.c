@@ -69,6 +69,7 @@ static enum payload_fault next_record(const struct sparse_header *header, const 
     out->values = out->index + index_size(out->record);
     cursor->offset =
         (uint64_t)(out->values - payload) + values_size(header->format.values, out->record.kept);
+    cursor->kept += out->record.kept;
     const bool last = ++cursor->chunk == chunks_in(header->elements);
     return last && cursor->offset != header->size ? FAULT_TRAILING : FAULT_NONE;
 }
@@ -97,7 +98,7 @@ const char *sparse_check_chunks(const struct sparse_header *header, const uint8_
 }
 
 const char *sparse_check(const uint8_t *payload, size_t size, struct sparse_header *out) {
-    struct sparse_cursor cursor = {0, SPARSE_HEADER_SIZE};
+    struct sparse_cursor cursor = SPARSE_START;
     const char *problem = sparse_read_header(payload, size, out);
     return problem ? problem : sparse_check_chunks(out, payload, &cursor, chunks_in(out->elements));
 }
@@ -219,7 +220,7 @@ const char *sparse_decode(enum isa isa, const uint8_t *payload, size_t size, uin
         return problem;
     if (header.elements != elements)
         return "the payload has another number of elements than its tensor";
-    struct sparse_cursor cursor = {0, SPARSE_HEADER_SIZE};
+    struct sparse_cursor cursor = SPARSE_START;
     return sparse_decode_chunks(isa, &header, payload, &cursor, chunks_in(elements), dtype, add,
                                 out);
 }

@@ -3,7 +3,7 @@
  *
  * Every result has the same bits on every instruction set. Buffers belong to the caller; floats
  * need their own alignment and payloads none. A `count` is at most CHUNK_ELEMENTS, and `isa` must
- * be supported. Any thread may call anything here, with 96 KiB of stack. This header is both C and
+ * be supported. Any thread may call anything here, with 128 KiB of stack. This header is both C and
  * CUDA C++. */
 #pragma once
 
@@ -129,10 +129,13 @@ const char *sparse_check(const uint8_t *payload, size_t size, struct sparse_head
 const char *sparse_decode(enum isa isa, const uint8_t *payload, size_t size, uint64_t elements,
                           enum dtype dtype, bool add, void *out);
 
-/* For threads that share a payload: a place in it. The first is {0, SPARSE_HEADER_SIZE}. */
+/* For threads that share a payload: a place in it. */
 struct sparse_cursor {
     uint64_t chunk, offset;
+    uint64_t kept; /* values before it */
 };
+
+#define SPARSE_START ((struct sparse_cursor){0, SPARSE_HEADER_SIZE, 0})
 
 /* Each moves `cursor` on to chunk `end`: the first by the records' sizes alone, the second checking
  * them, and the third decoding into `out`, which is at the tensor's first element. `header` is from

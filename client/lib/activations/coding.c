@@ -2,47 +2,30 @@
 #include <float.h>
 
 #include "client/lib/activations/handle.h"
-#include "common/util.h"
-
-/* Starting a thread costs about as much as a fifth of this. */
-enum { GROUPS_PER_THREAD = 2048, MOST_THREADS = 16 };
+#include "client/lib/threads.h"
 
 #define MOST_ELEMENTS (UINT64_C(1) << 40)
 
 typedef void codec_function(enum isa, const struct coding *, uint64_t begin, uint64_t end);
 
-struct share {
+struct shared_coding {
     codec_function *function;
-    const struct coding *coding;
-    uint64_t begin, end;
-    pthread_t thread;
     enum isa isa;
-    bool started;
+    const struct coding *coding;
+    unsigned threads;
 };
 
-static void *run_share(void *argument) {
-    const struct share *share = argument;
-    share->function(share->isa, share->coding, share->begin, share->end);
-    return NULL;
+static void run_share(void *context, unsigned share) {
+    const struct shared_coding *work = context;
+    const uint64_t groups = codec_groups(work->coding->count);
+    work->function(work->isa, work->coding, groups * share / work->threads,
+                   groups * (share + 1) / work->threads);
 }
 
-/* No thread outlives the call, so none spins beside the trainer's own or is lost in a fork. */
 static void run_on_cpu(codec_function *function, enum isa isa, const struct coding *coding,
                        uint64_t threads) {
-    const uint64_t groups = codec_groups(coding->count);
-    threads = max_u64(1, min_u64(min_u64(threads, MOST_THREADS), groups / GROUPS_PER_THREAD));
-    struct share shares[MOST_THREADS];
-    for (uint64_t i = 0; i < threads; i++) {
-        shares[i] = (struct share){function, coding, groups * i / threads,
-                                   groups * (i + 1) / threads, .isa = isa};
-        shares[i].started = i && !pthread_create(&shares[i].thread, NULL, run_share, &shares[i]);
-    }
-    for (uint64_t i = 0; i < threads; i++) {
-        if (shares[i].started)
-            pthread_join(shares[i].thread, NULL);
-        else
-            run_share(&shares[i]);
-    }
+    struct shared_coding work = {function, isa, coding, threads_for(coding->count, threads)};
+    threads_run(work.threads, run_share, &work);
 }
 
 uint64_t gradd_activations_encoded_size(uint64_t count, uint32_t bits) {

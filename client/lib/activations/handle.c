@@ -3,6 +3,7 @@
 
 #include <stdatomic.h>
 
+#include "client/lib/threads.h"
 #include "common/config.h"
 #include "common/util.h"
 
@@ -19,11 +20,8 @@ gradd_code gradd_activations_settings(const char *config, gradd_activation_setti
 }
 
 gradd_code gradd_activations_open(int device, gradd_activations **out, gradd_error *error) {
-    enum isa cap = ISA_COUNT - 1;
-    const char *name = getenv("GRADD_ISA");
-    if (name && *name && !isa_parse(name, &cap))
-        return FAIL(error, GRADD_INVALID_ARGUMENT,
-                    "GRADD_ISA must be scalar, neon, avx2 or avx512, not \"%s\"", name);
+    enum isa isa;
+    TRY(threads_isa(&isa, error));
     gradd_activations *activations = calloc(1, sizeof *activations);
     if (!activations)
         return FAIL_NO_MEMORY(error);
@@ -34,7 +32,7 @@ gradd_code gradd_activations_open(int device, gradd_activations **out, gradd_err
         return code;
     }
     activations->references = 1;
-    activations->isa = isa_best(cap);
+    activations->isa = isa;
     activations->process = getpid();
     pthread_mutex_init(&activations->lock, NULL);
     *out = activations;

@@ -10,6 +10,7 @@ from ._activations import Activations, activations
 from ._checkpoints import Checkpoint
 from ._errors import CheckpointError, Error, InvalidArgumentError, JobLostError, UnavailableError
 from ._optimizer import Optimizer, StepResult
+from ._payload import Payload, decode, encode
 from ._rules import SGD, Adagrad, Adam, AdamW, Lion
 
 __version__ = "0.1.0"
@@ -27,9 +28,12 @@ __all__ = [
     "JobLostError",
     "Lion",
     "Optimizer",
+    "Payload",
     "StepResult",
     "UnavailableError",
     "activations",
+    "decode",
+    "encode",
 ]
 
 

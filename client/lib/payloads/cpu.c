@@ -1,0 +1,211 @@
+/* Encoding and decoding on the CPU's threads. The bytes do not depend on how many there are. */
+#include <sched.h>
+#include <stdatomic.h>
+#include <string.h>
+
+#include "client/lib/payloads/coder.h"
+#include "client/lib/threads.h"
+#include "common/util.h"
+#include "kernels/sparse/format.h"
+
+/* Threads claim this many chunks at a time, so a slow one holds nobody up for long. */
+enum { BATCH = 64 };
+
+/* One pass over a tensor. */
+struct pass {
+    enum { SCAN, MEASURE, SPARSE, DENSE } kind;
+    enum isa isa;
+    unsigned threads;
+    const struct sparse_encoding *encoding;
+    struct sparse_header dense;
+    uint8_t *out;
+    uint8_t *spare; /* for SPARSE: `spare_size` bytes for each thread */
+    uint64_t spare_size;
+    _Atomic uint64_t claimed, placed; /* batches */
+    _Atomic uint64_t size, kept;
+    atomic_bool non_finite;
+};
+
+static bool has_outgrown_dense(struct pass *pass) { return pass->size >= pass->dense.size; }
+
+/* A batch's place is known only once those before it have their sizes. So it is written aside and
+ * copied, which reads the tensor once where measuring first would read it twice. */
+static struct sparse_tally place_batch(struct pass *pass, uint64_t batch, uint64_t end,
+                                       uint8_t *spare) {
+    const struct sparse_tally tally =
+        sparse_encode_chunks(pass->isa, pass->encoding, batch * BATCH, end, spare);
+    while (pass->placed != batch)
+        sched_yield();
+    const uint64_t offset = atomic_fetch_add(&pass->size, tally.size);
+    pass->placed++;
+    if (offset + tally.size < pass->dense.size)
+        memcpy(pass->out + offset, spare, tally.size);
+    return tally;
+}
+
+static struct sparse_tally run_batch(struct pass *pass, uint64_t batch, unsigned share) {
+    const uint64_t begin = batch * BATCH;
+    const uint64_t end = min_u64(begin + BATCH, chunks_in(pass->encoding->elements));
+    if (pass->kind == SPARSE)
+        return place_batch(pass, batch, end, pass->spare + share * pass->spare_size);
+    const enum sparse_values values = pass->dense.format.values;
+    const struct sparse_tally tally =
+        pass->kind == SCAN ? sparse_scan_chunks(pass->isa, pass->encoding, begin, end)
+        : pass->kind == MEASURE
+            ? sparse_measure_chunks(pass->isa, pass->encoding, begin, end)
+            : sparse_encode_dense(pass->isa, pass->encoding, values, begin, end,
+                                  pass->out + SPARSE_HEADER_SIZE +
+                                      dense_size(values, begin * CHUNK_ELEMENTS));
+    pass->size += tally.size;
+    return tally;
+}
+
+/* A batch that is claimed is always finished, because later ones may wait for it. */
+static void run_batches(void *context, unsigned share) {
+    struct pass *pass = context;
+    const uint64_t batches = divide_up(chunks_in(pass->encoding->elements), BATCH);
+    while (!pass->non_finite && !(pass->kind == SPARSE && has_outgrown_dense(pass))) {
+        const uint64_t batch = pass->claimed++;
+        if (batch >= batches)
+            return;
+        const struct sparse_tally tally = run_batch(pass, batch, share);
+        pass->kept += tally.kept;
+        if (tally.non_finite)
+            pass->non_finite = true;
+    }
+}
+
+static void run_pass(struct pass *pass, unsigned kind) {
+    pass->kind = kind;
+    pass->claimed = pass->placed = pass->kept = 0;
+    pass->size = SPARSE_HEADER_SIZE;
+    threads_run(pass->threads, run_batches, pass);
+}
+
+struct marking {
+    const struct pass *pass;
+    uint8_t *flags;
+};
+
+static void mark_share(void *context, unsigned share) {
+    const struct marking *marking = context;
+    const struct pass *pass = marking->pass;
+    const struct sparse_encoding *encoding = pass->encoding;
+    const uint64_t count = sparse_block_count(&encoding->blocks), bytes = divide_up(count, 8);
+    sparse_mark_blocks(pass->isa, &encoding->source, &encoding->blocks, encoding->threshold,
+                       bytes * share / pass->threads * 8,
+                       min_u64(count, bytes * (share + 1) / pass->threads * 8), marking->flags);
+}
+
+/* Returns whether the payload is dense. */
+static bool run_passes(struct pass *pass) {
+    const struct sparse_encoding *encoding = pass->encoding;
+    bool dense = !encoding->codec->select;
+    /* A residual that is overwritten allows neither a refusal nor a second try, so look first. */
+    if (encoding->left && encoding->left == encoding->source.residual) {
+        const bool decided = dense || sparse_bound(encoding) < pass->dense.size;
+        run_pass(pass, decided ? SCAN : MEASURE);
+        dense = decided ? dense : has_outgrown_dense(pass);
+    }
+    if (!dense) {
+        run_pass(pass, SPARSE);
+        dense = has_outgrown_dense(pass);
+    }
+    if (dense)
+        run_pass(pass, DENSE);
+    return dense;
+}
+
+static gradd_code encode(struct payload_call call, struct sparse_encoding encoding, uint8_t *out,
+                         struct payload_outcome *outcome, gradd_error *error) {
+    struct pass pass = {
+        .isa = call.coder->isa,
+        .threads = threads_for(encoding.elements, call.threads),
+        .encoding = &encoding,
+        .dense = sparse_dense_header(&encoding),
+        .out = out,
+    };
+    if (encoding.codec->select)
+        pass.spare_size = min_u64(BATCH, chunks_in(encoding.elements)) * SPARSE_MOST_RECORD;
+    const bool marks = encoding.codec->settings & USES_BLOCKS;
+    const uint64_t flags_size = marks ? divide_up(sparse_block_count(&encoding.blocks), 8) : 0;
+    AUTO_FREE uint8_t *scratch = malloc(max_u64(1, flags_size + pass.threads * pass.spare_size));
+    if (!scratch)
+        return FAIL_NO_MEMORY(error);
+    encoding.flags = scratch;
+    pass.spare = scratch + flags_size;
+
+    if (marks)
+        threads_run(pass.threads, mark_share, &(struct marking){&pass, scratch});
+    const bool dense = run_passes(&pass);
+    const struct sparse_header sparse = {encoding.format, false, encoding.elements, pass.size};
+    *outcome = (struct payload_outcome){dense ? pass.dense : sparse, pass.kept,
+                                        .non_finite = pass.non_finite};
+    if (!outcome->non_finite)
+        sparse_write_header(&outcome->header, out);
+    return GRADD_OK;
+}
+
+struct reading {
+    enum isa isa;
+    const uint8_t *payload;
+    struct sparse_header header;
+    struct payload_target target;
+    struct sparse_cursor starts[MOST_THREADS + 1]; /* of each share, and the end */
+    const char *problems[MOST_THREADS];
+};
+
+static void check_share(void *context, unsigned share) {
+    struct reading *reading = context;
+    struct sparse_cursor cursor = reading->starts[share];
+    reading->problems[share] = sparse_check_chunks(&reading->header, reading->payload, &cursor,
+                                                   reading->starts[share + 1].chunk);
+}
+
+static void decode_share(void *context, unsigned share) {
+    struct reading *reading = context;
+    struct sparse_cursor cursor = reading->starts[share];
+    reading->problems[share] = sparse_decode_chunks(
+        reading->isa, &reading->header, reading->payload, &cursor, reading->starts[share + 1].chunk,
+        reading->target.dtype, reading->target.add, reading->target.values);
+}
+
+static const char *read_shares(struct reading *reading, unsigned threads,
+                               void (*work)(void *context, unsigned share)) {
+    threads_run(threads, work, reading);
+    for (unsigned share = 0; share < threads; share++)
+        if (reading->problems[share])
+            return reading->problems[share];
+    return NULL;
+}
+
+static const char *read_payload(struct reading *reading, uint64_t size, uint32_t allowed,
+                                uint64_t *kept) {
+    const char *problem = sparse_read_header(reading->payload, size, &reading->header);
+    const uint64_t elements = reading->header.elements;
+    const unsigned threads = threads_for(elements, allowed);
+    reading->starts[0] = SPARSE_START;
+    for (unsigned share = 1; !problem && share <= threads; share++) {
+        reading->starts[share] = reading->starts[share - 1];
+        problem = sparse_skip_chunks(&reading->header, reading->payload, &reading->starts[share],
+                                     chunks_in(elements) * share / threads);
+    }
+    *kept = reading->starts[threads].kept;
+    if (!problem && !reading->header.dense)
+        problem = read_shares(reading, threads, check_share);
+    if (!problem && reading->target.values && reading->target.elements == elements)
+        problem = read_shares(reading, threads, decode_share);
+    return problem;
+}
+
+static gradd_code decode(struct payload_call call, const uint8_t *payload, uint64_t size,
+                         struct payload_target target, struct payload_outcome *outcome,
+                         gradd_error *error) {
+    (void)error;
+    struct reading reading = {.isa = call.coder->isa, .payload = payload, .target = target};
+    outcome->problem = read_payload(&reading, size, call.threads, &outcome->kept);
+    outcome->header = reading.header;
+    return GRADD_OK;
+}
+
+const struct payload_device payloads_on_cpu = {encode, decode};
