@@ -125,6 +125,8 @@ NEEDS_CUDA void gpu_update(struct gpu *gpu, gpu_stream stream, const struct rule
                            enum state_format format, struct cuda_pass pass);
 NEEDS_CUDA void gpu_accumulate(struct gpu *gpu, gpu_stream stream, struct cuda_pass pass);
 NEEDS_CUDA void gpu_sum_squares(struct gpu *gpu, gpu_stream stream, struct cuda_pass pass);
+NEEDS_CUDA void gpu_sift_measure(struct gpu *gpu, gpu_stream stream, struct cuda_sifting sifting);
+NEEDS_CUDA void gpu_sift_split(struct gpu *gpu, gpu_stream stream, struct cuda_sifting sifting);
 NEEDS_CUDA void gpu_fingerprint(struct gpu *gpu, gpu_stream stream, struct cuda_ranges ranges,
                                 uint64_t blocks);
 NEEDS_CUDA void gpu_stage(struct gpu *gpu, gpu_stream stream, struct cuda_staging staging);

@@ -11,7 +11,8 @@ extern const unsigned long long gradd_fatbin[];
 
 #define UPDATE_NAMES(name, body) "gradd_update_" #name, "gradd_update_small_" #name,
 static const char *const kernel_names[] = {
-    "gradd_accumulate", "gradd_sum_squares", "gradd_fingerprint",        "gradd_stage",
+    "gradd_accumulate", "gradd_sum_squares", "gradd_sift_measure",
+    "gradd_sift_split", "gradd_fingerprint", "gradd_stage",
     "gradd_encode",     "gradd_decode",      FOR_EACH_RULE(UPDATE_NAMES)};
 _Static_assert(COUNT_OF(kernel_names) <= MAX_KERNELS, "struct gpu holds every kernel");
 
@@ -139,6 +140,14 @@ void gpu_accumulate(struct gpu *gpu, gpu_stream stream, struct cuda_pass pass) {
 
 void gpu_sum_squares(struct gpu *gpu, gpu_stream stream, struct cuda_pass pass) {
     launch(gpu, stream, "gradd_sum_squares", cuda_sum_squares_blocks(pass.chunk_count), &pass);
+}
+
+void gpu_sift_measure(struct gpu *gpu, gpu_stream stream, struct cuda_sifting sifting) {
+    launch(gpu, stream, "gradd_sift_measure", sifting.chunk_count, &sifting);
+}
+
+void gpu_sift_split(struct gpu *gpu, gpu_stream stream, struct cuda_sifting sifting) {
+    launch(gpu, stream, "gradd_sift_split", sifting.chunk_count, &sifting);
 }
 
 void gpu_fingerprint(struct gpu *gpu, gpu_stream stream, struct cuda_ranges ranges,

@@ -15,13 +15,18 @@ VEC_INLINE double sum_squares_wide(const struct gradient *gradient, size_t count
     return sum;
 }
 
-/* Overwrites `lanes`, which hold the squares of the gradient's first `count` elements. */
-VEC_INLINE double total_of_lanes(float *lanes, const struct gradient *gradient, size_t count) {
+/* Overwrites `lanes`. */
+VEC_INLINE float fold_lanes(float *lanes) {
     VEC_UNROLL(6)
     for (size_t half = SUM_LANES / 2; half > 0; half /= 2)
         for (size_t i = 0; i < half; i++)
             lanes[i] += lanes[i + half];
-    if (isfinite(lanes[0]))
+    return lanes[0];
+}
+
+/* Overwrites `lanes`, which hold the squares of the gradient's first `count` elements. */
+VEC_INLINE double total_of_lanes(float *lanes, const struct gradient *gradient, size_t count) {
+    if (isfinite(fold_lanes(lanes)))
         return lanes[0];
     /* No square is negative, so only an element that is NaN makes the sum NaN. */
     return isnan(lanes[0]) ? NAN : sum_squares_wide(gradient, count);

@@ -2,13 +2,16 @@
 
 #include "common/crash.h"
 #include "daemon/runner/rows/cpu.h"
+#include "daemon/runner/sparse/chunks.h"
 
 /* Elements [first, first + count) of a piece. */
 static void run(const struct cpu_pass *pass, const struct piece *piece, uint64_t first,
                 uint64_t count, struct bookmark bookmark) {
     const struct work *work = pass->work;
     const struct buffers buffers = memory_buffers(work->memory, piece->slice);
-    if (piece->part->as_rows) {
+    if (piece->part->sifted && pass->kind != PASS_ACCUMULATE) {
+        sifted_run(work, pass->isa, pass->kind, piece, first, count, bookmark);
+    } else if (piece->part->as_rows) {
         rows_run(pass, piece, first, count, bookmark);
     } else if (pass->kind == PASS_UPDATE) {
         const struct update update = work_update(work, piece, &buffers, first);
@@ -50,7 +53,7 @@ static void run_in_segment(struct cpu_pass *pass, struct unit unit) {
     if (segment != NO_SEGMENT && pass->kind == PASS_UPDATE &&
         atomic_fetch_sub(&pass->chunks_left[segment], chunks) == chunks)
         atomic_store(&pass->trainer->signals->updated[segment], 1);
-    crash_point(pass->kind == PASS_INSPECT ? "inspecting" : "applying");
+    crash_point(pass_is_decided(pass->kind) ? "applying" : "inspecting");
 }
 
 static struct span bytes_of(const struct cpu_pass *pass, struct unit unit, enum buffer buffer) {
@@ -69,7 +72,8 @@ static bool writes(const struct cpu_pass *pass, enum buffer buffer) {
 static struct pages pages_needed(const struct cpu_pass *pass, struct unit unit,
                                  enum buffer buffer) {
     const struct part *part = unit.piece->part;
-    const bool used = buffer != BUFFER_ACCUMULATOR    ? pass->kind == PASS_UPDATE
+    const bool used = buffer == BUFFER_RESIDUAL      ? part->sifted && pass->kind != PASS_ACCUMULATE
+                      : buffer != BUFFER_ACCUMULATOR ? pass->kind == PASS_UPDATE
                       : pass->kind == PASS_ACCUMULATE ? part->ready
                                                       : part->accumulated > 0;
     const char *array = used ? memory_at(pass->work->memory, part->tensor, buffer, 0) : NULL;
@@ -125,7 +129,9 @@ static void visit_claim(struct cpu_pass *pass, uint64_t begin, uint64_t end, uni
         const uint64_t first = (begin - piece->first_chunk) * CHUNK_ELEMENTS;
         const uint64_t count = min_u64(min_u64(end - begin, UNIT_CHUNKS) * CHUNK_ELEMENTS,
                                        piece->slice->count - first);
-        visit(pass, (struct unit){piece, first, count, {journal, begin * CHUNK_ELEMENTS}});
+        const uint64_t origin = 2 * begin * CHUNK_ELEMENTS; /* with room for sifted_run() */
+        if (pass->kind >= PASS_INSPECT || piece->part->sifted)
+            visit(pass, (struct unit){piece, first, count, {journal, origin}});
         begin += divide_up(count, CHUNK_ELEMENTS);
         piece += first + count == piece->slice->count;
     }

@@ -6,8 +6,6 @@
 #include "daemon/runner/trainer.h"
 #include "daemon/runner/work.h"
 
-enum pass_kind { PASS_INSPECT, PASS_ACCUMULATE, PASS_UPDATE };
-
 /* Zero it, and set the members above the gap. */
 struct cpu_pass {
     const struct work *work;

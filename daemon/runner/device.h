@@ -22,7 +22,7 @@ struct device {
     gpu_stream stream;
     gpu_event started, ended;
     struct gpu_table table;   /* of a step's pieces and sums */
-    struct gpu_table staging; /* for rows, from the first step that has any */
+    struct gpu_table staging; /* for rows and for sifting, from the first step with either */
     struct gpu_block shared[MAX_EXTENTS][REGION_STATE];
     int shared_fds[MAX_EXTENTS][REGION_STATE]; /* kept for the next trainer */
     /* The last command was an update, whose weights on the host may not be back in the pool. */

@@ -3,6 +3,8 @@
 #include "common/crash.h"
 #include "daemon/runner/decide.h"
 #include "daemon/runner/rows/gpu.h"
+#include "daemon/runner/sparse/gpu.h"
+#include "daemon/runner/sparse/sifting.h"
 
 static gradd_code abandoned(bool decided, gradd_error *error) {
     if (decided)
@@ -11,23 +13,37 @@ static gradd_code abandoned(bool decided, gradd_error *error) {
                 "the trainer closed the job's door before its gradients had arrived");
 }
 
-/* The GPU and the CPU work side by side. */
+/* The GPU and the CPU work side by side, but for rows and sifting. */
 static gradd_code run_pass(const struct stepper *stepper, enum pass_kind kind, gradd_error *error) {
     struct device *device = stepper->device;
-    rows_run_on_gpu(device, stepper->work, stepper->cpu->isa, kind);
-    if (device->gpu)
+    if (kind >= PASS_INSPECT)
+        rows_run_on_gpu(device, stepper->work, stepper->cpu->isa, kind);
+    const bool sifts = stepper->work->sifted && kind != PASS_ACCUMULATE;
+    if (device->gpu && sifts)
+        TRY(sifted_run_on_gpu(device, stepper->work, kind, error));
+    else if (device->gpu)
         gpu_pass_start(device, stepper->work, kind);
     const double started = monotonic_seconds();
     TRY(cpu_pass_run(stepper->cpu, kind, error));
     device->memory->control->gpu.cpu_seconds += monotonic_seconds() - started;
-    if (device->gpu)
+    if (device->gpu && !sifts)
         TRY(gpu_pass_finish(device, stepper->work, kind, error));
-    return stepper->cpu->abandoned ? abandoned(kind != PASS_INSPECT, error) : GRADD_OK;
+    return stepper->cpu->abandoned ? abandoned(pass_is_decided(kind), error) : GRADD_OK;
 }
 
 static gradd_code inspect(const struct stepper *stepper, double *sum, gradd_error *error) {
     const struct work *work = stepper->work;
+    if (sifting_begin(work)) {
+        TRY(run_pass(stepper, PASS_MOMENTS, error));
+        sifting_adapt(work);
+    }
+    sifting_mark_blocks(work, stepper->cpu->workers, stepper->cpu->isa);
     TRY(run_pass(stepper, PASS_INSPECT, error));
+    sifting_conclude(work);
+    if (rule_is_none(work->memory->rule)) {
+        TRY(run_pass(stepper, PASS_ENCODE, error));
+        TRY(sifting_finish_payload(work, error));
+    }
     for (uint64_t i = 0; i < work->chunk_count; i++)
         *sum += work->chunk_sums[i];
     return GRADD_OK;
@@ -80,6 +96,8 @@ static gradd_code roll_forward(const struct stepper *stepper, gradd_error *error
         TRY(run_pass(stepper, action == STEP_UPDATE ? PASS_UPDATE : PASS_ACCUMULATE, error));
     crash_point("applied");
     work_finish(stepper->work, action);
+    if (action == STEP_UPDATE)
+        sifting_commit(stepper->work);
     crash_point("counted");
     control->progress = control->decision.after;
     crash_point("publishing");
@@ -96,6 +114,7 @@ static gradd_code step(const struct stepper *stepper, gradd_error *error) {
     work_gather(stepper->work, device->resident);
     TRY(room_read_lists(stepper->room, stepper->work, error));
     TRY(rows_reserve_on_gpu(device, stepper->work, error));
+    TRY(sifted_reserve_on_gpu(device, stepper->work, error));
     stepper->work->unscale = decide_unscale(&inputs);
     stepper->work->update = control->progress.completed_updates + 1;
     control->gpu.gpu_seconds = control->gpu.cpu_seconds = 0;

@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 
 #include "common/crash.h"
+#include "daemon/runner/sparse/chunks.h"
 
 /* In chunks: enough for the prefetchers to reach their stride, and few enough that the workers
  * finish together. */
@@ -38,6 +39,11 @@ gradd_code work_reserve(struct work *work, gradd_error *error) {
         !resize(&work->on_gpu.all, cuts->count.slices, sizeof(struct piece)) ||
         !resize(&work->rows_on_gpu.all, cuts->count.slices, sizeof(struct piece)) ||
         !resize(&work->chunk_sums, chunks, sizeof *work->chunk_sums))
+        return FAIL_NO_MEMORY(error);
+    if ((work->memory->config.sparse.enabled || rule_is_none(work->memory->rule)) &&
+        (!take_pages(work->memory->control->sparse,
+                     cuts->count.tensors * sizeof(struct sparse_entry)) ||
+         !resize(&work->sifted, chunks, sizeof *work->sifted)))
         return FAIL_NO_MEMORY(error);
     return GRADD_OK;
 }
@@ -99,11 +105,13 @@ void work_gather(struct work *work, uint32_t resident) {
     work->on_gpu = (struct pieces){.all = work->on_gpu.all};
     for (uint32_t i = 0; i < work->memory->cuts.count.tensors; i++) {
         const struct tensor_counts counts = control->commit.counts[i];
-        const struct part part = {&control->tensors[i], counts.step, counts.accumulated,
-                                  control->marks[i] & MARK_READY,
-                                  .as_rows = control->marks[i] & MARK_ROWS};
+        struct part part = {&control->tensors[i], counts.step, counts.accumulated,
+                            control->marks[i] & MARK_READY,
+                            .as_rows = control->marks[i] & MARK_ROWS};
         if (!part.ready && !part.accumulated)
             continue;
+        part.sifted = buffer_in(part.tensor->in_use, BUFFER_RESIDUAL) && !part.as_rows;
+        part.first_chunk = work->chunk_count;
         work->parts[work->part_count] = part;
         add_pieces(work, &work->parts[work->part_count++], i, resident);
     }

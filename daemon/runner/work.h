@@ -6,6 +6,11 @@
 #include "daemon/runner/rows/rows.h"
 #include "kernels/kernels.h"
 
+/* The first two are the sparse manager's, and like PASS_INSPECT come before the decision. */
+enum pass_kind { PASS_MOMENTS, PASS_ENCODE, PASS_INSPECT, PASS_ACCUMULATE, PASS_UPDATE };
+
+static inline bool pass_is_decided(enum pass_kind kind) { return kind > PASS_INSPECT; }
+
 /* A tensor's part in the step. */
 struct part {
     const struct tensor_record *tensor;
@@ -13,6 +18,8 @@ struct part {
     bool ready;
     bool as_rows; /* its new gradient is `rows`, and not in its buffer */
     struct rows rows;
+    bool sifted;          /* the sparse manager stands between its gradient and the update */
+    uint64_t first_chunk; /* its place in `chunk_sums` */
 };
 
 struct piece {
@@ -34,9 +41,10 @@ struct work {
     struct part *parts;
     uint32_t part_count;
     struct pieces on_cpu, on_gpu;
-    struct pieces rows_on_gpu; /* of the parts `as_rows`, which `on_gpu` leaves out */
-    uint64_t chunk_count;      /* of all three */
-    double *chunk_sums;        /* in the tensors' order, wherever each is worked out */
+    struct pieces rows_on_gpu;   /* of the parts `as_rows`, which `on_gpu` leaves out */
+    uint64_t chunk_count;        /* of all three */
+    double *chunk_sums;          /* in the tensors' order, wherever each is worked out */
+    struct sifted_chunk *sifted; /* likewise, if the job has a sparse manager */
     /* The chunks of `on_cpu` that a worker claims at once. It depends on nothing but the pieces, so
      * the next runner finds each claim's journal. */
     uint64_t claim_chunks;

@@ -8,6 +8,7 @@
 #include "kernels/cuda/codec.cuh"
 #include "kernels/cuda/fingerprint.cuh"
 #include "kernels/cuda/norm.cuh"
+#include "kernels/cuda/sift.cuh"
 #include "kernels/cuda/small_state.cuh"
 #include "kernels/cuda/stage.cuh"
 #include "kernels/cuda/update.cuh"
@@ -26,6 +27,8 @@ FOR_EACH_RULE(DEFINE_UPDATE)
 
 KERNEL(6) gradd_accumulate(const cuda_pass pass) { accumulate_chunk(pass); }
 KERNEL(4) gradd_sum_squares(const cuda_pass pass) { sum_squares_of_chunks(pass); }
+KERNEL(4) gradd_sift_measure(const cuda_sifting work) { measure_chunk(work); }
+KERNEL(4) gradd_sift_split(const cuda_sifting work) { split_chunk(work); }
 KERNEL(4) gradd_fingerprint(const cuda_ranges ranges) { fingerprint_block(ranges); }
 KERNEL(3) gradd_stage(const cuda_staging staging) { stage_block(staging); }
 KERNEL(3) gradd_encode(const coding work) { encode_groups(work); }

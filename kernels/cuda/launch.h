@@ -4,6 +4,7 @@
 
 #include "kernels/activations/codec.h"
 #include "kernels/kernels.h"
+#include "kernels/sparse/sparse.h"
 
 enum { CUDA_BLOCK_THREADS = 256 };
 
@@ -33,6 +34,30 @@ static inline uint64_t cuda_accumulate_blocks(uint64_t chunks) { return chunks; 
 static inline uint64_t cuda_sum_squares_blocks(uint64_t chunks) {
     return (chunks + CUDA_NORM_BLOCK_CHUNKS - 1) / CUDA_NORM_BLOCK_CHUNKS;
 }
+
+/* A run of a tensor's elements under the sparse manager's threshold, as in struct cuda_piece. */
+struct cuda_sifted {
+    struct sparse_source source; /* it has a residual */
+    float threshold;
+    uint64_t first_chunk, count;
+};
+
+/* Of one chunk: what sparse_moments() and sparse_select_above() give, and kernel_sum_squares() of
+ * each side of sparse_split(). */
+struct cuda_measures {
+    struct sparse_moments moments;
+    double kept_squares, left_squares;
+    uint32_t mask[CHUNK_ELEMENTS / 32];
+};
+
+/* The argument of two kernels with a block for each chunk. gradd_sift_measure stores `measures`.
+ * gradd_sift_split stores what passes in `kept`, and the rest in the residuals. */
+struct cuda_sifting {
+    const struct cuda_sifted *pieces;
+    uint64_t piece_count, chunk_count;
+    struct cuda_measures *measures;
+    float *kept; /* CHUNK_ELEMENTS for each chunk */
+};
 
 /* A fingerprint is a 64-bit hash of a run of bytes and their positions in it, which shows whether
  * the run has changed. The run is whole 16-bit words, and its address does not matter. */

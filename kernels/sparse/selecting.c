@@ -1,4 +1,5 @@
 /* Gives the selecting loops chunks of any length. */
+#include "kernels/sparse/moments.h"
 #include "kernels/sparse/numbers.h"
 #include "kernels/sparse/variant.h"
 
@@ -17,20 +18,7 @@ struct sparse_moments sparse_moments(enum isa isa, const float *x, size_t count)
     struct floats spare;
     float sums[WORD], squares[WORD];
     loops_for(isa)->moments(padded(x, count, &spare), whole_words(count), sums, squares);
-    struct sparse_moments total = {0, 0};
-    for (size_t lane = 0; lane < WORD; lane++) {
-        total.sum += sums[lane];
-        total.squares += squares[lane];
-    }
-    if (isfinite(total.squares))
-        return total;
-    /* Squares overflow fp32 long before their elements do, but never overflow a double. */
-    total = (struct sparse_moments){0, 0};
-    for (size_t i = 0; i < count; i++) {
-        total.sum += x[i];
-        total.squares += (double)x[i] * x[i];
-    }
-    return isfinite(total.squares) ? total : (struct sparse_moments){NAN, NAN};
+    return moments_of_lanes(sums, squares, x, count);
 }
 
 void sparse_select_above(enum isa isa, const float *x, size_t count, float threshold,

@@ -98,6 +98,8 @@ const kernel kernels[] = {
     FOR_EACH_RULE(UPDATE_ROW)
     ROW(gradd_accumulate, cuda_pass)
     ROW(gradd_sum_squares, cuda_pass)
+    ROW(gradd_sift_measure, cuda_sifting)
+    ROW(gradd_sift_split, cuda_sifting)
     ROW(gradd_fingerprint, cuda_ranges)
     ROW(gradd_stage, cuda_staging)
     ROW(gradd_encode, coding)

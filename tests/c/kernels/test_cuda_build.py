@@ -17,7 +17,9 @@ ROOT = Path(__file__).parents[3]
 RULES = re.findall(r"^ +X\((\w+),", (ROOT / "kernels/rules/list.h").read_text(), re.MULTILINE)
 SMALL = [f"gradd_update_small_{rule}" for rule in RULES]
 WRITERS = [*(f"gradd_update_{rule}" for rule in RULES), *SMALL, "gradd_accumulate", "gradd_stage"]
+WRITERS += ["gradd_sift_split"]
 KERNELS = [*WRITERS, "gradd_sum_squares", "gradd_fingerprint", "gradd_encode", "gradd_decode"]
+KERNELS += ["gradd_sift_measure"]
 
 ASKS_FOR_A_GPU = """
 #include <stdio.h>
