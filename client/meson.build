@@ -32,6 +32,7 @@ libgradd = shared_library(
   'lib/payloads/calls.c',
   'lib/payloads/cpu.c',
   'lib/recovery.c',
+  'lib/rows.c',
   'lib/scratch.c',
   'lib/session.c',
   'lib/streaming.c',

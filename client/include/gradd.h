@@ -128,7 +128,7 @@ typedef enum gradd_offload {
 } gradd_offload;
 
 typedef struct gradd_job_options {
-    const char *rule;   /* "adamw", "adam", "sgd", "adagrad" or "lion" */
+    const char *rule;   /* "adamw", "adam", "sgd", "adagrad", "lion" or "sparse_adam" */
     const char *name;   /* null for a job that ends with its trainer */
     const char *config; /* JSON, or null */
     bool stream;        /* map no memory: use gradd_job_write() and gradd_job_read() */
@@ -242,6 +242,19 @@ gradd_code gradd_codes_to_floats(gradd_dtype dtype, const uint8_t *codes, const 
 gradd_code gradd_codes_from_floats(gradd_dtype dtype, const float *values, size_t count,
                                    uint8_t *codes, uint8_t *scales, gradd_error *error);
 
+/* A sparse gradient (docs/embeddings.md), laid out like a COO tensor: for "sparse_adam", and for
+ * "sgd" and "adagrad" without weight decay. Rows may repeat, and come in any order. The step copies
+ * both arrays, which are in host memory wherever the tensor is. */
+typedef struct gradd_rows {
+    uint32_t tensor;
+    uint32_t dimensions; /* how many of the tensor's first ones are indexed: 1 for an embedding */
+    uint64_t count;
+    const int64_t *indices; /* `count` for each of those dimensions in turn */
+    const void *values;     /* `count` rows of the other dimensions, in the gradient's dtype */
+    uint64_t values_size;   /* in bytes */
+    uint64_t reserved[4];
+} gradd_rows;
+
 typedef struct gradd_step {
     const uint32_t *ready; /* the tensors that have a gradient; null for all of them */
     size_t ready_count;
@@ -252,8 +265,10 @@ typedef struct gradd_step {
     /* Bytes of your own, which are committed with the step and saved in its checkpoint. */
     const void *record;
     uint64_t record_size;
-    void *stream; /* a GPU job's: the CUstream whose work so far makes the gradients */
-    uint64_t reserved[8];
+    void *stream;           /* a GPU job's: the CUstream whose work so far makes the gradients */
+    const gradd_rows *rows; /* these tensors are stepped by their rows, listed in `ready` or not */
+    size_t row_count;
+    uint64_t reserved[6];
 } gradd_step;
 
 /* The tensor's 16-bit weights have been replaced: the next step drops the old ones' low bits. */
@@ -263,7 +278,7 @@ gradd_code gradd_job_reloaded(gradd_job *job, uint32_t tensor, gradd_error *erro
 gradd_code gradd_job_step(gradd_job *job, const gradd_step *step, gradd_error *error);
 
 /* Waits for an interrupted request and returns its result; returns at once if there is none.
- * GRADD_FAILED_PRECONDITION after a GPU job's step means that it was not applied: take it again. */
+ * GRADD_FAILED_PRECONDITION after a step means that it was not applied: take it again. */
 gradd_code gradd_job_wait(gradd_job *job, gradd_error *error);
 
 typedef struct gradd_progress {

@@ -38,6 +38,8 @@ static gradd_code absorb(gradd_job *job, gradd_error *error) {
         return loans_take(job, response->lent, error);
     if (response->kind_case == GRADD__V1__RESPONSE__KIND_SCRATCH)
         return scratch_take(job, response->scratch, error);
+    if (response->kind_case == GRADD__V1__RESPONSE__KIND_ROW_ROOM)
+        return rows_take_room(job, response->row_room, error);
     if (response->kind_case == GRADD__V1__RESPONSE__KIND_RESTORED)
         return take_progress(job, response->restored, error);
     if (response->kind_case == GRADD__V1__RESPONSE__KIND_PROCESSED)
@@ -217,6 +219,7 @@ void gradd_job_free(gradd_job *job) {
     link_free(job->link);
     cleanup_close(&job->door);
     records_free(&job->records);
+    rows_free(&job->outbox);
     loans_free(&job->loans);
     scratch_free(job);
     manager_free(&job->manager);
@@ -329,6 +332,7 @@ gradd_code gradd_job_step(gradd_job *job, const gradd_step *step, gradd_error *e
     message.overflow = step->overflow;
     message.n_reloaded = job->reloaded_count;
     message.reloaded = job->reloaded;
+    TRY(rows_send(job, step, &message, error));
     Gradd__V1__Span record;
     TRY(records_write(job, step->record, step->record_size, &record, error));
     message.record = record.size ? &record : NULL;

@@ -5,8 +5,12 @@
 #include "client/lib/groups.h"
 #include "client/lib/loans.h"
 #include "client/lib/manager.h"
+#include "client/lib/rows.h"
 #include "client/lib/session.h"
 #include "common/job_memory.h"
+
+/* Of one Write or Read. */
+#define PIECE_BYTES MIB
 
 /* Spans of the state region. */
 struct records {
@@ -27,6 +31,7 @@ struct gradd_job {
     gradd_progress progress;
 
     struct records records;
+    struct row_outbox outbox;
     gradd_checkpoints checkpoints;
     uint8_t id[JOB_ID_SIZE];
     int files[MOST_FILES]; /* as the daemon gave them, to hand them back */
@@ -41,7 +46,7 @@ struct gradd_job {
     struct link *link; /* null until a GPU is first asked for */
     gradd_gpu gpu;
     bool unplaced;    /* how the last Step was answered */
-    bool step_unsent; /* the request in flight is the Place of an interrupted step */
+    bool step_unsent; /* the request in flight prepares an interrupted step */
 };
 
 /* Waits for an interrupted request, and fails if the job is closed or lost. */

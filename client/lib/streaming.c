@@ -4,8 +4,6 @@
 
 #include "client/lib/job.h"
 
-#define PIECE_BYTES MIB
-
 static gradd_code check_copy(gradd_job *job, uint32_t tensor, const char *name, uint64_t size,
                              gradd_error *error) {
     TRY(job_check_usable(job, error));

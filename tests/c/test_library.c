@@ -300,6 +300,50 @@ TEST(a_connection_refuses_more_jobs_than_it_can_carry) {
         gradd_job_free(jobs[i]);
 }
 
+TEST(rows_step_beside_dense_gradients_whether_streamed_or_shared) {
+    static float values[ELEMENTS];
+    static float weights[ELEMENTS];
+    for (int i = 0; i < ELEMENTS; i++)
+        values[i] = (float)(i % 1001);
+    const gradd_tensor tensors[] = {matrix, matrix, matrix};
+    gradd_rows rows[] = {
+        {2, 2, 1, (const int64_t[]){1, 7}, values + 5, .values_size = sizeof(float)},
+        {0, 1, 3, (const int64_t[]){2, 0, 2}, values, .values_size = sizeof values},
+    };
+    const gradd_step step = {.rows = rows, .row_count = COUNT_OF(rows)};
+    for (int stream = 0; stream < 2; stream++) {
+        gradd_job *job;
+        assert_ok(
+            gradd_job_open(client, &(gradd_job_options){"sgd", .stream = stream}, &job, &error));
+        assert_ok(gradd_job_set(job, 0, "lr", 1, &error));
+        assert_ok(gradd_job_declare(job, tensors, COUNT_OF(tensors), &error));
+        for (uint32_t i = 0; i < COUNT_OF(tensors); i++)
+            assert_ok(gradd_job_write(job, i, "weights", values, sizeof values, &error));
+        assert_ok(gradd_job_write(job, 1, "gradient", values, sizeof values, &error));
+        rows[0].tensor = 0;
+        assert_fails(gradd_job_step(job, &step, &error), GRADD_INVALID_ARGUMENT, "two lists");
+        rows[0].tensor = 2;
+        rows[1].values_size -= sizeof(float);
+        assert_fails(gradd_job_step(job, &step, &error), GRADD_INVALID_ARGUMENT, "shape and dtype");
+        rows[1].values_size += sizeof(float);
+        assert_ok(gradd_job_step(job, &step, &error));
+
+        const uint64_t width = shape[1];
+        assert_ok(gradd_job_read(job, 0, "weights", weights, sizeof weights, &error));
+        for (uint64_t i = 0; i < width; i++) {
+            assert_true(weights[i] == values[i] - values[width + i]);
+            assert_true(weights[width + i] == values[width + i]);
+            assert_true(weights[2 * width + i] == -values[i]);
+        }
+        assert_ok(gradd_job_read(job, 1, "weights", weights, sizeof weights, &error));
+        assert_true(weights[1] == 0 && weights[ELEMENTS - 1] == 0);
+        assert_ok(gradd_job_read(job, 2, "weights", weights, sizeof weights, &error));
+        for (uint64_t i = 0; i < ELEMENTS; i++)
+            assert_true(weights[i] == values[i] - (i == width + 7 ? 5.0F : 0.0F));
+        gradd_job_free(job);
+    }
+}
+
 #define WITH_DAEMON(test) cmocka_unit_test_setup_teardown(test, start_daemon, stop_daemon)
 
 int main(int argc, char **argv) {
@@ -309,6 +353,7 @@ int main(int argc, char **argv) {
     (void)snprintf(socket_path, sizeof socket_path, "%s/socket", directory);
     const struct CMUnitTest tests[] = {
         WITH_DAEMON(streamed_and_shared_jobs_agree),
+        WITH_DAEMON(rows_step_beside_dense_gradients_whether_streamed_or_shared),
         WITH_DAEMON(a_refused_call_leaves_the_job_usable),
         WITH_DAEMON(an_interrupted_step_is_applied_once),
         WITH_DAEMON(the_timeout_is_for_silence_and_not_for_slowness),

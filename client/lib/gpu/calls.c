@@ -130,7 +130,7 @@ gradd_code gradd_job_bind(gradd_job *job, uint32_t tensor, void *weights, const 
         return FAIL(error, GRADD_FAILED_PRECONDITION,
                     "tensor %u is in the GPU's pool; use its buffers' device_data", tensor);
     if ((uintptr_t)weights % found->element_size[WEIGHTS] ||
-        (uintptr_t)gradient % found->element_size[GRADIENT])
+        (found->host[GRADIENT] && (uintptr_t)gradient % found->element_size[GRADIENT]))
         return FAIL(error, GRADD_INVALID_ARGUMENT,
                     "the weights or the gradient of tensor %u are not aligned to their elements",
                     tensor);

@@ -150,13 +150,16 @@ static gradd_code describe_tensor(const struct layout *layout, const struct link
                                   gradd_error *error) {
     gradd_buffer buffer;
     for (int side = 0; side < SIDES; side++) {
-        TRY(layout_find(layout, number, side == WEIGHTS ? "weights" : "gradient", &buffer, error));
+        if (side == WEIGHTS)
+            TRY(layout_find(layout, number, "weights", &buffer, error));
+        else if (layout_find(layout, number, "gradient", &buffer, NULL) != GRADD_OK)
+            break;
         out->host[side] = buffer.data;
         out->device[side] =
             extent->blocks[side] ? mapping_at(extent->blocks[side], buffer.offset) : NULL;
         out->element_size[side] = buffer.dtype == GRADD_FLOAT32 ? 4 : 2;
+        *elements = buffer.size / out->element_size[side];
     }
-    *elements = buffer.size / out->element_size[GRADIENT];
     out->gradient_dtype = buffer.dtype == GRADD_FLOAT32    ? DTYPE_F32
                           : buffer.dtype == GRADD_BFLOAT16 ? DTYPE_BF16
                                                            : DTYPE_F16;
@@ -178,7 +181,7 @@ static gradd_code add_tensors(struct link *link, const struct layout *layout,
     while (cuts->count.tensors < first) /* on the CPU, so they need no slice here */
         TRY(cuts_add(cuts, 0, 0, false, error));
     for (uint32_t i = first; i < layout->tensor_count; i++) {
-        uint64_t elements;
+        uint64_t elements = 0;
         TRY(describe_tensor(layout, extent, i, &link->tensors[i], &elements, error));
         TRY(cuts_add(cuts, elements, declared->gpu->segment_elements, i == first, error));
     }
@@ -230,7 +233,7 @@ gradd_code link_add(struct link *link, const struct layout *layout,
     if (reserve_streams(link, NULL) == GRADD_OK && reserve_table(link, NULL) == GRADD_OK &&
         link->placed)
         link_prepare_copies(link, NULL);
-    if (link->facts->release_gradients)
+    if (link->facts->release_gradients && link->tensors[layout->tensor_count - 1].host[GRADIENT])
         ring_reserve(link, NULL);
     return gpu_check(link->gpu, error);
 }
@@ -243,10 +246,10 @@ static gradd_code pin_extent(struct link *link, struct link_extent *extent, grad
         return GRADD_OK;
     const uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
     for (int side = 0; side < SIDES; side++) {
-        if (extent->pinned[side])
+        const struct slice *slice = &cuts->slices[cuts->segments[first].first_slice];
+        if (extent->pinned[side] || !link->tensors[slice->tensor].host[side])
             continue;
-        const struct run head =
-            link_run(link, &cuts->slices[cuts->segments[first].first_slice], side);
+        const struct run head = link_run(link, slice, side);
         const struct run tail = link_run(
             link, &cuts->slices[cuts->segments[extent->end_segment - 1].end_slice - 1], side);
         char *start = head.host - (uintptr_t)head.host % page;

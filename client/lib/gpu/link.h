@@ -23,12 +23,12 @@ enum { WEIGHTS = REGION_WEIGHTS, GRADIENT = REGION_GRADIENTS, SIDES };
 
 struct link_tensor {
     bool on_gpu;
-    char *host[SIDES], *device[SIDES];
+    char *host[SIDES], *device[SIDES]; /* a rule that takes only rows has no gradient in either */
     uint8_t element_size[SIDES];
     enum dtype gradient_dtype;
     const double *accumulated; /* null without accumulation */
 
-    bool ready, involved; /* in this step: with a new gradient; with that or an accumulated one */
+    bool ready, involved; /* in this step: with a new, dense gradient; with any gradient */
     bool released;        /* the host's copy is the gradient */
     uint32_t offers, expected_offers; /* since the last step, and before it */
 };

@@ -76,6 +76,9 @@ gradd_code link_offer(struct link *link, uint32_t number, const void *gradient, 
     struct link_tensor *tensor = link_tensor(link, number, error);
     if (!tensor)
         return GRADD_INVALID_ARGUMENT;
+    if (!tensor->host[GRADIENT])
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "tensor %u has no dense gradient to offer; give the step its rows", number);
     const bool releases = link->facts->release_gradients;
     if (add && !tensor->released)
         return FAIL(error, GRADD_FAILED_PRECONDITION,

@@ -39,13 +39,16 @@ static gradd_code mark_tensors(struct link *link, const Gradd__V1__Step *step, b
                                gradd_error *error) {
     const uint32_t count = link->cuts.count.tensors;
     for (uint32_t i = 0; i < count; i++)
-        link->tensors[i].ready = false;
+        link->tensors[i].ready = link->tensors[i].involved = false;
     for (size_t i = 0; i < step->n_ready; i++)
-        if (step->ready[i] < count)
-            link->tensors[step->ready[i]].ready = true;
+        if (step->ready[i] < count) /* without the buffer, the daemon refuses the step */
+            link->tensors[step->ready[i]].ready = link->tensors[step->ready[i]].host[GRADIENT];
+    for (size_t i = 0; i < step->n_rows; i++)
+        if (step->rows[i]->tensor < count)
+            link->tensors[step->rows[i]->tensor].involved = true;
     for (uint32_t i = 0; i < count; i++) {
         struct link_tensor *tensor = &link->tensors[i];
-        tensor->involved =
+        tensor->involved |=
             tensor->ready || (accumulating && tensor->accumulated && *tensor->accumulated != 0);
         TRY(check_bound(link, i, error));
     }

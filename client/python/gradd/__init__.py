@@ -11,7 +11,7 @@ from ._checkpoints import Checkpoint
 from ._errors import CheckpointError, Error, InvalidArgumentError, JobLostError, UnavailableError
 from ._optimizer import Optimizer, StepResult
 from ._payload import Payload, decode, encode
-from ._rules import SGD, Adagrad, Adam, AdamW, Lion
+from ._rules import SGD, Adagrad, Adam, AdamW, Lion, SparseAdam
 
 __version__ = "0.1.0"
 
@@ -29,6 +29,7 @@ __all__ = [
     "Lion",
     "Optimizer",
     "Payload",
+    "SparseAdam",
     "StepResult",
     "UnavailableError",
     "activations",

@@ -10,6 +10,7 @@ from . import _cuda
 from ._errors import InvalidArgumentError
 from ._job import Declaration, Job
 from ._memory import SCALAR, TRAINABLE, Buffer, Layout
+from ._rows import Rows
 
 MASTERS = {torch.bfloat16: "master_remainder", torch.float16: "master"}
 COUNTS = ("step", "accumulated")
@@ -52,7 +53,8 @@ def _on_gradient(reference: "weakref.ref[Binding]") -> Any:
         if binding is not None and binding.is_newest() and parameter.grad is not None:
             if binding.job.before_gradient and (listener := binding.job.before_gradient()):
                 listener()
-            binding.offer_gradient(parameter.grad)
+            if binding.takes_dense:
+                binding.offer_gradient(parameter.grad)
 
     return hook
 
@@ -72,6 +74,7 @@ class Binding(abc.ABC):
         self.group = declared.group
         self.stride = declared.layout.stride
         self.weights_address = self.gradient_address = -1
+        self.takes_dense = job.has_buffer(number, "gradient")
 
         self.master = MASTERS.get(declared.dtype)
         self.version = parameter._version
@@ -137,26 +140,30 @@ class Binding(abc.ABC):
         self._moved = self.master_is_loaded = False
         self.version = self.parameter._version
 
-    def _matches(self, gradient: torch.Tensor) -> bool:
+    def _matches(self, gradient: torch.Tensor, layout: torch.layout = torch.strided) -> bool:
         return (
-            gradient.layout is torch.strided
+            gradient.layout is layout
             and gradient.dtype is self.declared.gradient_dtype
             and gradient.shape == self.declared.layout.shape
         )
 
-    def _check_gradient(self, gradient: torch.Tensor) -> None:
+    def _check_gradient(self, gradient: torch.Tensor, layout: torch.layout = torch.strided) -> None:
         if is_placeholder(gradient):
             raise InvalidArgumentError(
                 f"the gradient of {self.declared.name!r} was released to another optimizer; close "
                 "the one that is no longer used, and call zero_grad()"
             )
-        if not self._matches(gradient):
-            advice = "for an embedding, pass sparse=False" if gradient.is_sparse else "convert it"
+        if not self._matches(gradient, layout):
             raise InvalidArgumentError(
                 f"the gradient of {self.declared.name!r} is {gradient.layout}, {gradient.dtype}, "
-                f"{tuple(gradient.shape)}, but gradd needs a dense one of "
-                f"{self.declared.gradient_dtype}, {self.declared.layout.shape}; {advice}"
+                f"{tuple(gradient.shape)}, but gradd needs a dense or sparse_coo one of "
+                f"{self.declared.gradient_dtype}, {self.declared.layout.shape}; convert it"
             )
+
+    def rows_of(self, gradient: torch.Tensor) -> Rows:
+        """What the step sends for a sparse gradient, which stays as it is."""
+        self._check_gradient(gradient, torch.sparse_coo)
+        return Rows.of(gradient, self.number, self.declared.layout)
 
     def load_weights(self) -> None:
         """Give the parameter the job's weights, whose low bits then belong to it."""

@@ -30,6 +30,10 @@ def discard(storage: torch.UntypedStorage, *, now: bool) -> None:
         and sys.getrefcount(storage) <= 3
         and not storage.is_pinned()
     ):
-        lead = -storage.data_ptr() % mmap.PAGESIZE
-        whole = (size - lead) // mmap.PAGESIZE * mmap.PAGESIZE
-        _madvise(storage.data_ptr() + lead, whole, mmap.MADV_DONTNEED if now else _MADV_FREE)
+        release_pages(storage.data_ptr(), size, mmap.MADV_DONTNEED if now else _MADV_FREE)
+
+
+def release_pages(address: int, size: int, advice: int) -> None:
+    """Of those that lie wholly within these bytes."""
+    lead = -address % mmap.PAGESIZE
+    _madvise(address + lead, max(size - lead, 0) // mmap.PAGESIZE * mmap.PAGESIZE, advice)

@@ -26,6 +26,7 @@ from ._errors import (
     UnavailableError,
 )
 from ._memory import TRAINABLE, Buffer, Layout
+from ._rows import Rows
 from ._suspensions import Suspensions
 
 Config = Mapping[str, Any] | str | os.PathLike[str]
@@ -242,6 +243,13 @@ class Job:
             self._on_success = then if self.interrupted else None
         then()
 
+    def has_buffer(self, tensor: int, name: str) -> bool:
+        """Even if this process cannot reach it, like an offloaded tensor's gradient."""
+        with self._lock:
+            self.check()
+            find = self._library.gradd_job_buffer
+            return not find(self._handle, tensor, name.encode(), _native.Buffer(), None)
+
     def buffer(self, tensor: int, name: str, layout: Layout) -> Buffer | None:
         """The tensor's buffer of that name, if it can have one."""
         found = _native.Buffer()
@@ -320,6 +328,7 @@ class Job:
     def step(
         self,
         ready: list[int],
+        rows: list[Rows],
         max_grad_norm: float,
         gradient_scale: float,
         overflow: bool,
@@ -328,6 +337,9 @@ class Job:
         numbers = array.array("I", ready or [0])  # never a null pointer, which means every tensor
         address = numbers.buffer_info()[0]
         step = _native.Step(address, len(ready), max_grad_norm, gradient_scale, overflow)
+        if rows:
+            step.rows = (_native.Rows * len(rows))(*(each.to_native() for each in rows))
+            step.row_count = len(rows)
         if record:
             step.record, step.record_size = record, len(record)
         if self._live_views:

@@ -234,6 +234,12 @@ class Loan:
         ):
             tensor.data = tensor.detach().clone()
 
+    def discard(self) -> None:
+        """Give the system the pages of a buffer in RAM. They come back when it is next written."""
+        if not self._stays:
+            self._reclaim()
+            _heap.release_pages(self.buffer.address, self.buffer.size, mmap.MADV_REMOVE)
+
     def _reclaim(self) -> None:
         storage = self._borrower() if self._borrower else None
         self._borrower = None

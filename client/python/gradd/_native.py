@@ -91,6 +91,18 @@ class Buffer(ctypes.Structure):
     )
 
 
+class Rows(ctypes.Structure):
+    _fields_ = (
+        ("tensor", c_uint32),
+        ("dimensions", c_uint32),
+        ("count", c_uint64),
+        ("indices", c_void_p),
+        ("values", c_void_p),
+        ("values_size", c_uint64),
+        ("reserved", c_uint64 * 4),
+    )
+
+
 class Step(ctypes.Structure):
     _fields_ = (
         ("ready", c_void_p),
@@ -102,7 +114,9 @@ class Step(ctypes.Structure):
         ("record", c_char_p),
         ("record_size", c_uint64),
         ("stream", c_void_p),
-        ("reserved", c_uint64 * 8),
+        ("rows", POINTER(Rows)),
+        ("row_count", c_size_t),
+        ("reserved", c_uint64 * 6),
     )
 
 

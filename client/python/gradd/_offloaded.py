@@ -96,6 +96,8 @@ class OffloadedBinding(Binding):
         self._adds = False
 
     def offer_gradient(self, gradient: torch.Tensor) -> None:
+        if self._adds and gradient.is_sparse:  # autograd too would have added it to the dense one
+            gradient = self.parameter.grad = gradient.to_dense()
         if not self._matches(gradient):
             return
         if self._releases:

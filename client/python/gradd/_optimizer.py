@@ -17,6 +17,7 @@ from ._continuity import Continuity
 from ._errors import Error, InvalidArgumentError
 from ._job import Config, check_name, read_config
 from ._native import Progress
+from ._rows import Rows
 from ._rule import Group, Rule
 from ._session import Session
 from ._sparse import StepManager, own_thresholds, replace_thresholds
@@ -139,7 +140,7 @@ class Optimizer(torch.optim.Optimizer):
             raise InvalidArgumentError(f"max_grad_norm must be above 0, or None, not {value!r}")
         self._max_grad_norm = None if value is None else float(value)
 
-    def _gather(self) -> list[int]:
+    def _gather(self) -> tuple[list[int], list[Rows]]:
         self._continuity.confirm()
         self._session.store.snapshots.freeze()
         self._follow_model()
@@ -161,7 +162,7 @@ class Optimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         self._reminder.before_step()
-        ready = self._gather()
+        ready, rows = self._gather()
 
         if hasattr(self, "found_inf") and self._session.job.gpu.release_gradients:
             raise InvalidArgumentError(
@@ -174,7 +175,8 @@ class Optimizer(torch.optim.Optimizer):
         gradient_scale = 0.0 if scale is None else float(scale) or float("nan")
         found = overflow if hasattr(self, "found_inf") else None
         record = self._continuity.record_step(found, named=self._name is not None)
-        self._session.step(ready, self._max_grad_norm or 0.0, gradient_scale, overflow, record)
+        max_grad_norm = self._max_grad_norm or 0.0
+        self._session.step(ready, rows, max_grad_norm, gradient_scale, overflow, record)
         self._session.checkpoints.report()
         self._warn_of_idle_steps()
         return loss

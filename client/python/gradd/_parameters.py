@@ -15,6 +15,7 @@ from ._job import Declaration, Job
 from ._memory import Layout
 from ._native import MAX_DECLARED
 from ._offloaded import OffloadedBinding
+from ._rows import Rows
 from ._rule import Group
 from ._shared import SharedBinding
 
@@ -154,10 +155,14 @@ class Parameters:
     def accumulate(self) -> bool:
         return any(binding.find("accumulated") for binding in self.bindings.values())
 
-    def gather(self, groups: list[Group]) -> list[int]:
-        """Bring weights and gradients into the job, and list the tensors that have a gradient."""
+    def gather(self, groups: list[Group]) -> tuple[list[int], list[Rows]]:
+        """Bring weights and dense gradients into the job.
+
+        Returns the tensors that have a gradient, and those gradients that are sparse.
+        """
         find = self.bindings.get
         ready: dict[int, Binding] = {}  # a tied parameter that is listed twice is updated once
+        rows: dict[int, Rows] = {}
         for index, group in enumerate(groups):
             for parameter in group["params"]:
                 gradient = parameter.grad
@@ -170,13 +175,17 @@ class Parameters:
                 # Anything may have been moved or replaced since the last step, without a word.
                 if not (
                     binding.group == index
-                    and gradient.stride() == binding.stride  # first: a sparse one has no address
+                    and gradient.stride() == binding.stride  # first: a sparse one has no address,
+                    and (binding.stride or not gradient.is_sparse)  # but may be a scalar
                     and gradient.data_ptr() == binding.gradient_address
                     and parameter.data_ptr() == binding.weights_address
                     and parameter.stride() == binding.stride
                 ):
                     self._bring_weights(binding, index)
-                    binding.bring_gradient(gradient)
+                    if gradient.is_sparse:
+                        rows[binding.number] = binding.rows_of(gradient)
+                    elif binding.takes_dense:  # or else the daemon refuses the step
+                        binding.bring_gradient(gradient)
                 ready[binding.number] = binding
 
         self._in_step = list(ready.values())
@@ -190,7 +199,7 @@ class Parameters:
         for binding in self._in_step:
             if binding.master:
                 binding.drop_stale_master()
-        return list(ready)
+        return list(ready), list(rows.values())
 
     def publish(self) -> None:
         """Finish a step that has changed the weights."""

@@ -21,6 +21,7 @@ class Rule:
     slots: Mapping[str, str | None]  # the state, each with the option that needs it, if any
     implied: Mapping[str, bool] = field(default_factory=dict)  # keys that can have one value only
     lists_step: bool = True
+    step_is_int: bool = False  # in the namesake's state_dict(), where others have a tensor
     starts_listed: bool = False  # whether the namesake has state before its first step
 
     @property

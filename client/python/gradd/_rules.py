@@ -79,6 +79,34 @@ class AdamW(Adam):
         super().__init__(params, **_defaults(locals()), decoupled_weight_decay=True, **options)
 
 
+class SparseAdam(Optimizer):
+    """torch.optim.SparseAdam, in the daemon."""
+
+    _rule = Rule(
+        "sparse_adam",
+        ("lr", "betas", "eps"),
+        ("maximize",),
+        {"exp_avg": None, "exp_avg_sq": None},
+        step_is_int=True,
+    )
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Number = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        maximize: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        defaults = _defaults(locals())
+        values = self._rule.values(defaults)
+        for name in "lr", "eps":  # a scheduler may still bring lr down to 0
+            if not values[name] > 0:
+                raise InvalidArgumentError(f"{name} must be above 0, not {values[name]}")
+        super().__init__(params, defaults, options)
+
+
 class SGD(Optimizer):
     """torch.optim.SGD, in the daemon."""
 

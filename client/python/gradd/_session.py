@@ -14,6 +14,7 @@ from ._job import Job
 from ._native import Found, Progress
 from ._parameters import Parameters
 from ._provisional import Provisional
+from ._rows import Rows
 from ._rule import Group, Rule
 from ._store import Store
 
@@ -126,6 +127,7 @@ class Session:
     def step(
         self,
         ready: list[int],
+        rows: list[Rows],
         max_grad_norm: float,
         gradient_scale: float,
         overflow: bool,
@@ -134,7 +136,7 @@ class Session:
         self.store.mirrors.fall_behind()
         self._unpublished = self.job.progress.completed_updates
         try:
-            self.job.step(ready, max_grad_norm, gradient_scale, overflow, record)
+            self.job.step(ready, rows, max_grad_norm, gradient_scale, overflow, record)
         finally:
             if not self.job.interrupted:
                 self._publish()

@@ -5,6 +5,7 @@ import torch
 from ._binding import Binding
 from ._job import Declaration, Job
 from ._memory import Loan
+from ._rows import Rows
 
 
 class SharedBinding(Binding):
@@ -15,9 +16,11 @@ class SharedBinding(Binding):
     ) -> None:
         super().__init__(job, number, parameter, declared)
         self._weights = Loan(self.buffer("weights"), f"parameter {declared.name!r}")
-        self._gradient = Loan(self.buffer("gradient"), f"the gradient of {declared.name!r}")
         self.weights_address = self._weights.buffer.address
-        self.gradient_address = self._gradient.buffer.address
+        self._always_dense = self.takes_dense
+        if self.takes_dense:
+            self._gradient = Loan(self.buffer("gradient"), f"the gradient of {declared.name!r}")
+            self.gradient_address = self._gradient.buffer.address
 
     def move_in(self) -> None:
         if not self._weights.take(self.parameter, foreign=True):
@@ -68,6 +71,14 @@ class SharedBinding(Binding):
         if gradient.requires_grad or not self._take(gradient):
             self._gradient.fill(gradient)
 
+    def rows_of(self, gradient: torch.Tensor) -> Rows:
+        """Only now does the parameter show that it is a table, whose dense gradient can go."""
+        if self._always_dense and self.declared.gpu is None:
+            self._always_dense = False
+            self._gradient.discard()
+        return super().rows_of(gradient)
+
     def release(self) -> None:
         self._weights.give_back(self.parameter)
-        self._gradient.give_back(self.parameter.grad)
+        if self.takes_dense:
+            self._gradient.give_back(self.parameter.grad)

@@ -26,6 +26,11 @@ def read_count(value: object) -> int | None:
     return None
 
 
+def _as_dense(value: Any) -> Any:
+    """After sparse gradients, torch.optim.SGD's momentum is sparse too."""
+    return value.to_dense() if isinstance(value, torch.Tensor) and value.is_sparse else value
+
+
 def _holds(live: torch.Tensor | Codes, value: torch.Tensor) -> bool:
     return live.holds(value) if isinstance(live, Codes) else same_bits(live, value.to(live.device))
 
@@ -38,6 +43,7 @@ class Store:
         self._slots = rule.slots
         self._foreign_slots = rule.foreign_slots
         self._lists_step = rule.lists_step
+        self._step_is_int = rule.step_is_int
         self._start = start
         self.options: defaultdict[int, set[str]] = defaultdict(set)  # ever on, by group
         self.list_all = rule.starts_listed
@@ -97,7 +103,9 @@ class Store:
             for name in self.names(binding) if binding else ():
                 assert binding is not None
                 job, buffer = binding.job, binding.buffer(name, for_snapshot=True)
-                if name in COUNTS:
+                if name == "step" and self._step_is_int:
+                    entries[key][name] = int(buffer.view())
+                elif name in COUNTS:
                     count = buffer.view()
                     entries[key][name] = count.float() if count < 2**24 else count.clone()
                 elif buffer.is_coded:
@@ -129,12 +137,12 @@ class Store:
             elif not (
                 isinstance(value, torch.Tensor)
                 and value.shape == binding.declared.layout.shape
-                and value.layout is torch.strided
+                and value.layout in (torch.strided, torch.sparse_coo)
                 and not (value.is_complex() or value.is_meta)
             ):
                 found = tuple(value.shape) if torch.is_tensor(value) else type(value).__name__
                 raise InvalidArgumentError(
-                    f"{where} has {name} of {found}, not a dense, real tensor of shape "
+                    f"{where} has {name} of {found}, not a real tensor of shape "
                     f"{binding.declared.layout.shape}; is it from another model?"
                 )
         if foreign := self._foreign_slots.intersection(entry):
@@ -153,7 +161,7 @@ class Store:
         self, binding: Binding, entry: Mapping[str, Any], merge: bool
     ) -> Iterator[tuple[str, torch.Tensor | Codes, torch.Tensor]]:
         """Each buffer that loading the entry writes: its name, its view and its new value."""
-        values = dict(entry)
+        values = {name: _as_dense(value) for name, value in entry.items()}
         if not self._lists_step and (not merge or values.keys() & self._slots.keys()):
             held = [values[name] for name in self._slots if values.get(name) is not None]
             started = any(v.any() or binding.job.progress.completed_updates for v in held)

@@ -95,15 +95,6 @@ def test_a_parameter_that_cannot_be_trained(tensor):
         gradd.AdamW([("fine", nn.Parameter(torch.ones(2))), ("odd", nn.Parameter(tensor))])
 
 
-def test_a_sparse_gradient():
-    model = nn.Embedding(5, 3, sparse=True)
-    optimizer, before = gradd.SGD(model.named_parameters()), clones(model.parameters())
-    model(torch.tensor([1])).sum().backward()
-    with pytest.raises(gradd.InvalidArgumentError, match=r"'weight'.*sparse=False"):
-        optimizer.step()
-    assert_same(model, before)
-
-
 @pytest.mark.parametrize(
     ("key", "value"),
     [
