@@ -6,6 +6,7 @@
 enum {
     MAX_MESSAGE_BYTES = 4 << 20,
     MAX_READ_BYTES = 2 << 20,
+    MAX_DECODED_ELEMENTS = 1 << 26, /* of one encoded Write */
     MAX_CONFIG_BYTES = 1 << 20,
     MAX_JOB_NAME = 128,
     MAX_TENSOR_NAME = 255,

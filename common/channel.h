@@ -20,9 +20,10 @@ enum {
 };
 
 enum command_kind {
-    COMMAND_START, /* always the first: maps what the job has, and finishes a decided step */
-    COMMAND_MAP,   /* map and touch a new extent */
-    COMMAND_WRITE, /* followed by `size` bytes */
+    COMMAND_START,  /* always the first: maps what the job has, and finishes a decided step */
+    COMMAND_MAP,    /* map and touch a new extent */
+    COMMAND_WRITE,  /* followed by `size` bytes */
+    COMMAND_DECODE, /* likewise: a payload of `elements` of a gradient */
     COMMAND_READ,
     COMMAND_STEP,    /* the request is in the control file */
     COMMAND_TO_GPU,  /* makes the first segments resident; replies with a uint32_t: how many are */
@@ -69,7 +70,7 @@ struct scratch_command {
 
 struct copy_command {
     uint32_t tensor, buffer;
-    uint64_t offset, size;
+    uint64_t offset, size, elements;
 };
 
 struct move_command {

@@ -6,6 +6,7 @@
 #include "common/crash.h"
 #include "daemon/jobs/checkpoints.h"
 #include "daemon/jobs/rows.h"
+#include "kernels/sparse/sparse.h"
 
 /* Makes these the job's groups, with any state that they newly need, if that fits the pools, and so
  * do the `staged` bytes of new tensors. */
@@ -98,19 +99,57 @@ gradd_code job_declare(struct job *job, const struct declaration *declaration,
 static gradd_code copy_command(const struct job *job, enum command_kind kind, struct place place,
                                struct command *out, gradd_error *error) {
     enum buffer buffer;
-    TRY(catalog_locate(&job->catalog, place, kind == COMMAND_WRITE, &buffer, error));
+    TRY(catalog_locate(&job->catalog, place, kind != COMMAND_READ, &buffer, error));
     TRY(residence_check_on_host(job, place.tensor, buffer, error));
-    *out = (struct command){kind, .copy = {place.tensor, buffer, place.offset, place.size}};
+    *out = (struct command){kind, .copy = {place.tensor, buffer, place.offset, place.size, 0}};
     return GRADD_OK;
+}
+
+/* From here the write fails only if the job does. `place` is what it fills. */
+static void send_write(struct job *job, const struct command *command, struct place place,
+                       const void *data, struct waiter *waiter) {
+    catalog_note_write(&job->catalog, place.tensor, command->copy.buffer,
+                       place.offset + place.size);
+    if (command->copy.buffer == BUFFER_GRADIENT) {
+        job->streamed_bytes += command->copy.size;
+        job->streamed_dense_bytes += place.size;
+    }
+    job_send(job, command, command->copy.size ? data : NULL, NULL, waiter);
 }
 
 gradd_code job_write(struct job *job, struct place place, const void *data, struct waiter *waiter,
                      gradd_error *error) {
     struct command command;
     TRY(copy_command(job, COMMAND_WRITE, place, &command, error));
-    /* From here the write fails only if the job does. */
-    catalog_note_write(&job->catalog, place.tensor, command.copy.buffer, place.offset + place.size);
-    job_send(job, &command, place.size ? data : NULL, NULL, waiter);
+    send_write(job, &command, place, data, waiter);
+    return GRADD_OK;
+}
+
+gradd_code job_write_payload(struct job *job, struct place place, const void *payload,
+                             struct waiter *waiter, gradd_error *error) {
+    TRY(catalog_check_number(&job->catalog, place.tensor, error));
+    const struct tensor *tensor = &job->catalog.tensors[place.tensor];
+    if (strcmp(place.buffer, "gradient") != 0)
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "only a gradient can be written as a payload; send the bytes of \"%.64s\"",
+                    place.buffer);
+    struct sparse_header header;
+    const char *problem = sparse_check(payload, place.size, &header);
+    if (problem)
+        return FAIL(error, GRADD_INVALID_ARGUMENT, "the gradient of \"%s\" was not taken: %s",
+                    tensor->name, problem);
+    if (header.elements > MAX_DECODED_ELEMENTS)
+        return FAIL(error, GRADD_RESOURCE_EXHAUSTED,
+                    "one Write decodes at most %d elements, not %" PRIu64
+                    "; encode the gradient of \"%s\" in pieces",
+                    MAX_DECODED_ELEMENTS, header.elements, tensor->name);
+    struct place filled = place;
+    filled.size = buffer_offset(&tensor->record, BUFFER_GRADIENT, header.elements);
+    struct command command;
+    TRY(copy_command(job, COMMAND_DECODE, filled, &command, error));
+    command.copy.size = place.size;
+    command.copy.elements = header.elements;
+    send_write(job, &command, filled, payload, waiter);
     return GRADD_OK;
 }
 

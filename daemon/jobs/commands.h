@@ -27,6 +27,9 @@ gradd_code job_redeclare(struct job *job, const struct declaration *declaration,
 
 gradd_code job_write(struct job *job, struct place place, const void *data, struct waiter *waiter,
                      gradd_error *error);
+/* `place.size` is that of the payload. */
+gradd_code job_write_payload(struct job *job, struct place place, const void *payload,
+                             struct waiter *waiter, gradd_error *error);
 gradd_code job_read(struct job *job, struct place place, struct waiter *waiter, gradd_error *error);
 
 struct row_spec {

@@ -201,7 +201,7 @@ static gradd_code dispatch(struct session *session, gradd_error *error) {
     case GRADD__V1__REQUEST__KIND_WRITE:
         if (write->rows)
             return write_rows(session, write, error);
-        return job_write(
+        return (write->encoded ? job_write_payload : job_write)(
             job, (struct place){write->tensor, write->buffer, write->offset, write->data.len},
             write->data.data, waiter, error);
     case GRADD__V1__REQUEST__KIND_READ:

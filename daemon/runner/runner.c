@@ -13,6 +13,7 @@
 #include "daemon/runner/checkpoint/checkpoint.h"
 #include "daemon/runner/confine.h"
 #include "daemon/runner/step.h"
+#include "kernels/sparse/sparse.h"
 
 static struct memory memory;
 static struct workers workers;
@@ -184,13 +185,23 @@ static bool move_to_gpu(const struct move_command *move) {
 }
 
 static char *locate(const struct copy_command *copy) {
-    char *buffer = memory_at(&memory, &memory.control->tensors[copy->tensor], copy->buffer, 0);
-    return buffer + copy->offset;
+    char *start = memory_at(&memory, &memory.control->tensors[copy->tensor], copy->buffer, 0);
+    return start + copy->offset;
 }
 
-/* State passes through a buffer if the job has any on disk. */
+static char buffer[MAX_MESSAGE_BYTES];
+
+static bool decode(const struct copy_command *copy) {
+    if (!receive(buffer, copy->size))
+        return false;
+    const char *problem =
+        sparse_decode(cpu.isa, (uint8_t *)buffer, copy->size, copy->elements,
+                      memory.control->tensors[copy->tensor].gradient_dtype, false, locate(copy));
+    return problem ? reply(GRADD_ABORTED, problem, strlen(problem)) : reply(GRADD_OK, NULL, 0);
+}
+
+/* State passes through the buffer if the job has any on disk. */
 static bool copy_bytes(const struct copy_command *copy, bool writing) {
-    static char buffer[MAX_MESSAGE_BYTES];
     char *address = locate(copy);
     char *data = pager_has_pages(&pager) ? buffer : address;
     if (writing && !receive(data, copy->size))
@@ -247,6 +258,8 @@ static bool serve(const struct command *command) {
     case COMMAND_WRITE:
     case COMMAND_READ:
         return copy_bytes(&command->copy, command->kind == COMMAND_WRITE);
+    case COMMAND_DECODE:
+        return decode(&command->copy);
     case COMMAND_ROW_ROOM:
         return report(room_open(&room, command->row_room, &workers, &error), &error);
     case COMMAND_WRITE_ROWS:
