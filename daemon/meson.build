@@ -66,6 +66,7 @@ daemon_parts = declare_dependency(
     'runner/rows/room.c',
     'runner/rows/sort.c',
     'runner/rows/walk.c',
+    'runner/rows/windows.c',
     'runner/runner.c',
     'runner/sparse/chunks.c',
     'runner/sparse/gpu.c',

@@ -23,7 +23,8 @@ static struct work work;
 static struct cpu_pass cpu;
 static struct device device;
 static struct room_for_rows room;
-static const struct stepper stepper = {&work, &cpu, &device, &room};
+static struct windows windows;
+static const struct stepper stepper = {&work, &cpu, &device, &room, &windows};
 
 static bool receive(void *data, size_t size) {
     for (size_t done = 0; done < size;) {
@@ -225,6 +226,12 @@ static void hear_from_trainer(enum command_kind kind) {
     device.owes_weights &= kind == COMMAND_ATTACH;
 }
 
+static bool may_change_accumulators(const struct command *command) {
+    const enum command_kind kind = command->kind;
+    return kind == COMMAND_ATTACH || kind == COMMAND_LEND || kind == COMMAND_LOAD ||
+           (kind == COMMAND_WRITE && command->copy.buffer == BUFFER_ACCUMULATOR);
+}
+
 /* gradd has checked the command. Returns false if the channel is gone. */
 static bool serve(const struct command *command) {
     gradd_error error;
@@ -233,6 +240,8 @@ static bool serve(const struct command *command) {
         checkpoint_release_arrays();
     else
         hear_from_trainer(command->kind);
+    if (may_change_accumulators(command))
+        windows_forget(&windows);
     switch (command->kind) {
     case COMMAND_ATTACH:
         return report(attach(command->start.trainer, &error), &error);

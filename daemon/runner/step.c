@@ -94,6 +94,8 @@ static gradd_code roll_forward(const struct stepper *stepper, gradd_error *error
     crash_point("committed");
     if (action != STEP_SKIP)
         TRY(run_pass(stepper, action == STEP_UPDATE ? PASS_UPDATE : PASS_ACCUMULATE, error));
+    if (action == STEP_ACCUMULATE)
+        windows_note(stepper->windows, stepper->work);
     crash_point("applied");
     work_finish(stepper->work, action);
     if (action == STEP_UPDATE)
@@ -113,6 +115,7 @@ static gradd_code step(const struct stepper *stepper, gradd_error *error) {
     TRY(work_save_counts(stepper->work, error));
     work_gather(stepper->work, device->resident);
     TRY(room_read_lists(stepper->room, stepper->work, error));
+    windows_recall(stepper->windows, stepper->work);
     TRY(rows_reserve_on_gpu(device, stepper->work, error));
     TRY(sifted_reserve_on_gpu(device, stepper->work, error));
     stepper->work->unscale = decide_unscale(&inputs);

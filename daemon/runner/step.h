@@ -3,12 +3,14 @@
 
 #include "daemon/runner/gpu_pass.h"
 #include "daemon/runner/rows/room.h"
+#include "daemon/runner/rows/windows.h"
 
 struct stepper {
     struct work *work;
     struct cpu_pass *cpu;
     struct device *device;
     const struct room_for_rows *room;
+    struct windows *windows;
 };
 
 /* Carries out the control file's request, and leaves the decision and the progress there. If it

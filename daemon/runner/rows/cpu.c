@@ -25,14 +25,17 @@ bool rows_sweep(const struct cpu_pass *pass, const struct part *part, enum buffe
     return !part->as_rows || (buffer == BUFFER_WEIGHTS && rows_coast(pass->work, part));
 }
 
-static void fetch(const void *array, uint64_t first, uint64_t count, size_t element_size) {
+/* Unless it is inlined, GCC drops the call of a function that only prefetches. */
+#define FETCHING static inline __attribute__((always_inline))
+
+FETCHING void fetch(const void *array, uint64_t first, uint64_t count, size_t element_size) {
     const uint64_t size = array ? min_u64(count * element_size, MOST_FETCHED) : 0;
     for (uint64_t line = 0; line < size; line += CACHE_LINE)
         __builtin_prefetch((const char *)array + first * element_size + line);
 }
 
 /* `whole` is null if only the values will be read. */
-static void fetch_ahead(const struct walk *walk, const struct update *whole) {
+FETCHING void fetch_ahead(const struct walk *walk, const struct update *whole) {
     const struct rows *rows = walk->rows;
     const uint64_t ahead = (uint64_t)(walk->next - rows->all) + ROWS_AHEAD;
     if (ahead >= rows->count)
@@ -54,10 +57,17 @@ void rows_inspect(const struct work *work, enum isa isa, const struct piece *pie
                   uint64_t count) {
     _Static_assert(STATE_BLOCK % SUM_LANES == 0, "leaving a block out moves no element's lane");
     _Alignas(64) float values[CHUNK_ELEMENTS];
-    const struct gradient gradient = {values, NULL, DTYPE_F32, work->unscale};
+    _Alignas(64) float accumulated[CHUNK_ELEMENTS];
+    const struct part *part = piece->part;
+    const float *accumulator =
+        part->accumulated
+            ? memory_at(work->memory, part->tensor, BUFFER_ACCUMULATOR, piece->slice->first)
+            : NULL;
+    const struct gradient gradient = {values, accumulator ? accumulated : NULL, DTYPE_F32,
+                                      work->unscale};
     memset(piece->sums + first / CHUNK_ELEMENTS, 0,
            divide_up(count, CHUNK_ELEMENTS) * sizeof *piece->sums);
-    struct walk walk = walk_begin(piece, REACH_ROWS, first, count);
+    struct walk walk = walk_begin(piece, rows_reach(work, part, PASS_INSPECT), first, count);
     struct stretch stretch;
     for (bool more = walk_next(&walk, &stretch); more;) {
         const uint64_t chunk = stretch.first / CHUNK_ELEMENTS;
@@ -65,6 +75,9 @@ void rows_inspect(const struct work *work, enum isa isa, const struct piece *pie
         for (; more && stretch.first / CHUNK_ELEMENTS == chunk; more = walk_next(&walk, &stretch)) {
             fetch_ahead(&walk, NULL);
             walk_sum(&walk, isa, stretch, values + filled);
+            if (accumulator)
+                memcpy(accumulated + filled, accumulator + stretch.first,
+                       stretch.count * sizeof *accumulator);
             filled += stretch.count;
         }
         piece->sums[chunk] = kernel_sum_squares(isa, &gradient, filled);
@@ -74,7 +87,6 @@ void rows_inspect(const struct work *work, enum isa isa, const struct piece *pie
 /* What one call of rows_run() works with. */
 struct errand {
     const struct cpu_pass *pass;
-    const struct piece *piece;
     struct update whole;
     float *sum;
     struct bookmark bookmark; /* of the piece's element 0, modulo 2^64 */
@@ -87,12 +99,9 @@ static void apply(const struct errand *errand, struct stretch stretch, const flo
                                       errand->bookmark.origin + stretch.first};
     if (pass->kind == PASS_UPDATE)
         kernel_update_once(pass->isa, pass->work->memory->rule, &update, stretch.count, bookmark);
-    else if (pass->kind == PASS_ACCUMULATE)
+    else
         kernel_accumulate_once(pass->isa, &update.gradient, errand->sum + stretch.first,
                                stretch.count, bookmark);
-    else
-        errand->piece->sums[stretch.first / CHUNK_ELEMENTS] =
-            kernel_sum_squares(pass->isa, &update.gradient, stretch.count);
 }
 
 /* The blocks of a gap that the window's earlier steps touched. An update does not write the
@@ -110,20 +119,20 @@ static void apply_to_accumulated(const struct errand *errand, struct stretch gap
 void rows_run(const struct cpu_pass *pass, const struct piece *piece, uint64_t first,
               uint64_t count, struct bookmark bookmark) {
     const struct work *work = pass->work;
-    struct walk walk = begin(pass, piece, first, count);
-    if (pass->kind == PASS_INSPECT && walk.reach == REACH_ROWS) {
+    if (pass->kind == PASS_INSPECT) {
         rows_inspect(work, pass->isa, piece, first, count);
         return;
     }
     const struct buffers buffers = memory_buffers(work->memory, piece->slice);
-    const struct errand errand = {pass, piece, work_update(work, piece, &buffers, 0),
+    const struct errand errand = {pass, work_update(work, piece, &buffers, 0),
                                   work_sum(piece, &buffers, 0),
                                   (struct bookmark){bookmark.journal, bookmark.origin - first}};
+    struct walk walk = begin(pass, piece, first, count);
     const bool updating = pass->kind == PASS_UPDATE;
-    const bool gaps_rest = updating && !rows_coast(work, piece->part);
+    const bool unknown_gaps = updating && walk.reach == REACH_WINDOW && !walk.gaps;
     _Alignas(64) float values[CHUNK_ELEMENTS];
     for (struct stretch stretch; walk_next(&walk, &stretch);) {
-        if (stretch.is_gap && gaps_rest) {
+        if (stretch.is_gap && unknown_gaps) {
             apply_to_accumulated(&errand, stretch);
         } else if (stretch.is_gap) {
             apply(&errand, stretch, absent_chunk);

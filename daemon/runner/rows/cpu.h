@@ -9,7 +9,7 @@
 void rows_run(const struct cpu_pass *pass, const struct piece *piece, uint64_t first,
               uint64_t count, struct bookmark bookmark);
 
-/* Sets the chunks' sums of a piece that has no earlier gradient, and so may be on any device. */
+/* Sets the chunks' sums. If nothing is accumulated yet, the piece may be on any device. */
 void rows_inspect(const struct work *work, enum isa isa, const struct piece *piece, uint64_t first,
                   uint64_t count);
 

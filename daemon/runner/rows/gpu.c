@@ -94,8 +94,8 @@ void rows_run_on_gpu(struct device *device, const struct work *work, enum isa is
         const enum reach reach = rows_reach(work, piece->part, kind);
         if (kind == PASS_INSPECT && reach == REACH_ROWS)
             rows_inspect(work, isa, piece, 0, piece->slice->count);
-        else
-            add_piece(&batch, work, isa, piece, reach);
+        else /* the kernel sums a chunk in one piece */
+            add_piece(&batch, work, isa, piece, kind == PASS_INSPECT ? REACH_CHUNKS : reach);
     }
     if (batch.piece_count)
         launch(&batch);

@@ -19,4 +19,5 @@ struct rows {
     uint64_t distinct;
     uint64_t width; /* elements */
     const char *values;
+    const uint64_t *earlier; /* the accumulator's blocks, as in struct window; null for all */
 };

@@ -9,13 +9,12 @@ bool rows_coast(const struct work *work, const struct part *part) {
     return rule->coasts && rule->coasts(work->memory->control->groups[part->tensor->group].value);
 }
 
-/* Nothing lists the rows that a window's earlier steps had: the accumulator shows them. */
 enum reach rows_reach(const struct work *work, const struct part *part, enum pass_kind kind) {
-    if (kind == PASS_INSPECT)
-        return part->accumulated ? REACH_CHUNKS : REACH_ROWS;
-    if (kind == PASS_ACCUMULATE)
-        return part->accumulated ? REACH_ROWS : REACH_ALL;
-    return part->accumulated || rows_coast(work, part) ? REACH_ALL : REACH_ROWS;
+    if (kind == PASS_ACCUMULATE) /* a window's first step clears what the last one left */
+        return part->accumulated ? REACH_ROWS : REACH_WINDOW;
+    if (kind == PASS_UPDATE && rows_coast(work, part))
+        return REACH_ALL;
+    return part->accumulated ? REACH_WINDOW : REACH_ROWS;
 }
 
 static uint64_t block_start(uint64_t element) { return element - element % STATE_BLOCK; }
@@ -44,6 +43,7 @@ struct walk walk_begin(const struct piece *piece, enum reach reach, uint64_t fir
         .rows = rows,
         .dtype = piece->part->tensor->gradient_dtype,
         .reach = reach,
+        .gaps = reach == REACH_WINDOW ? rows->earlier : NULL,
         .origin = piece->slice->first,
         .at = at,
         .end = at + count,
@@ -66,17 +66,38 @@ static uint64_t end_of_touched(const struct walk *walk, uint64_t limit) {
     return min_u64(end, limit);
 }
 
+/* The first block from `at` on whose bit is `wanted`, or else `limit`. */
+static uint64_t find_block(const uint64_t *bits, bool wanted, uint64_t at, uint64_t limit) {
+    while (at < limit) {
+        const uint64_t block = at / STATE_BLOCK;
+        const uint64_t word = (wanted ? bits[block / 64] : ~bits[block / 64]) >> block % 64;
+        if (word)
+            return min_u64((block + (uint64_t)__builtin_ctzll(word)) * STATE_BLOCK, limit);
+        at = round_up(block + 1, 64) * STATE_BLOCK;
+    }
+    return limit;
+}
+
+static uint64_t next_visited(const struct walk *walk, uint64_t touched) {
+    if (walk->reach == REACH_ROWS)
+        return touched;
+    return walk->gaps ? find_block(walk->gaps, true, walk->at, touched) : walk->at;
+}
+
+static uint64_t end_of_gap(const struct walk *walk, uint64_t limit) {
+    return walk->gaps ? find_block(walk->gaps, false, walk->at, limit) : limit;
+}
+
 bool walk_next(struct walk *walk, struct stretch *out) {
     while (has_more(walk, walk->next, excess(walk->at + 1, walk->rows->width)))
         walk->next++;
     const uint64_t touched = next_touched(walk);
-    if (walk->reach == REACH_ROWS)
-        walk->at = touched;
-    if (walk->at == walk->end)
+    if ((walk->at = next_visited(walk, touched)) == walk->end)
         return false;
     uint64_t end = min_u64(round_up(walk->at + 1, CHUNK_ELEMENTS), walk->end);
     if (walk->reach != REACH_CHUNKS)
-        end = touched > walk->at ? min_u64(touched, end) : end_of_touched(walk, end);
+        end = touched > walk->at ? end_of_gap(walk, min_u64(touched, end))
+                                 : end_of_touched(walk, end);
     *out = (struct stretch){walk->at - walk->origin, end - walk->at, touched >= end};
     walk->at = end;
     return true;
@@ -101,11 +122,13 @@ void walk_sum(const struct walk *walk, enum isa isa, struct stretch stretch, flo
 }
 
 struct stretch walk_extent(const struct walk *walk) {
-    uint64_t begin = walk->at;
+    const uint64_t begin = next_visited(walk, next_touched(walk));
     uint64_t end = walk->end;
-    if (walk->reach == REACH_ROWS && (begin = next_touched(walk)) < end) {
-        const struct row *last = row_from(walk->rows, end) - 1;
-        end = min_u64(end, round_up(last->first + walk->rows->width, STATE_BLOCK));
+    if (walk->reach == REACH_ROWS || walk->gaps) {
+        struct walk rest = *walk;
+        end = begin;
+        for (struct stretch stretch; walk_next(&rest, &stretch);)
+            end = rest.at;
     }
     return (struct stretch){begin - walk->origin, end - begin, false};
 }

@@ -7,7 +7,8 @@
 
 enum reach {
     REACH_ROWS,   /* the blocks that the rows touch */
-    REACH_ALL,    /* the gaps between those too */
+    REACH_WINDOW, /* also those in which the accumulator may hold something */
+    REACH_ALL,
     REACH_CHUNKS, /* everything, a whole chunk at a time */
 };
 
@@ -26,6 +27,7 @@ struct walk {
     const struct rows *rows;
     enum dtype dtype;
     enum reach reach;
+    const uint64_t *gaps;   /* a bit for each block that is visited without a row; null for all */
     uint64_t origin;        /* of the piece, in its tensor */
     uint64_t at, end;       /* what is left, in the tensor */
     const struct row *next; /* no row before it reaches into the last stretch, or a later one */
@@ -40,7 +42,7 @@ bool walk_next(struct walk *walk, struct stretch *out);
 /* The gradient of the last stretch: repeated rows are added in fp32, in the client's order. */
 void walk_sum(const struct walk *walk, enum isa isa, struct stretch stretch, float *out);
 
-/* From the first stretch's start to the last one's end, of a walk that has not moved yet. */
+/* What holds all of the stretches of a walk that has not moved yet. */
 struct stretch walk_extent(const struct walk *walk);
 
 /* A chunk of ABSENT_GRADIENT: the values of any gap. */

@@ -137,3 +137,22 @@ def test_indices_that_change_during_a_step_harm_no_runner(daemon, new_session):
     assert all(f"index {1 << 40}" in refusal for refusal in refusals)
     assert session.step(ready=[], rows=[rows]).progress.completed_steps == 13 - len(refusals)
     assert daemon.ask("job", session.name)["runner_restarts"] == 0
+
+
+@both_ways
+def test_a_window_takes_in_what_the_client_writes_to_its_accumulator(new_session, share):
+    session = new_session()
+    session.hypers = [{"lr": 2}]
+    config = {"memory": {"gradient_accumulation": {"accumulation_steps": 2}}}
+    session.open(rule="sgd", config=config, share=share).declare(tensor(ROWS, WIDTH))
+    expected, ones = np.zeros((ROWS, WIDTH), np.float32), np.ones(WIDTH, np.float32)
+    session.write(0, "weights", expected)
+    for step in range(8):
+        if step in (3, 6):  # within a window it counts, and between two it does not
+            accumulator = session.floats(0, "accumulator")
+            accumulator[-step] = 5
+            session.write(0, "accumulator", accumulator)
+            expected.ravel()[-step] -= 5 * (step % 2)
+        session.step(ready=[], rows=[put(session, [100 * step], ones)[0]])
+        expected[100 * step] -= 1
+    assert np.array_equal(session.floats(0), expected.ravel())
