@@ -210,8 +210,8 @@ gradd_code gradd_job_process(gradd_job *job, const gradd_gradient *gradient, gra
     TRY(check_gradient(gradient, error));
     const gradd_tensor tensor = {
         .name = gradient->parameter,
-        .shape = gradient->dimensions && gradient->shape ? gradient->shape : &gradient->count,
-        .dimensions = gradient->dimensions && gradient->shape ? gradient->dimensions : 1,
+        .shape = gradient->shape ? gradient->shape : &gradient->count,
+        .dimensions = gradient->shape ? gradient->dimensions : 1,
         .dtype = gradient->dtype,
     };
     Gradd__V1__Process message = GRADD__V1__PROCESS__INIT;

@@ -3,6 +3,8 @@
 #include <string.h>
 
 #include "client/lib/job.h"
+#include "client/lib/threads.h"
+#include "kernels/sparse/codec.h"
 
 static gradd_code check_copy(gradd_job *job, uint32_t tensor, const char *name, uint64_t size,
                              gradd_error *error) {
@@ -17,9 +19,40 @@ static gradd_code check_copy(gradd_job *job, uint32_t tensor, const char *name, 
     return GRADD_OK;
 }
 
+/* Without its zeros and nothing else, so that the daemon's manager sees the bits that it would in
+ * shared memory. */
+static gradd_code write_gradient(gradd_job *job, uint32_t tensor, const char *data,
+                                 gradd_error *error) {
+    gradd_buffer buffer;
+    enum isa isa;
+    TRY(layout_find(&job->layout, tensor, "gradient", &buffer, error));
+    TRY(threads_isa(&isa, error));
+    const enum dtype dtype = (enum dtype)(buffer.dtype - GRADD_FLOAT32);
+    const uint64_t element = dtype_size(dtype);
+    AUTO_FREE uint8_t *payload =
+        malloc(sparse_lossless_bound(dtype, min_u64(buffer.size, PIECE_BYTES) / element));
+    if (!payload)
+        return FAIL_NO_MEMORY(error);
+    Gradd__V1__Write message = GRADD__V1__WRITE__INIT;
+    message.tensor = tensor;
+    message.buffer = "gradient";
+    for (; message.offset < buffer.size; message.offset += PIECE_BYTES) {
+        const char *piece = data + message.offset;
+        const uint64_t size = min_u64(PIECE_BYTES, buffer.size - message.offset);
+        const uint64_t encoded = sparse_encode_lossless(isa, dtype, piece, size / element, payload);
+        message.encoded = encoded < size;
+        message.data = message.encoded ? (ProtobufCBinaryData){encoded, payload}
+                                       : (ProtobufCBinaryData){size, (uint8_t *)piece};
+        TRY(EXCHANGE(job, WRITE, write, &message, DONE, error));
+    }
+    return GRADD_OK;
+}
+
 gradd_code gradd_job_write(gradd_job *job, uint32_t tensor, const char *name, const void *data,
                            uint64_t size, gradd_error *error) {
     TRY(check_copy(job, tensor, name, size, error));
+    if (job->progress.sparse && strcmp(name, "gradient") == 0)
+        return write_gradient(job, tensor, data, error);
     Gradd__V1__Write message = GRADD__V1__WRITE__INIT;
     message.tensor = tensor;
     message.buffer = (char *)name;

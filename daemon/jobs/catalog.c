@@ -348,7 +348,7 @@ struct catalog_totals catalog_totals(const struct catalog *catalog) {
         const struct tensor_record *record = &catalog->tensors[i].record;
         totals.parameters += record->elements;
         totals.weight_bytes += buffer_size(record, BUFFER_WEIGHTS);
-        for (enum buffer buffer = BUFFER_MASTER; buffer < BUFFER_COUNT; buffer++)
+        for (enum buffer buffer = BUFFER_PATTERNS; buffer < BUFFER_COUNT; buffer++)
             totals.state_bytes +=
                 buffer_in(record->in_use, buffer) ? buffer_size(record, buffer) : 0;
     }

@@ -9,6 +9,7 @@ from types import ModuleType
 from ._activations import Activations, activations
 from ._checkpoints import Checkpoint
 from ._errors import CheckpointError, Error, InvalidArgumentError, JobLostError, UnavailableError
+from ._manager import SparseUpdateManager
 from ._optimizer import Optimizer, StepResult
 from ._payload import Payload, decode, encode
 from ._rules import SGD, Adagrad, Adam, AdamW, Lion, SparseAdam
@@ -30,6 +31,7 @@ __all__ = [
     "Optimizer",
     "Payload",
     "SparseAdam",
+    "SparseUpdateManager",
     "StepResult",
     "UnavailableError",
     "activations",

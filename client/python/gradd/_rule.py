@@ -22,6 +22,7 @@ class Rule:
     implied: Mapping[str, bool] = field(default_factory=dict)  # keys that can have one value only
     lists_step: bool = True
     step_is_int: bool = False  # in the namesake's state_dict(), where others have a tensor
+    takes_dense: bool = True
     starts_listed: bool = False  # whether the namesake has state before its first step
 
     @property

@@ -88,6 +88,7 @@ class SparseAdam(Optimizer):
         ("maximize",),
         {"exp_avg": None, "exp_avg_sq": None},
         step_is_int=True,
+        takes_dense=False,
     )
 
     def __init__(

@@ -39,7 +39,7 @@ class Store:
     """Reads and writes the state of one job's bindings."""
 
     def __init__(self, rule: Rule, start: float, *, sifts: bool) -> None:
-        self._sifts = sifts
+        self._sifts = sifts and rule.takes_dense
         self._slots = rule.slots
         self._foreign_slots = rule.foreign_slots
         self._lists_step = rule.lists_step
@@ -60,7 +60,7 @@ class Store:
     def _beside_slots(self, binding: Binding) -> list[str]:
         """The state that gradd keeps whatever the rule."""
         master = [binding.master] if binding.master else []
-        return master + ["residual"] * bool(self._sifts and binding.find("residual"))
+        return master + ["residual"] * self._sifts
 
     def _slots_in_use(self, binding: Binding) -> list[str]:
         on = self.options[binding.group]

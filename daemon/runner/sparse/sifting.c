@@ -165,8 +165,7 @@ gradd_code sifting_finish_payload(const struct work *work, gradd_error *error) {
                         "the gradient of \"%s\" %s, so it was not taken and the residual is as it "
                         "was; skip this step",
                         control->labels[part->tensor - control->tensors].name,
-                        isfinite(kept) ? "overflows with its residual, or changed while it was read"
-                                       : "has a NaN or an infinity");
+                        isfinite(kept) ? "changed while it was read" : "has a NaN or an infinity");
         ledger->residual_norm = sqrt(left);
         const struct sparse_header header = {sifted_format(work, part), ledger->dense,
                                              part->tensor->elements, ledger->size};

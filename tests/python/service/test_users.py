@@ -56,12 +56,13 @@ def test_another_users_job_does_not_show(start_daemon, new_trainer, gradctl_as):
     daemon = start_daemon()
 
     def what_bob_learns():
-        attempts = [[verb, name] for verb in ("job", "rm") for name in ("run", f"{ALICE}/run")]
+        verbs = [["job"], ["sparse"], ["threshold", "w", "1"], ["rm"]]
+        attempts = [[v, name, *rest] for v, *rest in verbs for name in ("run", f"{ALICE}/run")]
         results = [gradctl_as(BOB, *words) for words in [["jobs"], *attempts]]
         return [(result.returncode, result.stdout, result.stderr) for result in results]
 
     without = what_bob_learns()
-    assert [status for status, _, _ in without] == [0, 1, 1, 1, 1]
+    assert [status for status, _, _ in without] == [0] + [1] * 8
     assert "not a job of yours" in without[-1][2]
     alice = new_trainer("run", become(ALICE))
     assert what_bob_learns() == without

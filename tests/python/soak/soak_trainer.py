@@ -1,10 +1,12 @@
 """A training script that may be killed at any moment, forked once for each of its lives.
 
 Each line "JOB STEPS" on standard input kills the last life and starts a new one. A life prints a
-line after each step, and the digest of everything that it has learnt when it is done.
+line after each step, and the digest of everything that it has learnt when it is done. The
+argument is more of the job's config.
 """
 
 import hashlib
+import json
 import logging
 import os
 import random
@@ -18,7 +20,7 @@ from torch import nn
 
 import gradd
 
-CONFIG = {"fault_tolerance": {"max_retries": 1000}}
+CONFIG = {"fault_tolerance": {"max_retries": 1000}} | json.loads(sys.argv[1])
 
 
 def build():

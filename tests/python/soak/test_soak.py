@@ -6,6 +6,7 @@ after how long; the instruction that a kill meets is up to the machine.
 
 import collections
 import contextlib
+import json
 import os
 import queue
 import random
@@ -26,9 +27,9 @@ ENDLESS = 10**9
 
 
 class Trainer:
-    def __init__(self, socket):
+    def __init__(self, socket, config):
         self.process = subprocess.Popen(
-            [sys.executable, Path(__file__).with_name("soak_trainer.py")],
+            [sys.executable, Path(__file__).with_name("soak_trainer.py"), json.dumps(config)],
             env=os.environ | {"GRADD_SOCKET": socket, "OMP_NUM_THREADS": "1"},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -76,15 +77,20 @@ def kill_runners(daemon):
 
 
 @pytest.mark.timeout(300 + KILLS)
-def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits():
+@pytest.mark.parametrize(
+    ("config", "kills"),
+    [({}, KILLS), ({"sparse": {"enabled": True, "adaptive_threshold": True}}, KILLS // 2)],
+    ids=["dense", "sparse"],
+)
+def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(config, kills):
     draw = random.Random(SEED)
     victims = collections.Counter()
     with (
         Service(sanitized=False) as service,
-        contextlib.closing(Trainer(service.socket)) as trainer,
+        contextlib.closing(Trainer(service.socket, config)) as trainer,
     ):
         trainer.restart("killed", ENDLESS)
-        for _ in range(KILLS):
+        for _ in range(kills):
             if draw.random() < 0.6:  # the other kills land in the recovery from the last one
                 trainer.await_new_step()
             time.sleep(draw.uniform(0, 0.03))
