@@ -6,7 +6,7 @@
 
 /* Rows lie at random, where no hardware prefetcher finds them. Once a wide one has begun, it does.
  */
-enum { ROWS_AHEAD = 4, MOST_FETCHED = 512 /* bytes */, CACHE_LINE = 64 };
+enum { ROWS_AHEAD = 2, MOST_FETCHED = 512 /* bytes */, CACHE_LINE = 64 };
 
 static struct walk begin(const struct cpu_pass *pass, const struct piece *piece, uint64_t first,
                          uint64_t count) {
@@ -87,26 +87,27 @@ void rows_inspect(const struct work *work, enum isa isa, const struct piece *pie
 /* What one call of rows_run() works with. */
 struct errand {
     const struct cpu_pass *pass;
-    struct update whole;
+    struct update whole, update; /* for the piece, and for the stretch in hand */
     float *sum;
     struct bookmark bookmark; /* of the piece's element 0, modulo 2^64 */
 };
 
-static void apply(const struct errand *errand, struct stretch stretch, const float *values) {
+static void apply(struct errand *errand, struct stretch stretch, const float *values) {
     const struct cpu_pass *pass = errand->pass;
-    const struct update update = update_of_stretch(&errand->whole, stretch, values);
+    struct update *update = &errand->update;
+    aim_update(update, &errand->whole, stretch, values);
     const struct bookmark bookmark = {errand->bookmark.journal,
                                       errand->bookmark.origin + stretch.first};
     if (pass->kind == PASS_UPDATE)
-        kernel_update_once(pass->isa, pass->work->memory->rule, &update, stretch.count, bookmark);
+        kernel_update_once(pass->isa, pass->work->memory->rule, update, stretch.count, bookmark);
     else
-        kernel_accumulate_once(pass->isa, &update.gradient, errand->sum + stretch.first,
+        kernel_accumulate_once(pass->isa, &update->gradient, errand->sum + stretch.first,
                                stretch.count, bookmark);
 }
 
 /* The blocks of a gap that the window's earlier steps touched. An update does not write the
  * accumulator, so a runner that takes over finds the same ones. */
-static void apply_to_accumulated(const struct errand *errand, struct stretch gap) {
+static void apply_to_accumulated(struct errand *errand, struct stretch gap) {
     const float *accumulated = errand->whole.gradient.accumulated;
     for (uint64_t at = gap.first; at < gap.first + gap.count; at += STATE_BLOCK) {
         const struct stretch block = {at, min_u64(STATE_BLOCK, gap.first + gap.count - at), true};
@@ -124,9 +125,9 @@ void rows_run(const struct cpu_pass *pass, const struct piece *piece, uint64_t f
         return;
     }
     const struct buffers buffers = memory_buffers(work->memory, piece->slice);
-    const struct errand errand = {pass, work_update(work, piece, &buffers, 0),
-                                  work_sum(piece, &buffers, 0),
-                                  (struct bookmark){bookmark.journal, bookmark.origin - first}};
+    const struct update whole = work_update(work, piece, &buffers, 0);
+    struct errand errand = {pass, whole, whole, work_sum(piece, &buffers, 0),
+                            (struct bookmark){bookmark.journal, bookmark.origin - first}};
     struct walk walk = begin(pass, piece, first, count);
     const bool updating = pass->kind == PASS_UPDATE;
     const bool unknown_gaps = updating && walk.reach == REACH_WINDOW && !walk.gaps;

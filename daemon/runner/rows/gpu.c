@@ -71,8 +71,8 @@ static void add_piece(struct batch *batch, const struct work *work, enum isa isa
         }
         const uint32_t i = batch->piece_count++;
         batch->host->pieces[i] =
-            (struct cuda_piece){update_of_stretch(&whole, stretch, values),
-                                work_sum(piece, &buffers, stretch.first), i, stretch.count};
+            (struct cuda_piece){whole, work_sum(piece, &buffers, stretch.first), i, stretch.count};
+        aim_update(&batch->host->pieces[i].update, &whole, stretch, values);
         batch->sums[i] = piece->sums + stretch.first / CHUNK_ELEMENTS;
     }
 }

@@ -137,19 +137,17 @@ static void *advanced(const void *array, uint64_t bytes) {
     return array ? (char *)array + bytes : NULL;
 }
 
-struct update update_of_stretch(const struct update *whole, struct stretch stretch,
-                                const float *values) {
-    struct update update = *whole;
+void aim_update(struct update *update, const struct update *whole, struct stretch stretch,
+                const float *values) {
     const uint64_t first = stretch.first;
-    update.weights = advanced(whole->weights, first * dtype_size(whole->dtype));
-    update.master = advanced(whole->master, first * master_size(whole->dtype));
+    update->weights = advanced(whole->weights, first * dtype_size(whole->dtype));
+    update->master = advanced(whole->master, first * master_size(whole->dtype));
     for (unsigned s = 0; s < RULE_MAX_SLOTS; s++) {
-        update.slots[s] = advanced(whole->slots[s], first * state_size(whole->format));
-        update.scales[s] = advanced(whole->scales[s], first / STATE_BLOCK);
+        update->slots[s] = advanced(whole->slots[s], first * state_size(whole->format));
+        update->scales[s] = advanced(whole->scales[s], first / STATE_BLOCK);
     }
-    update.first += first;
-    update.gradient.values = values;
-    update.gradient.dtype = DTYPE_F32;
-    update.gradient.accumulated = advanced(whole->gradient.accumulated, first * sizeof(float));
-    return update;
+    update->first = whole->first + first;
+    update->gradient.values = values;
+    update->gradient.dtype = DTYPE_F32;
+    update->gradient.accumulated = advanced(whole->gradient.accumulated, first * sizeof(float));
 }

@@ -48,6 +48,6 @@ struct stretch walk_extent(const struct walk *walk);
 /* A chunk of ABSENT_GRADIENT: the values of any gap. */
 extern const float absent_chunk[CHUNK_ELEMENTS];
 
-/* The kernels' arguments for a stretch, from those for its piece. `values` are in fp32. */
-struct update update_of_stretch(const struct update *whole, struct stretch stretch,
-                                const float *values);
+/* Points a copy of a whole piece's `update` at one stretch, whose `values` are in fp32. */
+void aim_update(struct update *update, const struct update *whole, struct stretch stretch,
+                const float *values);
