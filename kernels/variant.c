@@ -38,11 +38,14 @@ VEC_INLINE void update_loop(enum dtype gradient_dtype, enum dtype dtype, rule_bo
     const unsigned used = u.coefficients.slots;
     const vf factor = v_set(u.coefficients.maximize ? -u.factor : u.factor);
     for (size_t run = begin; run < end; run += RUN) {
-        if (u.gradient.values)
-            prefetch(u.gradient.values, run + UPDATE_AHEAD, dtype_size(gradient_dtype));
-        prefetch(u.weights, run + UPDATE_AHEAD, dtype_size(dtype));
-        prefetch(u.master, run + UPDATE_AHEAD, master_size(dtype));
-        FOR_EACH_SLOT prefetch(u.slots[s], run + UPDATE_AHEAD, used >> s & 1 ? sizeof(float) : 0);
+        if (apply != sparse_adam_apply) { /* what lies behind a row is seldom the next one */
+            if (u.gradient.values)
+                prefetch(u.gradient.values, run + UPDATE_AHEAD, dtype_size(gradient_dtype));
+            prefetch(u.weights, run + UPDATE_AHEAD, dtype_size(dtype));
+            prefetch(u.master, run + UPDATE_AHEAD, master_size(dtype));
+            FOR_EACH_SLOT prefetch(u.slots[s], run + UPDATE_AHEAD,
+                                   used >> s & 1 ? sizeof(float) : 0);
+        }
 
         keep(bookmark.journal, JOURNAL_WEIGHTS, u.weights, run, dtype_size(dtype));
         keep(bookmark.journal, JOURNAL_MASTER, u.master, run, master_size(dtype));
