@@ -13,8 +13,8 @@ SHAPES = [(500, 10), (70, 100), (2, 4200)]
 CASES = {
     "SparseAdam": ("SparseAdam", torch.float32, {}),
     "SparseAdam, small": ("SparseAdam", torch.bfloat16, {"precision": {"state": "int8"}}),
-    "SparseAdam, accumulating": ("SparseAdam", torch.float32, accumulating(3)),
-    "momentum": ("momentum", torch.float16, {}),
+    "SparseAdam, accumulating": ("SparseAdam", torch.float32, accumulating(2)),
+    "momentum": ("momentum", torch.float16, {"sparse": {"enabled": True}}),
 }
 
 
@@ -24,11 +24,11 @@ def test_rows_give_the_bits_of_the_cpu(arrangement, case):
     recipe, dtype, config = CASES[case]
     rule, options = LAZY[recipe]
     options = options | {"config": config, "max_grad_norm": 1.0}
-    optimizer = drive(make(arrangement, tables(SHAPES, dtype, DEVICE), rule, **options), range(3))
+    optimizer = drive(make(arrangement, tables(SHAPES, dtype, DEVICE), rule, **options), range(4))
     assert traffic(optimizer).gradients_sent_late == 0
     assert (optimizer.stats()["gpu_share"] > 0) == (arrangement != "offloaded")
     with on_the_host():
-        reference = drive(getattr(gradd, rule)(tables(SHAPES, dtype), **options), range(3))
+        reference = drive(getattr(gradd, rule)(tables(SHAPES, dtype), **options), range(4))
     assert optimizer.last_step == reference.last_step
     assert_same_job(optimizer, reference)
 

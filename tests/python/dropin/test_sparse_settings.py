@@ -2,11 +2,12 @@
 
 import copy
 import os
+import random
 from pathlib import Path
 
 import pytest
 import torch
-from lookups import LAZY, SHAPES, assert_same_job, drive, feed, gradient, sparse, tables
+from lookups import LAZY, SHAPES, assert_same_job, drive, feed, gradient, params_of, sparse, tables
 from torch import nn
 from twins import accumulating, assert_close, assert_same, clones, noise, ours
 
@@ -44,6 +45,35 @@ def test_rows_give_the_bits_of_the_dense_step(recipe, setting, dtype):
     assert_same_job(by_rows, whole)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_random_windows_give_the_bits_of_dense_ones(seed):
+    draw = random.Random(seed)
+    shapes = [(draw.randint(1, 3000), draw.choice([1, 7, 64, 130])) for _ in range(4)]
+    config = accumulating(draw.randint(2, 4)) | {"precision": {"state": ["fp32", "int8"][seed % 2]}}
+    recipe = ["Adagrad", "SGD", "momentum"][seed % 3]
+    by_rows, whole = (make(recipe, tables(shapes), config=config, max_grad_norm=1) for _ in "ab")
+    for _ in range(25):
+        for p, twin in zip(params_of(by_rows), params_of(whole), strict=True):
+            rows = gradient(p.shape, draw.getrandbits(30), draw.choice([0, 2, 30]))
+            form = draw.choices([rows, rows.to_dense(), None], [10, 1, 1])[0]
+            p.grad, twin.grad = form, None if form is None else rows.to_dense()
+        by_rows.step()
+        whole.step()
+        assert by_rows.last_step == whole.last_step
+    assert_same_job(by_rows, whole)
+
+
+@pytest.mark.parametrize("recipe", ["SparseAdam", "Adagrad"])
+def test_rows_bypass_the_sparse_manager(recipe):
+    config = {"sparse": {"enabled": True, "sparsity_threshold": 10.0}}
+    params, twins = tables(), tables()
+    optimizer = drive(make(recipe, params, config=config), range(2))
+    optimizer.load_state_dict(optimizer.state_dict())
+    drive(optimizer, [2])
+    drive(make(recipe, twins), range(3))
+    assert_same(params, twins)
+
+
 def test_a_window_steps_the_rows_of_all_of_its_gradients_and_no_others():
     params, twins = tables(), tables()
     optimizer = make("SparseAdam", params, max_grad_norm=2.0, config=accumulating(3))
@@ -74,7 +104,7 @@ def test_a_window_steps_the_rows_of_all_of_its_gradients_and_no_others():
 def test_a_window_takes_in_what_is_written_to_its_accumulator(held):
     optimizers = [make("SGD", tables([(900, 10)]), config=accumulating(2)) for _ in range(2)]
     for optimizer, dense in zip(optimizers, (False, True), strict=True):
-        (table,) = optimizer.param_groups[0]["params"]
+        (table,) = params_of(optimizer)
         drive(optimizer, range(3), dense=dense, count=3)
         view = optimizer.state[table]["accumulator"]
         if held:
@@ -88,7 +118,7 @@ def test_a_window_takes_in_what_is_written_to_its_accumulator(held):
 def test_a_loss_scale_is_divided_out_and_an_overflow_skips():
     scaled = make("SparseAdam", tables(), config={"precision": {"loss_scale": "dynamic"}})
     drive(scaled, [0], scale=scaled.scale(1.0))
-    params = scaled.param_groups[0]["params"]
+    params = params_of(scaled)
     feed(params, 1)
     params[1].grad = sparse([[5, 5]], torch.full((2, 64), 3e38), SHAPES[1])  # only their sum is not
     scaled.step()
