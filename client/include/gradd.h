@@ -558,7 +558,8 @@ typedef struct gradd_payload_info {
 gradd_code gradd_payload_bound(const gradd_encoding *encoding, uint64_t *size, gradd_error *error);
 
 /* Every codec but "lossless" refuses a NaN or an infinity. `residual` is then as it was, while the
- * payload, and a new_residual that is another array, hold nothing of use. */
+ * payload, and a new_residual that is another array, hold nothing of use. Only a residual that
+ * is overwritten, and was itself not finite already, may have changed in part. */
 gradd_code gradd_payload_encode(gradd_payload_coder *coder, const gradd_encoding *encoding,
                                 void *payload, uint64_t capacity, gradd_payload_info *info,
                                 gradd_error *error);

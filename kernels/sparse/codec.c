@@ -1,3 +1,5 @@
+#include <math.h>
+
 #include "kernels/sparse/codecs/list.h"
 #include "kernels/sparse/format.h"
 #include "kernels/sparse/variant.h"
@@ -45,55 +47,100 @@ static enum sparse_values carried_as(const struct sparse_encoding *encoding,
     return encoding->codec->exact && values == SPARSE_F16 ? SPARSE_BF16 : values;
 }
 
-static void widen(enum isa isa, const struct gradient *gradient, size_t count, float *x) {
-    const size_t body = gradient->dtype == DTYPE_F32 ? count : count - count % WORD;
-    if (gradient->dtype == DTYPE_F32)
-        memcpy(x, gradient->values, count * sizeof *x);
-    else
-        loops_for(isa)->load(DTYPE_BF16, gradient->values, body, x);
-    for (size_t i = body; i < count; i++) {
+static void widen(struct sparse_chunk chunk, const struct gradient *gradient, float *x) {
+    const size_t body = chunk.count - chunk.count % WORD;
+    loops_for(chunk.isa)->load(DTYPE_BF16, gradient->values, body, x);
+    for (size_t i = body; i < chunk.count; i++) {
         const uint32_t bits = (uint32_t)((const uint16_t *)gradient->values)[i] << 16;
         memcpy(&x[i], &bits, sizeof bits);
     }
 }
 
-enum pass { SCAN, MEASURE, SPARSE, DENSE };
+/* Points the chunk at its elements: the gradient's own if they will do, or else `x`. Returns false
+ * if it has seen one that is not finite. In the first case only writing will see that. */
+static bool read_chunk(const struct sparse_encoding *encoding, struct sparse_chunk *chunk, float *x,
+                       struct peaks *peaks, float *flush) {
+    const struct sparse_source source = sparse_source_at(&encoding->source, chunk->first);
+    const struct gradient *gradient = &source.gradient;
+    const bool as_it_is =
+        encoding->codec->exact || (!gradient->accumulated && gradient->unscale == 1 &&
+                                   source.scale == 1 && !source.residual && !encoding->left);
+    about_to_read(chunk->ahead, chunk->count);
+    chunk->x = as_it_is && gradient->dtype == DTYPE_F32 ? gradient->values : x;
+    if (chunk->x != x)
+        return true;
+    if (!encoding->codec->exact)
+        return isfinite(chunk_read(chunk, &source, x, peaks, flush));
+    widen(*chunk, gradient, x);
+    return true;
+}
 
+enum pass { MEASURE, SPARSE, DENSE };
+
+/* What is left of a chunk replaces it. A residual that is overwritten is itself the room for both.
+ * Another goes from `spare` to memory while the next chunk is read, so reads and writes overlap. */
 static struct sparse_tally run(enum pass pass, enum isa isa, const struct sparse_encoding *encoding,
                                struct sparse_format format, uint64_t begin, uint64_t end,
                                uint8_t *out) {
     format.values = carried_as(encoding, format.values);
+    const struct sparse_source start = sparse_source_at(&encoding->source, begin * CHUNK_ELEMENTS);
+    struct ahead ahead = ahead_of(&start);
+    struct sparse_chunk chunk = {.isa = isa, .ahead = &ahead};
     struct sparse_tally tally = {0};
-    struct floats x;
     struct sparse_mask mask;
-    for (uint64_t chunk = begin; chunk < end; chunk++) {
-        const uint64_t first = chunk * CHUNK_ELEMENTS;
-        const size_t count = chunk_length(encoding->elements, chunk);
-        const struct sparse_source source = sparse_source_at(&encoding->source, first);
-        float *left = encoding->left ? encoding->left + first : NULL;
-        if (encoding->codec->exact)
-            widen(isa, &source.gradient, count, x.at);
-        else if (!sparse_correct(isa, &source, count, x.at))
-            return (struct sparse_tally){.non_finite = true};
-
-        if (pass == DENSE) {
-            tally.size +=
-                sparse_write_dense(isa, format.values, x.at, count, out + tally.size, left);
-            tally.kept += count;
-        } else if (pass != SCAN) {
-            encoding->codec->select(isa, encoding, first, x.at, count, &mask);
-            tally.size += pass == MEASURE ? sparse_chunk_size(format, &mask, count)
-                                          : sparse_write_chunk(isa, format, x.at, &mask, count,
-                                                               out + tally.size, left);
-            tally.kept += mask.kept;
-        }
+    struct floats spare;
+    struct peaks peaks;
+    const bool leaves = encoding->left && pass != MEASURE;
+    const bool in_place = leaves && encoding->left == encoding->source.residual;
+    float *flush = NULL;
+    for (uint64_t index = begin; index < end && !tally.non_finite; index++) {
+        chunk.first = index * CHUNK_ELEMENTS;
+        chunk.count = chunk_length(encoding->elements, index);
+        float *x = in_place ? encoding->left + chunk.first : spare.at;
+        float *left = leaves ? x : NULL;
+        struct written written = {0, read_chunk(encoding, &chunk, x, &peaks, flush)};
+        mask.kept = (uint32_t)chunk.count;
+        if (written.finite && pass != DENSE)
+            encoding->codec->select(encoding, &chunk, &mask);
+        if (written.finite && pass == MEASURE)
+            written.size = sparse_chunk_size(format, &mask, chunk.count);
+        else if (written.finite && pass == SPARSE)
+            written = chunk_write(chunk, format, &mask, out + tally.size, left);
+        else if (written.finite && pass == DENSE)
+            written = chunk_write_dense(chunk, format.values, out + tally.size, left);
+        tally.size += written.size;
+        tally.kept += mask.kept;
+        tally.non_finite = !written.finite && !encoding->codec->exact;
+        flush = leaves && !in_place ? encoding->left + chunk.first : NULL;
     }
+    if (flush && !tally.non_finite)
+        memcpy(flush, spare.at, chunk.count * sizeof *flush);
+    loops_for(isa)->flushed();
     return tally;
 }
 
 struct sparse_tally sparse_scan_chunks(enum isa isa, const struct sparse_encoding *encoding,
                                        uint64_t begin, uint64_t end) {
-    return run(SCAN, isa, encoding, encoding->format, begin, end, NULL);
+    /* Less than half of the greatest float's last place cannot make a finite residual overflow. So
+     * only a chunk with more needs its residual read. */
+    const float harmless = 0x1p102F;
+    struct sparse_source alone = encoding->source;
+    alone.residual = NULL;
+    const struct sparse_source start = sparse_source_at(&alone, begin * CHUNK_ELEMENTS);
+    struct ahead ahead = ahead_of(&start);
+    struct floats x;
+    struct peaks peaks;
+    bool finite = true;
+    for (uint64_t index = begin; index < end && finite; index++) {
+        struct sparse_chunk chunk = {isa, index * CHUNK_ELEMENTS,
+                                     chunk_length(encoding->elements, index), .ahead = &ahead};
+        const struct sparse_source gradient = sparse_source_at(&alone, chunk.first);
+        const struct sparse_source both = sparse_source_at(&encoding->source, chunk.first);
+        about_to_read(&ahead, chunk.count);
+        finite = chunk_read(&chunk, &gradient, x.at, &peaks, NULL) < harmless ||
+                 sparse_correct(isa, &both, chunk.count, x.at);
+    }
+    return (struct sparse_tally){.non_finite = !finite};
 }
 
 struct sparse_tally sparse_measure_chunks(enum isa isa, const struct sparse_encoding *encoding,

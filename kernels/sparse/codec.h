@@ -32,6 +32,8 @@ enum gpu_selection {
 /* In a codec's `values`: the gradient's own dtype. */
 #define OWN_VALUES SPARSE_VALUES
 
+struct sparse_chunk; /* chunk.h */
+
 struct sparse_codec {
     const char *name;
     unsigned settings;         /* USES_* */
@@ -39,9 +41,10 @@ struct sparse_codec {
     unsigned other_values;     /* a bit for each that may be */
     /* It sends the gradient's very bits, so it takes no residual and passes NaN on. */
     bool exact;
-    /* Masks the chunk `x` that starts at element `first`. Null if every payload is dense. */
-    void (*select)(enum isa isa, const struct sparse_encoding *encoding, uint64_t first,
-                   const float *x, size_t count, struct sparse_mask *mask);
+    /* Of a chunk with elements that are not finite, it must keep one, which is how they are found.
+     * Null if every payload is dense. */
+    void (*select)(const struct sparse_encoding *encoding, const struct sparse_chunk *chunk,
+                   struct sparse_mask *mask);
     enum gpu_selection on_gpu;
 };
 
@@ -71,9 +74,9 @@ struct sparse_tally {
     bool non_finite; /* a codec that is not exact has stopped there, and the rest is of no use */
 };
 
-/* Each works on chunks [begin, end). The first only looks for what is not finite, and the second
- * also counts what the third would write; neither stores a residual. The last writes a dense
- * payload's part in `values`. `out` is where chunk `begin` goes. */
+/* Each works on chunks [begin, end). The first only looks whether a finite residual would stop
+ * being so, and the second counts what the third would write; neither stores anything. The last
+ * writes a dense payload's part in `values`. `out` is where chunk `begin` goes. */
 struct sparse_tally sparse_scan_chunks(enum isa isa, const struct sparse_encoding *encoding,
                                        uint64_t begin, uint64_t end);
 struct sparse_tally sparse_measure_chunks(enum isa isa, const struct sparse_encoding *encoding,

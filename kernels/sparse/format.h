@@ -86,10 +86,14 @@ struct record {
 /* INDEX_PACKED is Elias and Fano's code: the low bits of each position as they are, and then the
  * rest in unary. With this many low bits, it is within a bit per position of the least possible. */
 DTYPE_INLINE unsigned packed_low_bits(struct record record) {
-    unsigned bits = 0;
-    while (record.kept && record.kept << (bits + 1) <= record.count)
-        bits++;
-    return bits;
+    if (!record.kept)
+        return 0;
+#ifdef __CUDA_ARCH__
+    const unsigned bits = __clz(record.kept) - __clz(record.count);
+#else
+    const unsigned bits = (unsigned)(__builtin_clz(record.kept) - __builtin_clz(record.count));
+#endif
+    return bits - (record.kept << bits > record.count);
 }
 
 DTYPE_INLINE unsigned packed_low_size(struct record record) {

@@ -3,22 +3,6 @@
 /* Either half of a packed index has at most two bits per element, and is read by whole words. */
 enum { PACKED_WORDS = 2 * CHUNK_WORDS + 1 };
 
-/* The bits that differ from the one before: each run's first, and the one after its last. */
-static uint64_t edges_of(const uint64_t *words, size_t w) {
-    return words[w] ^ (words[w] << 1 | (w ? words[w - 1] >> 63 : 0));
-}
-
-struct record record_of(bool packed, const struct sparse_mask *mask, size_t count) {
-    /* Counting can stop once runs have lost, which for a scattered mask is soon. */
-    const struct record other =
-        smallest_record(packed, (unsigned)count, mask->kept, CHUNK_ELEMENTS);
-    const unsigned too_many = index_size(other) / RUN_SIZE + 1;
-    unsigned runs = 0;
-    for (size_t w = 0; packed && w < CHUNK_WORDS && runs < too_many; w++)
-        runs += ones_in(edges_of(mask->words, w) & mask->words[w]);
-    return runs < too_many ? smallest_record(packed, (unsigned)count, mask->kept, runs) : other;
-}
-
 static uint8_t *write_run(unsigned start, unsigned end, uint8_t *out) {
     const uint32_t run = start | (end - start - 1) << RUN_START_BITS;
     memcpy(out, &run, RUN_SIZE);
@@ -46,20 +30,22 @@ static void write_runs(struct record record, const uint64_t *words, uint8_t *out
 static void write_packed(struct record record, const struct positions *positions, uint8_t *out) {
     const unsigned bits = packed_low_bits(record);
     const size_t low_size = packed_low_size(record), high_size = packed_high_size(record);
-    uint8_t low[PACKED_WORDS * 8], high[PACKED_WORDS * 8];
+    uint64_t low[PACKED_WORDS], high[PACKED_WORDS];
+    /* Each word is built in a register and stored as it grows, so no step waits for memory. */
+    uint64_t lows = 0, highs = 0;
+    unsigned last = 0;
     memset(high, 0, high_size);
-    uint8_t *next = low;
-    uint64_t pending = 0;
-    unsigned filled = 0;
-    for (unsigned i = 0; i < record.kept; i++) {
+    for (unsigned i = 0, bit = 0; i < record.kept; i++, bit += bits) {
         const unsigned at = positions->at[i], mark = (at >> bits) + i;
-        high[mark / 8] |= (uint8_t)(1U << mark % 8);
-        pending |= (uint64_t)(at & ((1U << bits) - 1)) << filled;
-        memcpy(next, &pending, sizeof pending);
-        filled += bits;
-        next += filled / 8;
-        pending >>= filled & ~7U;
-        filled %= 8;
+        highs = (highs & -(uint64_t)(mark / WORD == last)) | UINT64_C(1) << mark % WORD;
+        last = mark / WORD;
+        high[last] = highs;
+
+        const uint64_t part = at & ((1U << bits) - 1);
+        lows |= part << bit % WORD;
+        low[bit / WORD] = lows;
+        if (bit % WORD + bits >= WORD)
+            low[bit / WORD + 1] = lows = part >> (WORD - bit % WORD);
     }
     memcpy(out, low, low_size);
     memcpy(out + low_size, high, high_size);

@@ -9,9 +9,6 @@ static inline bool is_listed(struct record record) {
     return record.form == INDEX_LIST || record.form == INDEX_PACKED;
 }
 
-/* The record that an encoder writes for a mask. */
-struct record record_of(bool packed, const struct sparse_mask *mask, size_t count);
-
 /* Both use `positions` if the record is listed and `words` if not, and touch exactly index_size()
  * bytes. What is read without a fault has `kept` elements, all in the chunk. */
 void write_index(struct record record, const uint64_t *words, const struct positions *positions,

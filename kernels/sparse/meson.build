@@ -5,6 +5,7 @@ foreach isa, flags : isas
     'sparse_' + isa,
     'variant.c',
     c_args: kernel_args + flags + [
+      '-fno-tree-slp-vectorize', # which packs a mask's positions into vectors, at a loss
       '-DVARIANT=sparse_' + isa,
       '-DVEC_TARGET="kernels/vec/@0@.h"'.format(isa),
     ],

@@ -27,12 +27,16 @@ VEC_INLINE vf load_corrected(enum dtype dtype, const struct sparse_source *sourc
     return v_fma(gradient, v_set(source->scale), v_load(source->residual + i));
 }
 
-/* The nearest bf16, with ties to even. A NaN that is one already keeps its bits. */
-VEC_INLINE vf round_bf16(vf x) {
-    const vi high = vi_set(0xffff0000);
+/* The nearest bf16, with ties to even. */
+VEC_INLINE vf round_finite_bf16(vf x) {
     const vi half = vi_add(vi_set(0x7fff), vi_and(vi_right(v_bits(x), 16), vi_set(1)));
+    return v_from_bits(vi_and(vi_add(v_bits(x), half), vi_set(0xffff0000)));
+}
+
+/* A NaN that is a bf16 already keeps its bits. */
+VEC_INLINE vf round_bf16(vf x) {
     const vm has_low = vi_greater(vi_and(v_bits(x), vi_set(0xffff)), vi_set(0));
-    return v_select(v_equal(x, x), v_from_bits(vi_and(vi_add(v_bits(x), half), high)),
+    return v_select(v_equal(x, x), round_finite_bf16(x),
                     v_select(has_low, v_from_bits(vi_set(QUIET_NAN)), x));
 }
 
@@ -56,10 +60,13 @@ VEC_INLINE vf sent_as(enum dtype dtype, vf x) {
     return x;
 }
 
+/* The greatest bf16 of which 127 are finite. Only with it can a quotient pass 127. */
+#define INT8_MOST_SCALE 0x1.02p121F
+
 /* The scale of an int8 block whose greatest magnitude is `most`: a 127th, rounded up to bf16. It
  * has 8 bits and a code 7, so their product is exact, and so is the residual. */
 VEC_INLINE vf int8_scale(vf most) {
-    const vf exact = v_max(v_min(most / v_set(127), v_set(0x1.02p121F)), v_set(FLT_MIN));
+    const vf exact = v_max(v_min(most / v_set(127), v_set(INT8_MOST_SCALE)), v_set(FLT_MIN));
     const vi rounded = vi_and(vi_add(v_bits(exact), vi_set(0xffff)), vi_set(0xffff0000));
     return v_select(is_finite(most), v_from_bits(rounded), v_from_bits(vi_set(QUIET_NAN)));
 }
@@ -67,8 +74,10 @@ VEC_INLINE vf int8_scale(vf most) {
 /* Adding this rounds to a whole number, whose two's complement is then in the low bits. */
 #define INT8_ROUNDER 0x1.8p23F
 
-VEC_INLINE vi int8_code(vf x, vf scale) {
-    return vi_and(v_bits(clamped(x / scale, 127) + v_set(INT8_ROUNDER)), vi_set(0xff));
+VEC_INLINE vf int8_rounded(vf quotient) { return quotient + v_set(INT8_ROUNDER); }
+VEC_INLINE vi int8_code(vf rounded) { return vi_and(v_bits(rounded), vi_set(0xff)); }
+VEC_INLINE vf int8_left(vf x, vf rounded, vf scale) {
+    return x - (rounded - v_set(INT8_ROUNDER)) * scale;
 }
 
 VEC_INLINE vf int8_value(vi code, vf scale) {

@@ -6,12 +6,14 @@
 
 const struct sparse_variant VARIANT = {
     .correct = correct,
+    .flushed = v_streamed,
     .moments = moments,
     .add_squares = add_squares,
     .above = above,
     .nonzero = nonzero,
     .top = top,
     .split = split,
+    .count_runs = count_runs,
     .list = list,
     .compress = compress,
     .expand = expand,

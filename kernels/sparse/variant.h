@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-#include "kernels/sparse/sparse.h"
+#include "kernels/sparse/chunk.h"
 
 /* The loops work on whole words of a mask, so each `count` here is a multiple of WORD. */
 enum { WORD = 64, CHUNK_WORDS = CHUNK_ELEMENTS / WORD };
@@ -18,15 +18,18 @@ struct positions {
 
 struct sparse_variant {
     /* loops/select.h */
-    bool (*correct)(const struct sparse_source *, size_t count, float *x);
+    int32_t (*correct)(const struct sparse_source *, size_t count, float *x, struct peaks *,
+                       float *flush, struct ahead *);
+    void (*flushed)(void);
     void (*moments)(const float *x, size_t count, float sums[WORD], float squares[WORD]);
     void (*add_squares)(const float *x, size_t count, float *sums);
-    void (*above)(const float *x, size_t count, int32_t limit, struct sparse_mask *);
-    void (*nonzero)(const float *x, size_t count, struct sparse_mask *);
+    void (*above)(struct sparse_chunk, int32_t limit, struct sparse_mask *);
+    void (*nonzero)(struct sparse_chunk, struct sparse_mask *);
     /* loops/top.h */
-    void (*top)(const float *x, size_t count, size_t k, struct sparse_mask *);
+    void (*top)(struct sparse_chunk, size_t k, struct sparse_mask *);
     /* loops/move.h */
     void (*split)(const float *x, const uint64_t *words, size_t count, float *kept, float *left);
+    unsigned (*count_runs)(const uint64_t *words, unsigned enough);
     void (*list)(const uint64_t *words, size_t count, struct positions *);
     void (*compress)(const float *x, const uint64_t *words, size_t count, struct floats *kept);
     void (*expand)(const struct floats *kept, const uint64_t *words, size_t count,
@@ -35,7 +38,7 @@ struct sparse_variant {
     /* loops/values.h */
     void (*load)(enum dtype, const void *values, size_t count, float *x);
     void (*store)(enum dtype, const float *x, size_t count, void *values);
-    void (*pack)(enum sparse_values, const float *x, size_t count, void *out, float *left);
+    bool (*pack)(struct sparse_chunk, enum sparse_values, void *out, float *left);
     void (*unpack_int8)(const void *in, size_t count, float *x);
 };
 
@@ -68,12 +71,23 @@ static inline const float *padded(const float *x, size_t count, struct floats *s
     return spare->at;
 }
 
+static inline struct sparse_chunk padded_chunk(struct sparse_chunk chunk, struct floats *spare) {
+    chunk.x = padded(chunk.x, chunk.count, spare);
+    chunk.count = whole_words(chunk.count);
+    return chunk;
+}
+
 /* Compilers know this for the instruction, and without one it beats their call. */
 static inline unsigned ones_in(uint64_t x) {
     x -= x >> 1 & UINT64_C(0x5555555555555555);
     x = (x & UINT64_C(0x3333333333333333)) + (x >> 2 & UINT64_C(0x3333333333333333));
     x = (x + (x >> 4)) & UINT64_C(0x0f0f0f0f0f0f0f0f);
     return (unsigned)(x * UINT64_C(0x0101010101010101) >> 56);
+}
+
+/* The bits that differ from the one before: each run's first, and the one after its last. */
+static inline uint64_t edges_of(const uint64_t *words, size_t w) {
+    return words[w] ^ (words[w] << 1 | (w ? words[w - 1] >> 63 : 0));
 }
 
 static inline void set_bits(uint64_t *words, size_t begin, size_t end) {

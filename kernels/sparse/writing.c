@@ -1,4 +1,7 @@
 /* Writing a payload's parts. */
+#include <limits.h>
+
+#include "kernels/sparse/chunk.h"
 #include "kernels/sparse/indices.h"
 #include "kernels/sparse/two_bit.h"
 
@@ -13,12 +16,20 @@ uint64_t sparse_dense_size(enum sparse_values values, uint64_t elements) {
     return dense_size(values, elements);
 }
 
-size_t sparse_chunk_size(struct sparse_format format, const struct sparse_mask *mask,
-                         size_t count) {
-    return record_size(format.values, record_of(format.packed, mask, count));
+static struct record record_of(enum isa isa, bool packed, const struct sparse_mask *mask,
+                               size_t count) {
+    const struct record other = smallest_record(packed, (unsigned)count, mask->kept, mask->kept);
+    const unsigned enough = index_size(other) / RUN_SIZE;
+    const unsigned runs = packed ? loops_for(isa)->count_runs(mask->words, enough) : UINT_MAX;
+    return runs > enough ? other : smallest_record(packed, (unsigned)count, mask->kept, runs);
 }
 
-static void pack_two_bit(const float *x, size_t count, uint8_t *out, float *left) {
+size_t sparse_chunk_size(struct sparse_format format, const struct sparse_mask *mask,
+                         size_t count) {
+    return record_size(format.values, record_of(ISA_SCALAR, format.packed, mask, count));
+}
+
+static bool pack_two_bit(const float *x, size_t count, uint8_t *out, float *left) {
     uint32_t most = 0;
     for (size_t i = 0; i < count; i++)
         most = vi_max(most, magnitude_of(x[i]));
@@ -39,69 +50,93 @@ static void pack_two_bit(const float *x, size_t count, uint8_t *out, float *left
         if (left)
             left[i] = canonical(x[i] - two_bit_value(code, levels));
     }
+    return most < MAGNITUDE_INFINITE;
 }
 
-size_t sparse_write_dense(enum isa isa, enum sparse_values values, const float *x, size_t count,
-                          uint8_t *out, float *left) {
-    const size_t size = values_size(values, (unsigned)count);
+struct written chunk_write_dense(struct sparse_chunk chunk, enum sparse_values values, uint8_t *out,
+                                 float *left) {
+    const struct sparse_variant *loops = loops_for(chunk.isa);
+    const size_t count = chunk.count, size = values_size(values, (unsigned)count);
     if (!count)
-        return 0;
-    if (values == SPARSE_2BIT) {
-        pack_two_bit(x, count, out, left);
-    } else if (count % WORD == 0 && (uintptr_t)out % sizeof(float) == 0) {
-        loops_for(isa)->pack(values, x, count, out, left);
-    } else {
-        struct floats spare, packed;
-        loops_for(isa)->pack(values, padded(x, count, &spare), whole_words(count), packed.at,
-                             left ? spare.at : NULL);
-        memcpy(out, packed.at, size);
-        if (left)
-            memcpy(left, spare.at, count * sizeof *left);
-    }
-    return size;
+        return (struct written){0, true};
+    if (values == SPARSE_2BIT)
+        return (struct written){size, pack_two_bit(chunk.x, count, out, left)};
+    if (count % WORD == 0 && (uintptr_t)out % sizeof(float) == 0)
+        return (struct written){size, loops->pack(chunk, values, out, left)};
+    struct floats spare, packed;
+    const bool finite =
+        loops->pack(padded_chunk(chunk, &spare), values, packed.at, left ? spare.at : NULL);
+    memcpy(out, packed.at, size);
+    if (left)
+        memcpy(left, spare.at, count * sizeof *left);
+    return (struct written){size, finite};
 }
 
-static void write_listed(enum isa isa, enum sparse_values values, struct record record,
-                         const float *x, const uint64_t *words, uint8_t *out, float *left) {
+/* With `leaves`, each kept value becomes what is left of it. These three return whether all
+ * that are kept are finite. */
+static bool write_kept(struct sparse_chunk chunk, enum sparse_values values, struct record record,
+                       struct floats *kept, bool leaves, uint8_t *index) {
+    chunk.x = kept->at;
+    chunk.count = record.kept;
+    chunk.peaks = NULL;
+    return chunk_write_dense(chunk, values, index + index_size(record), leaves ? kept->at : NULL)
+        .finite;
+}
+
+static bool write_listed(struct sparse_chunk chunk, enum sparse_values values, struct record record,
+                         const uint64_t *words, uint8_t *out, float *left) {
     struct positions positions;
     struct floats kept;
-    loops_for(isa)->list(words, whole_words(record.count), &positions);
-    write_index(record, NULL, &positions, out);
+    fetch(chunk.ahead, BURST_LINES);
+    loops_for(chunk.isa)->list(words, whole_words(record.count), &positions);
+    fetch(chunk.ahead, BURST_LINES);
     for (size_t i = 0; i < record.kept; i++)
-        kept.at[i] = x[positions.at[i]];
-    sparse_write_dense(isa, values, kept.at, record.kept, out + index_size(record),
-                       left ? kept.at : NULL);
-    if (left && left != x)
-        memcpy(left, x, record.count * sizeof *x);
+        kept.at[i] = chunk.x[positions.at[i]];
+    write_index(record, NULL, &positions, out);
+    fetch(chunk.ahead, BURST_LINES);
+    const bool finite = write_kept(chunk, values, record, &kept, left, out);
+    if (left && left != chunk.x)
+        memcpy(left, chunk.x, record.count * sizeof *left);
     for (size_t i = 0; left && i < record.kept; i++)
         left[positions.at[i]] = kept.at[i];
+    return finite;
 }
 
-static void write_masked(enum isa isa, enum sparse_values values, struct record record,
-                         const float *x, const uint64_t *words, uint8_t *out, float *left) {
+static bool write_masked(struct sparse_chunk chunk, enum sparse_values values, struct record record,
+                         const uint64_t *words, uint8_t *out, float *left) {
     struct floats spare, kept;
     const size_t count = whole_words(record.count);
+    const float *x = padded(chunk.x, record.count, &spare);
     write_index(record, words, NULL, out);
-    x = padded(x, record.count, &spare);
-    loops_for(isa)->compress(x, words, count, &kept);
-    sparse_write_dense(isa, values, kept.at, record.kept, out + index_size(record),
-                       left ? kept.at : NULL);
+    loops_for(chunk.isa)->compress(x, words, count, &kept);
+    const bool finite = write_kept(chunk, values, record, &kept, left, out);
     if (left)
-        loops_for(isa)->expand(&kept, words, count, x, count == record.count ? left : spare.at);
+        loops_for(chunk.isa)->expand(&kept, words, count, x,
+                                     count == record.count ? left : spare.at);
     if (left && count != record.count)
         memcpy(left, spare.at, record.count * sizeof *left);
+    return finite;
+}
+
+struct written chunk_write(struct sparse_chunk chunk, struct sparse_format format,
+                           const struct sparse_mask *mask, uint8_t *out, float *left) {
+    const struct record record = record_of(chunk.isa, format.packed, mask, chunk.count);
+    const uint16_t tag = (uint16_t)record_tag(record);
+    memcpy(out, &tag, TAG_SIZE);
+    out += TAG_SIZE;
+    const bool finite =
+        record.form == INDEX_ALL ? chunk_write_dense(chunk, format.values, out, left).finite
+        : is_listed(record) ? write_listed(chunk, format.values, record, mask->words, out, left)
+                            : write_masked(chunk, format.values, record, mask->words, out, left);
+    return (struct written){record_size(format.values, record), finite};
 }
 
 size_t sparse_write_chunk(enum isa isa, struct sparse_format format, const float *x,
                           const struct sparse_mask *mask, size_t count, uint8_t *out, float *left) {
-    const struct record record = record_of(format.packed, mask, count);
-    const uint16_t tag = (uint16_t)record_tag(record);
-    memcpy(out, &tag, TAG_SIZE);
-    if (record.form == INDEX_ALL)
-        sparse_write_dense(isa, format.values, x, count, out + TAG_SIZE, left);
-    else if (is_listed(record))
-        write_listed(isa, format.values, record, x, mask->words, out + TAG_SIZE, left);
-    else
-        write_masked(isa, format.values, record, x, mask->words, out + TAG_SIZE, left);
-    return record_size(format.values, record);
+    return chunk_write(LONE_CHUNK(isa, x, count), format, mask, out, left).size;
+}
+
+size_t sparse_write_dense(enum isa isa, enum sparse_values values, const float *x, size_t count,
+                          uint8_t *out, float *left) {
+    return chunk_write_dense(LONE_CHUNK(isa, x, count), values, out, left).size;
 }

@@ -19,6 +19,7 @@ struct pass {
     const struct sparse_encoding *encoding;
     struct sparse_header dense;
     uint8_t *out;
+    uint64_t room;
     uint8_t *spare; /* for SPARSE: `spare_size` bytes for each thread */
     uint64_t spare_size;
     _Atomic uint64_t claimed, placed; /* batches */
@@ -28,17 +29,18 @@ struct pass {
 
 static bool has_outgrown_dense(struct pass *pass) { return pass->size >= pass->dense.size; }
 
-/* A batch's place is known only once those before it have their sizes. So it is written aside and
- * copied, which reads the tensor once where measuring first would read it twice. */
+/* A batch's place is known only once those before it have their sizes. Until then it is written
+ * aside and copied, which reads the tensor once where measuring first would read it twice. */
 static struct sparse_tally place_batch(struct pass *pass, uint64_t batch, uint64_t end,
                                        uint8_t *spare) {
-    const struct sparse_tally tally =
-        sparse_encode_chunks(pass->isa, pass->encoding, batch * BATCH, end, spare);
+    const bool direct = pass->placed == batch && pass->size + pass->spare_size <= pass->room;
+    const struct sparse_tally tally = sparse_encode_chunks(
+        pass->isa, pass->encoding, batch * BATCH, end, direct ? pass->out + pass->size : spare);
     while (pass->placed != batch)
         sched_yield();
     const uint64_t offset = atomic_fetch_add(&pass->size, tally.size);
     pass->placed++;
-    if (offset + tally.size < pass->dense.size)
+    if (!direct && offset + tally.size <= pass->room)
         memcpy(pass->out + offset, spare, tally.size);
     return tally;
 }
@@ -97,15 +99,32 @@ static void mark_share(void *context, unsigned share) {
                        min_u64(count, bytes * (share + 1) / pass->threads * 8), marking->flags);
 }
 
-/* Returns whether the payload is dense. */
+/* A guess from a few chunks, which decides only the order of the passes. */
+static bool looks_dense(const struct pass *pass) {
+    enum { SAMPLES = 4 };
+    const uint64_t chunks = pass->encoding->elements / CHUNK_ELEMENTS;
+    bool dense = chunks >= BATCH;
+    for (uint64_t i = 0; dense && i < SAMPLES; i++) {
+        const uint64_t chunk = chunks * i / SAMPLES;
+        dense = sparse_measure_chunks(pass->isa, pass->encoding, chunk, chunk + 1).size >=
+                values_size(pass->dense.format.values, CHUNK_ELEMENTS);
+    }
+    return dense;
+}
+
+/* Returns whether the payload is dense. Records are written in the hope that they are smaller,
+ * unless that is unlikely, or the residual is overwritten: which allows neither a second try nor a
+ * refusal half way. */
 static bool run_passes(struct pass *pass) {
     const struct sparse_encoding *encoding = pass->encoding;
+    const bool in_place = encoding->left && encoding->left == encoding->source.residual;
     bool dense = !encoding->codec->select;
-    /* A residual that is overwritten allows neither a refusal nor a second try, so look first. */
-    if (encoding->left && encoding->left == encoding->source.residual) {
-        const bool decided = dense || sparse_bound(encoding) < pass->dense.size;
-        run_pass(pass, decided ? SCAN : MEASURE);
-        dense = decided ? dense : has_outgrown_dense(pass);
+    if (dense || pass->room < pass->dense.size) {
+        if (in_place)
+            run_pass(pass, SCAN);
+    } else if (in_place || looks_dense(pass)) {
+        run_pass(pass, MEASURE);
+        dense = has_outgrown_dense(pass);
     }
     if (!dense) {
         run_pass(pass, SPARSE);
@@ -124,6 +143,7 @@ static gradd_code encode(struct payload_call call, struct sparse_encoding encodi
         .encoding = &encoding,
         .dense = sparse_dense_header(&encoding),
         .out = out,
+        .room = sparse_bound(&encoding),
     };
     if (encoding.codec->select)
         pass.spare_size = min_u64(BATCH, chunks_in(encoding.elements)) * SPARSE_MOST_RECORD;

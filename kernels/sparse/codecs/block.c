@@ -2,10 +2,9 @@
  * before this one has marked them. */
 #include "kernels/sparse/codecs/list.h"
 
-static void keep_blocks(enum isa isa, const struct sparse_encoding *encoding, uint64_t first,
-                        const float *x, size_t count, struct sparse_mask *mask) {
-    (void)isa, (void)x;
-    sparse_select_blocks(&encoding->blocks, encoding->flags, first, count, mask);
+static void keep_blocks(const struct sparse_encoding *encoding, const struct sparse_chunk *chunk,
+                        struct sparse_mask *mask) {
+    sparse_select_blocks(&encoding->blocks, encoding->flags, chunk->first, chunk->count, mask);
 }
 
 const struct sparse_codec block_codec = {

@@ -1,6 +1,7 @@
 /* Every codec. To add one, write its struct in a file of this directory and give it a row here. */
 #pragma once
 
+#include "kernels/sparse/chunk.h"
 #include "kernels/sparse/codec.h"
 
 #define FOR_EACH_CODEC(ROW)                                                                        \

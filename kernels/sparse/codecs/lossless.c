@@ -1,10 +1,10 @@
 /* Leaves out +0 and changes nothing else. */
 #include "kernels/sparse/codecs/list.h"
 
-static void keep_nonzero(enum isa isa, const struct sparse_encoding *encoding, uint64_t first,
-                         const float *x, size_t count, struct sparse_mask *mask) {
-    (void)encoding, (void)first;
-    sparse_select_nonzero(isa, x, count, mask);
+static void keep_nonzero(const struct sparse_encoding *encoding, const struct sparse_chunk *chunk,
+                         struct sparse_mask *mask) {
+    (void)encoding;
+    chunk_select_nonzero(*chunk, mask);
 }
 
 const struct sparse_codec lossless_codec = {

@@ -1,10 +1,9 @@
 /* Keeps each element whose magnitude exceeds a threshold. */
 #include "kernels/sparse/codecs/list.h"
 
-static void keep_above(enum isa isa, const struct sparse_encoding *encoding, uint64_t first,
-                       const float *x, size_t count, struct sparse_mask *mask) {
-    (void)first;
-    sparse_select_above(isa, x, count, encoding->threshold, mask);
+static void keep_above(const struct sparse_encoding *encoding, const struct sparse_chunk *chunk,
+                       struct sparse_mask *mask) {
+    chunk_select_above(*chunk, encoding->threshold, mask);
 }
 
 const struct sparse_codec threshold_codec = {

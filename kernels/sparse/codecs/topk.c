@@ -1,10 +1,9 @@
 /* Keeps the k greatest magnitudes of each chunk. */
 #include "kernels/sparse/codecs/list.h"
 
-static void keep_top(enum isa isa, const struct sparse_encoding *encoding, uint64_t first,
-                     const float *x, size_t count, struct sparse_mask *mask) {
-    (void)first;
-    sparse_select_top(isa, x, count, top_k_of(encoding, (unsigned)count), mask);
+static void keep_top(const struct sparse_encoding *encoding, const struct sparse_chunk *chunk,
+                     struct sparse_mask *mask) {
+    chunk_select_top(*chunk, top_k_of(encoding, (unsigned)chunk->count), mask);
 }
 
 const struct sparse_codec topk_codec = {

@@ -17,6 +17,18 @@ LOOP void split(const float *x, const uint64_t *words, size_t count, float *kept
     }
 }
 
+/* It may stop once it has more than `enough`. */
+LOOP unsigned count_runs(const uint64_t *words, unsigned enough) {
+    enum { AT_ONCE = 16 };
+    unsigned runs = 0;
+    for (size_t first = 0; first < CHUNK_WORDS && runs <= enough; first += AT_ONCE) {
+        VEC_UNROLL(AT_ONCE)
+        for (size_t w = 0; w < AT_ONCE; w++)
+            runs += ones_in(edges_of(words, first + w) & words[first + w]);
+    }
+    return runs;
+}
+
 /* A branch for each bit would be mispredicted for most. So empty words are passed over without one,
  * and the others give four positions at a time, whether they have them or not. */
 LOOP void list(const uint64_t *words, size_t count, struct positions *out) {

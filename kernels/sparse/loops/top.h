@@ -40,8 +40,22 @@ LOOP int32_t find_bar(const float *keys, size_t count, int32_t low, size_t k, si
     return low;
 }
 
-/* A magnitude that at least `k` elements reach. */
-VEC_INLINE int32_t first_bar(const float *x, size_t count, size_t k, struct floats *maxima) {
+VEC_INLINE void find_peaks(struct sparse_chunk chunk, struct peaks *peaks) {
+    struct ahead ahead = *chunk.ahead;
+    const size_t pace = pace_of(&ahead, chunk.count / WORD, 1);
+    for (size_t w = 0; w < chunk.count / WORD; w++) {
+        fetch(&ahead, pace);
+        v_store(peaks->at + w * VEC_WIDTH, v_from_bits(most_of_word(chunk.x + w * WORD)));
+    }
+    *chunk.ahead = ahead;
+}
+
+/* A magnitude that at least `k` elements reach. The peaks are groups' maxima already, so they stand
+ * in for the elements if there are enough of them. */
+VEC_INLINE int32_t first_bar(struct sparse_chunk chunk, size_t k, struct floats *maxima) {
+    const size_t peaks = chunk.count / WORD * VEC_WIDTH / WORD * WORD;
+    const size_t count = 2 * k <= peaks ? peaks : chunk.count;
+    const float *x = 2 * k <= peaks ? chunk.peaks->at : chunk.x;
     const size_t groups = whole_words(2 * k) < count ? whole_words(2 * k) : count;
     for (size_t group = 0; group < groups; group += WORD) {
         vi most[WORD / VEC_WIDTH];
@@ -53,6 +67,7 @@ VEC_INLINE int32_t first_bar(const float *x, size_t count, size_t k, struct floa
         }
         ACROSS_WORD(v) v_store(maxima->at + group + v, v_from_bits(most[v / VEC_WIDTH]));
     }
+    fetch(chunk.ahead, BURST_LINES);
     return find_bar(maxima->at, groups, 0, k, k + k / 8);
 }
 
@@ -63,10 +78,20 @@ VEC_INLINE void fill_with_first_zeros(size_t k, struct sparse_mask *mask) {
             *word |= *word + 1;
 }
 
-LOOP void top(const float *x, size_t count, size_t k, struct sparse_mask *mask) {
+VEC_INLINE void drop(struct sparse_mask *mask, unsigned position) {
+    mask->words[position / WORD] &= ~(UINT64_C(1) << position % WORD);
+    mask->kept--;
+}
+
+LOOP void top(struct sparse_chunk chunk, size_t k, struct sparse_mask *mask) {
     struct floats keys;
-    const int32_t low = first_bar(x, count, k, &keys);
-    above(x, count, low ? low - 1 : 0, mask);
+    struct peaks peaks;
+    if (!chunk.peaks) {
+        find_peaks(chunk, &peaks);
+        chunk.peaks = &peaks;
+    }
+    const int32_t low = first_bar(chunk, k, &keys);
+    above(chunk, low ? low - 1 : 0, mask);
     if (mask->kept <= k) {
         fill_with_first_zeros(k, mask);
         return;
@@ -74,20 +99,21 @@ LOOP void top(const float *x, size_t count, size_t k, struct sparse_mask *mask) 
 
     const size_t candidates = mask->kept;
     struct positions positions;
-    list(mask->words, count, &positions);
+    list(mask->words, chunk.count, &positions);
     for (size_t i = 0; i < candidates; i++)
-        keys.at[i] = fabsf(x[positions.at[i]]);
+        keys.at[i] = fabsf(chunk.x[positions.at[i]]);
     pad_with_zeros(&keys, candidates);
+    fetch(chunk.ahead, BURST_LINES);
     const int32_t bar = find_bar(keys.at, whole_words(candidates), low, k, k);
 
-    size_t spare_ties = count_reaching(keys.at, whole_words(candidates), bar) - k;
-    for (size_t i = candidates; i-- > 0;) {
-        int32_t key;
-        memcpy(&key, &keys.at[i], sizeof key);
-        const bool spare = (key == bar) & (spare_ties > 0);
-        spare_ties -= spare;
-        const unsigned at = positions.at[i];
-        mask->words[at / WORD] ^= (uint64_t)((key < bar) | spare) << at % WORD;
+    for (size_t i = 0; i < candidates; i += WORD) {
+        const uint64_t real =
+            candidates - i < WORD ? (UINT64_C(1) << (candidates - i)) - 1 : UINT64_MAX;
+        for (uint64_t lost = real & ~greater_in_word(false, keys.at + i, bar - 1); lost;
+             lost &= lost - 1)
+            drop(mask, positions.at[i + (size_t)__builtin_ctzll(lost)]);
     }
-    mask->kept = (uint32_t)k;
+    for (size_t i = candidates; mask->kept > k && i-- > 0;)
+        if (vi_most(v_bits(v_set(keys.at[i]))) == bar)
+            drop(mask, positions.at[i]);
 }

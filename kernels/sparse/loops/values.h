@@ -29,28 +29,68 @@ LOOP void store(enum dtype dtype, const float *x, size_t count, void *values) {
     WITH_DTYPE(dtype, store_loop, x, count, values);
 }
 
-VEC_INLINE void pack_floats(enum dtype dtype, const float *x, size_t count, void *out,
-                            float *left) {
-    for (size_t i = 0; i < count; i += VEC_WIDTH) {
-        const vf value = v_load(x + i);
-        const vf sent = sent_as(dtype, value);
+/* `tame` says that nothing in the word is near overflow, or past it, so nothing needs care. */
+VEC_INLINE void pack_floats_word(enum dtype dtype, bool tame, const float *x, size_t i, void *out,
+                                 float *left) {
+    ACROSS_WORD(v) {
+        const vf value = v_load(x + i + v);
+        const vf sent = !tame                 ? sent_as(dtype, value)
+                        : dtype == DTYPE_BF16 ? round_finite_bf16(value)
+                        : dtype == DTYPE_F16  ? v_round_f16(value)
+                                              : value;
         if (dtype == DTYPE_BF16)
-            vi_store_high((uint16_t *)out + i, v_bits(sent));
+            vi_store_high((uint16_t *)out + i + v, v_bits(sent));
         else
-            store_as(dtype, out, i, sent);
+            store_as(dtype, out, i + v, sent);
         if (left)
-            v_store(left + i, canonical(value - sent));
+            v_store(left + i + v, tame ? (vf)(value - sent) : canonical(value - sent));
     }
 }
 
-VEC_INLINE void pack_int8(const float *x, size_t count, void *out, float *left) {
-    const size_t blocks = count / WORD;
+VEC_INLINE bool pack_floats(enum dtype dtype, struct sparse_chunk chunk, void *out, float *left,
+                            struct ahead *ahead) {
+    const float *x = chunk.x;
+    const size_t pace = pace_of(ahead, chunk.count / WORD, chunk.peaks ? 2 : 3);
+    const vi wild = v_bits(v_set(dtype == DTYPE_F16 ? 65504.0F : 0x1p127F));
+    bool finite = true;
+    for (size_t i = 0; i < chunk.count; i += WORD) {
+        fetch(ahead, pace);
+        fetch_ahead(out, i, dtype_size(dtype));
+        const vi most = peak_of_word(chunk, i / WORD);
+        if (vm_bits(vi_greater(most, wild))) {
+            finite &= vi_most(most) < MAGNITUDE_INFINITE;
+            pack_floats_word(dtype, false, x, i, out, left);
+        } else if (left) {
+            pack_floats_word(dtype, true, x, i, out, left);
+        } else {
+            pack_floats_word(dtype, true, x, i, out, NULL);
+        }
+    }
+    return finite;
+}
+
+VEC_INLINE void pack_int8_word(bool tame, const float *x, vf scale, uint8_t *codes, float *left) {
+    ACROSS_WORD(v) {
+        const vf value = v_load(x + v);
+        const vf rounded = int8_rounded(tame ? (vf)(value / scale) : clamped(value / scale, 127));
+        vi_store_bytes(codes + v, int8_code(rounded));
+        const vf rest = int8_left(value, rounded, scale);
+        if (left)
+            v_store(left + v, tame ? rest : canonical(rest));
+    }
+}
+
+VEC_INLINE bool pack_int8(struct sparse_chunk chunk, void *out, float *left, struct ahead *ahead) {
+    const float *x = chunk.x;
+    const size_t count = chunk.count, blocks = count / WORD;
+    const size_t pace = pace_of(ahead, blocks, chunk.peaks ? 0 : 1);
+    bool finite = true;
     float scales[CHUNK_WORDS] = {0};
     uint16_t halves[CHUNK_WORDS];
     for (size_t b = 0; b < blocks; b++) {
-        vi most = vi_set(0);
-        ACROSS_WORD(v) most = vi_max(most, magnitude_of(v_load(x + b * WORD + v)));
-        const int32_t bits = vi_most(most);
+        fetch(ahead, pace);
+        const int32_t bits = vi_most(peak_of_word(chunk, b));
+        finite &= bits < MAGNITUDE_INFINITE;
         memcpy(&scales[b], &bits, sizeof bits);
     }
     for (size_t b = 0; b < blocks; b += VEC_WIDTH) {
@@ -62,23 +102,27 @@ VEC_INLINE void pack_int8(const float *x, size_t count, void *out, float *left) 
 
     uint8_t *codes = (uint8_t *)out + blocks * sizeof *halves;
     for (size_t i = 0; i < count; i += WORD) {
-        const vf scale = v_set(scales[i / WORD]);
-        ACROSS_WORD(v) {
-            const vf value = v_load(x + i + v);
-            const vi code = int8_code(value, scale);
-            vi_store_bytes(codes + i + v, code);
-            if (left)
-                v_store(left + i + v, canonical(value - int8_value(code, scale)));
-        }
+        fetch(ahead, 3);
+        fetch_ahead(codes, i, 1);
+        const float scale = scales[i / WORD];
+        if (!(scale < INT8_MOST_SCALE))
+            pack_int8_word(false, x + i, v_set(scale), codes + i, left ? left + i : NULL);
+        else if (left)
+            pack_int8_word(true, x + i, v_set(scale), codes + i, left + i);
+        else
+            pack_int8_word(true, x + i, v_set(scale), codes + i, NULL);
     }
+    return finite;
 }
 
-/* `left` may be null, or `x` itself. */
-LOOP void pack(enum sparse_values values, const float *x, size_t count, void *out, float *left) {
-    if (values == SPARSE_INT8)
-        pack_int8(x, count, out, left);
-    else
-        WITH_DTYPE((enum dtype)values, pack_floats, x, count, out, left);
+/* Returns whether all are finite. `left` may be null, or `x` itself. */
+LOOP bool pack(struct sparse_chunk chunk, enum sparse_values values, void *out, float *left) {
+    struct ahead ahead = *chunk.ahead;
+    const bool finite = values == SPARSE_INT8
+                            ? pack_int8(chunk, out, left, &ahead)
+                            : WITH_DTYPE((enum dtype)values, pack_floats, chunk, out, left, &ahead);
+    *chunk.ahead = ahead;
+    return finite;
 }
 
 LOOP void unpack_int8(const void *in, size_t count, float *x) {

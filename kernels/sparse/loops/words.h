@@ -21,7 +21,21 @@ VEC_INLINE unsigned lanes_at(uint64_t word, unsigned v) {
     return (unsigned)(word >> v) & ((1U << VEC_WIDTH) - 1);
 }
 
-/* Asks for a word's elements some way ahead. A chunk's last ones reach into the next. */
+/* Lane by lane, a word's greatest magnitude. */
+VEC_INLINE vi most_of_word(const float *x) {
+    vi most = vi_set(0);
+    ACROSS_WORD(v) most = vi_max(most, magnitude_of(v_load(x + v)));
+    return most;
+}
+
+VEC_INLINE vi peak_of_word(struct sparse_chunk chunk, size_t w) {
+    if (chunk.peaks)
+        return v_bits(v_load(chunk.peaks->at + w * VEC_WIDTH));
+    return most_of_word(chunk.x + w * WORD);
+}
+
+/* For decoding. Asks for a word's elements some way ahead. A chunk's last ones reach into the next.
+ */
 VEC_INLINE void fetch_ahead(const void *array, size_t i, size_t element_size) {
     enum { AHEAD_BYTES = 2048, LINE = 64 };
     for (size_t line = 0; array && line < WORD * element_size; line += LINE)
