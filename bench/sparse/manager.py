@@ -1,5 +1,7 @@
 """An AdamW step with the sparse manager in it, beside the same in torch and the plain step."""
 
+from collections.abc import Callable
+
 from ..harness import Result, daemon, duration, table, take_turns, timed, worker
 
 NAME = "the manager in the step"
@@ -32,7 +34,11 @@ def _measure() -> Result:
             residual.sub_(torch.as_tensor(other.grad))
         peer.step()
 
-    steps = {GRADD: optimizer.step, TORCH: in_torch, "plain step": plain.step}
+    steps: dict[str, Callable[[], object]] = {
+        GRADD: optimizer.step,
+        TORCH: in_torch,
+        "plain step": plain.step,
+    }
     seconds = take_turns({name: timed(step) for name, step in steps.items()}, rounds=15)
     torch.testing.assert_close(weights, peer.weights)
     return {
