@@ -33,20 +33,21 @@ def report(job: Job, name: bytes | None = None) -> dict[str, Any]:
     return described
 
 
-def own_thresholds(job: Job) -> dict[str, float]:
-    return {p["name"]: p["threshold"] for p in report(job)["parameters"] if p["overridden"]}
+def own_thresholds(job: Job) -> dict[bytes, float]:
+    parameters = report(job)["parameters"]
+    return {p["name"].encode(): p["threshold"] for p in parameters if p["overridden"]}
 
 
 def set_threshold(job: Job, name: bytes, threshold: float | None) -> None:
     job.call("set_threshold", name, None if threshold is None else byref(c_double(threshold)))
 
 
-def replace_thresholds(job: Job, thresholds: Mapping[str, float]) -> None:
+def replace_thresholds(job: Job, thresholds: Mapping[bytes, float]) -> None:
     """Those of names that the job lacks are left out."""
     for parameter in report(job)["parameters"]:
-        name = parameter["name"]
+        name = parameter["name"].encode()
         if parameter["overridden"] or name in thresholds:
-            set_threshold(job, name.encode(), thresholds.get(name))
+            set_threshold(job, name, thresholds.get(name))
 
 
 class SparseCalls(abc.ABC):

@@ -42,7 +42,7 @@ def save(session: Session, groups: list[Group]) -> dict[str, Any]:
         packed.append({**group, "params": [numbers[id(p)] for p in group["params"]]})
     own = {"version": VERSION} | {name: getattr(progress, name) for name in _PROGRESS}
     if progress.sparse:
-        own[_THRESHOLDS] = own_thresholds(session.job)
+        own[_THRESHOLDS] = _list_thresholds(session, keys)
     return {
         "state": {numbers[id(key)]: entry for key, entry in entries.items() if entry} | others,
         "param_groups": packed,
@@ -56,7 +56,7 @@ def load(
     """Load all of the state or none, and return the saved groups with the present parameters."""
     _check_outline(saved, groups)
     own_progress = _read_progress(saved[KEY]) if KEY in saved else None
-    thresholds = _read_thresholds(saved[KEY]) if KEY in saved else None
+    thresholds = _read_thresholds(saved[KEY], groups) if KEY in saved else None
     entries, others, loaded = {}, dict(saved["state"]), []
     for group, saved_group in zip(groups, copy.deepcopy(saved["param_groups"]), strict=True):
         for key, parameter in zip(saved_group["params"], group["params"], strict=True):
@@ -79,7 +79,7 @@ def load(
     session.load(groups, entries, saved_groups=loaded, progress=progress)
     session.store.extras.update(others)
     if thresholds is not None and current.sparse:
-        replace_thresholds(session.job, thresholds)
+        _load_thresholds(session, groups, thresholds)
     return loaded
 
 
@@ -119,15 +119,33 @@ def _read_progress(own: object) -> Progress:
     return progress
 
 
-def _read_thresholds(own: Mapping[str, Any]) -> Mapping[str, float] | None:
+def _list_thresholds(session: Session, parameters: list[torch.Tensor]) -> list[float | None]:
+    """By position, like the state: the job that loads them may have other names."""
+    own = own_thresholds(session.job)
+    bindings = map(session.parameters.find, parameters)
+    return [own.get(each.declared.native_name) if each else None for each in bindings]
+
+
+def _read_thresholds(own: Mapping[str, Any], groups: list[Group]) -> dict[int, float] | None:
+    """By the id of the parameter."""
     found = own.get(_THRESHOLDS)
-    most = torch.finfo(torch.float32).max
-    if found is None or (
-        isinstance(found, Mapping)
-        and all(isinstance(value, int | float) and 0 <= value <= most for value in found.values())
-    ):
-        return found
+    if found is None:
+        return None
+    ids = [id(parameter) for group in groups for parameter in group["params"]]
+    if isinstance(found, list) and len(found) == len(ids):
+        given = {key: value for key, value in zip(ids, found, strict=True) if value is not None}
+        most = torch.finfo(torch.float32).max
+        if all(isinstance(value, int | float) and 0 <= value <= most for value in given.values()):
+            return given
     raise InvalidArgumentError(f"the saved {_THRESHOLDS} are {found!r:.200}; are they damaged?")
+
+
+def _load_thresholds(session: Session, groups: list[Group], thresholds: dict[int, float]) -> None:
+    bindings = session.parameters.bindings
+    if frozen := frozenset(thresholds.keys() - bindings.keys()):
+        session.bind(groups, frozen)
+    by_name = {bindings[key].declared.native_name: value for key, value in thresholds.items()}
+    replace_thresholds(session.job, by_name)
 
 
 def _infer_progress(entries: Mapping[Any, Mapping[str, Any]], loss_scale: float) -> Progress:

@@ -179,6 +179,21 @@ def test_residuals_and_thresholds_are_saved(through, rule, tmp_path):
     assert residuals(loaded)[0].abs().max() > 1.9
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_thresholds_are_loaded_by_position_like_the_state(frozen):
+    saving, loading = nn.Linear(9, 9), nn.Linear(9, 9)
+    optimizer = gradd.AdamW(saving.named_parameters("module"), config=sparse())
+    optimizer.sparse.set_parameter_threshold(saving.weight, 7)
+    loading.weight.requires_grad_(not frozen)
+    for _ in range(2):  # loading also replaces the groups' names
+        saved = optimizer.state_dict()
+        optimizer = gradd.AdamW(loading.named_parameters(), config=sparse())
+        optimizer.load_state_dict(saved)
+    drive(optimizer, [0])
+    found = optimizer.sparse.get_compression_statistics()
+    assert {name: found[name]["last_threshold"] for name in found} == {"weight": 7, "bias": 1}
+
+
 def test_state_crosses_to_and_from_torch():
     params = parameters(SHAPES)
     optimizer, plain = gradd.AdamW(params, config=sparse()), torch.optim.AdamW(clones(params))
@@ -190,9 +205,10 @@ def test_state_crosses_to_and_from_torch():
     plain.load_state_dict(saved)
     optimizer.load_state_dict(plain.state_dict())
     assert_same(residuals(optimizer), [entry["residual"] for entry in saved["state"].values()])
-    saved["gradd"]["sparsity_thresholds"] = {"w": -1}
-    with pytest.raises(gradd.InvalidArgumentError, match="sparsity_thresholds"):
-        optimizer.load_state_dict(saved)
+    for damaged in {"w": 1}, [1], [-1] * len(params):
+        saved["gradd"]["sparsity_thresholds"] = damaged
+        with pytest.raises(gradd.InvalidArgumentError, match="sparsity_thresholds"):
+            optimizer.load_state_dict(saved)
 
 
 def test_a_checkpoint_is_not_loaded_without_its_residuals(tmp_path):
