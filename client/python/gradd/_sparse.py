@@ -2,6 +2,7 @@
 
 import abc
 import json
+from collections import Counter
 from collections.abc import Mapping
 from ctypes import byref, c_double, c_void_p
 from numbers import Real
@@ -59,14 +60,23 @@ class SparseCalls(abc.ABC):
     def _id(self, parameter_id: ParameterId) -> bytes:
         return encode_id(parameter_id)
 
+    def _namesakes(self, parameter_id: ParameterId) -> list[bool]:
+        """Whether each parameter that has this tensor's name is the tensor, in the job's order."""
+        return []
+
     def set_parameter_threshold(self, parameter_id: ParameterId, threshold: float | None) -> None:
         """Override the threshold, adaptive or not, from the next gradient on. None undoes that."""
         if isinstance(threshold, torch.Tensor) and threshold.numel() == 1:
             threshold = threshold.item()
         if threshold is not None and not isinstance(threshold, Real):
             raise InvalidArgumentError(f"a threshold is a number, or None, not {threshold!r:.200}")
-        job = self._settled_job()
-        set_threshold(job, self._id(parameter_id), None if threshold is None else float(threshold))
+        job, name = self._settled_job(), self._id(parameter_id)
+        if (count := len(self._namesakes(parameter_id))) > 1:
+            raise InvalidArgumentError(
+                f"{count} parameters are named {name.decode()!r}, and a threshold goes by name; "
+                "pass the name to set all of them, or give named_parameters() a prefix"
+            )
+        set_threshold(job, name, None if threshold is None else float(threshold))
 
     def get_parameter_statistics(self, parameter_id: ParameterId) -> Statistics | None:
         """Of the last 100 patterns; None if none has been tracked for that id."""
@@ -74,15 +84,24 @@ class SparseCalls(abc.ABC):
             found = report(self._settled_job(), self._id(parameter_id))["parameters"]
         except NotFoundError:
             return None
-        patterns: Statistics | None = found[0]["patterns"]
+        meant = self._namesakes(parameter_id) or [True]
+        if len(found) != len(meant):
+            raise InvalidArgumentError(
+                f"{len(found)} parameters are named {parameter_id!r}; pass the parameter itself"
+            )
+        patterns: Statistics | None = found[meant.index(True)]["patterns"]
         return patterns
 
     def get_compression_statistics(self) -> dict[str, Statistics]:
-        """By id, of the parameters that have had an update."""
-        parameters = report(self._settled_job())["parameters"]
-        return {
-            p["name"]: p["compression"] for p in parameters if p["compression"]["total_updates"]
-        }
+        """By id, of the parameters that have had an update. A name's second use is "NAME#2"."""
+        found = {}
+        uses: Counter[str] = Counter()
+        for parameter in report(self._settled_job())["parameters"]:
+            name, compression = parameter["name"], parameter["compression"]
+            uses[name] += 1
+            if compression["total_updates"]:
+                found[name if uses[name] == 1 else f"{name}#{uses[name]}"] = compression
+        return found
 
     def get_overall_statistics(self) -> Statistics:
         overall: Statistics = report(self._settled_job())["overall"]
@@ -105,5 +124,16 @@ class StepManager(SparseCalls):
             return encode_id(parameter_id)
         binding = self._optimizer._session.parameters.find(parameter_id)
         if binding is None:
-            raise NotFoundError("the optimizer does not train this tensor; pass one of its own")
+            raise NotFoundError(
+                "the optimizer does not train this tensor; pass one of its own, and one that was "
+                "frozen only after its first step"
+            )
         return binding.declared.native_name
+
+    def _namesakes(self, parameter_id: ParameterId) -> list[bool]:
+        parameters = self._optimizer._session.parameters
+        if (binding := parameters.find(parameter_id)) is None:
+            return []
+        own = binding.declared
+        name = own.native_name
+        return [each is own for each in parameters.declared if each.native_name == name]

@@ -253,6 +253,25 @@ def test_a_threshold_follows_a_model_that_is_converted():
     assert optimizer.sparse.get_compression_statistics()["0.weight"]["last_threshold"] == 7
 
 
+def test_parameters_that_share_a_name_are_not_taken_for_each_other():
+    first, second = nn.Linear(30, 10, bias=False), nn.Linear(20, 10, bias=False)
+    groups = [{"params": each.named_parameters()} for each in (first, second)]
+    manager = (optimizer := gradd.SGD(groups, config=sparse())).sparse
+    with pytest.raises(gradd.InvalidArgumentError, match="2 parameters are named 'weight'"):
+        manager.set_parameter_threshold(second.weight, 5)
+    manager.set_parameter_threshold("weight", 2)
+    drive(optimizer, [0])
+    found = manager.get_compression_statistics()
+    assert {name: (p["dense_bytes"], p["last_threshold"]) for name, p in found.items()} == {
+        "weight": (1200, 2),
+        "weight#2": (800, 2),
+    }
+    assert manager.get_parameter_statistics(first.weight)["sample_size"] == 300
+    assert manager.get_parameter_statistics(second.weight)["sample_size"] == 200
+    with pytest.raises(gradd.InvalidArgumentError, match="pass the parameter"):
+        manager.get_parameter_statistics("weight")
+
+
 def test_what_the_manager_does_not_have_is_named():
     with pytest.raises(gradd.Error, match=r"set sparse\.enabled"):
         gradd.AdamW(parameters()).sparse.get_overall_statistics()
