@@ -175,8 +175,8 @@ class Parameters:
                 # Anything may have been moved or replaced since the last step, without a word.
                 if not (
                     binding.group == index
-                    and gradient.stride() == binding.stride  # first: a sparse one has no address,
-                    and (binding.stride or not gradient.is_sparse)  # but may be a scalar
+                    and not gradient.is_sparse  # it has no address, and any strides
+                    and gradient.stride() == binding.stride
                     and gradient.data_ptr() == binding.gradient_address
                     and parameter.data_ptr() == binding.weights_address
                     and parameter.stride() == binding.stride

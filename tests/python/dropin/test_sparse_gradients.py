@@ -78,6 +78,15 @@ def test_random_shapes_layouts_and_lists_match(seed):
     assert_close_state(optimizer, reference)
 
 
+def test_tables_without_elements_are_stepped():
+    params = tables([(0,), (0, 5), (5, 0)])
+    optimizer = gradd.SparseAdam(params)
+    for p in params:
+        p.grad = sparse(torch.zeros(1, 0), torch.zeros(0, *p.shape[1:]), p.shape)
+    optimizer.step()
+    assert [optimizer.state[p]["step"] for p in params] == [1, 1, 1]
+
+
 class Lookups(nn.Module):
     def __init__(self):
         super().__init__()
