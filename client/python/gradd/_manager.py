@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ctypes import c_uint32, c_uint64
 from numbers import Integral
 from types import TracebackType
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -57,15 +57,24 @@ class SparseUpdateManager(SparseCalls):
     """Turns gradients into payloads, and carries what it drops over to the next gradient.
 
     ``config`` is the ``sparse`` object, or a JSON file of it. The residuals live in the daemon, and
-    with ``job`` they outlive this process. Any thread may use it.
+    with ``job`` they outlive this process, unless ``resume="never"`` discards them. Any thread may
+    use it.
     """
 
-    def __init__(self, config: Config | None = None, *, job: str | None = None) -> None:
+    def __init__(
+        self,
+        config: Config | None = None,
+        *,
+        job: str | None = None,
+        resume: Literal["auto", "never"] = "auto",
+    ) -> None:
         check_name(job)
+        if resume not in ("auto", "never"):
+            raise InvalidArgumentError(f"resume must be 'auto' or 'never', not {resume!r}")
         settings = read_config(config) or b"{}"
         if not _NAMES_SECTION.match(settings):
             settings = b'{"sparse":%s}' % settings
-        self._job = Job("none", job, settings, "auto", afresh=False)
+        self._job = Job("none", job, settings, "auto", afresh=resume == "never")
         self._lock = threading.Lock()  # a payload lasts until the next call
 
     @property

@@ -284,6 +284,18 @@ def test_a_named_manager_outlives_its_handle(manager, daemon):
         second.process_gradient("a", gradients["a"])
 
 
+def test_a_named_manager_starts_afresh_as_the_refusal_advises():
+    gradd.SparseUpdateManager({"sparsity_threshold": 2}, job="old").process_gradient("w", [1] * 99)
+    gc.collect()
+    with pytest.raises(gradd.InvalidArgumentError, match='resume="never"'):
+        gradd.SparseUpdateManager(job="old")
+    with pytest.raises(gradd.InvalidArgumentError, match="resume must be"):
+        gradd.SparseUpdateManager(job="old", resume="no")
+    with gradd.SparseUpdateManager(job="old", resume="never") as own:
+        assert not own.resumed
+        assert own.residual("w") is None
+
+
 def test_threads_share_a_manager(manager):
     own = manager(sparsity_threshold=1)
 
