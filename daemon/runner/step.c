@@ -18,7 +18,9 @@ static gradd_code run_pass(const struct stepper *stepper, enum pass_kind kind, g
     struct device *device = stepper->device;
     if (kind >= PASS_INSPECT)
         rows_run_on_gpu(device, stepper->work, stepper->cpu->isa, kind);
-    const bool sifts = stepper->work->sifted && kind != PASS_ACCUMULATE;
+    /* A rule that takes only rows has no residuals, even for a window that ends without any. */
+    const bool sifts = stepper->work->sifted && device->memory->rule->takes != TAKES_ROWS &&
+                       kind != PASS_ACCUMULATE;
     if (device->gpu && sifts)
         TRY(sifted_run_on_gpu(device, stepper->work, kind, error));
     else if (device->gpu)

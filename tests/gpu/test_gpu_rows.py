@@ -33,6 +33,27 @@ def test_rows_give_the_bits_of_the_cpu(arrangement, case):
     assert_same_job(optimizer, reference)
 
 
+@pytest.mark.parametrize("rule", ["SparseAdam", "Adagrad"])
+def test_a_window_with_a_manager_may_end_without_rows(rule):
+    config = {"sparse": {"enabled": True, "sparsity_threshold": 0.3}} | accumulating(2)
+
+    def train(params, optimizer):
+        feed(params, 0)
+        optimizer.step()
+        feed(params, 1)
+        params[0].grad = None
+        optimizer.step()
+        return optimizer
+
+    params = tables(SHAPES, device=DEVICE)
+    optimizer = train(params, make("resident", params, rule, config))
+    with on_the_host():
+        twins = tables(SHAPES)
+        reference = train(twins, getattr(gradd, rule)(twins, config=config))
+    assert optimizer.last_step == reference.last_step
+    assert_same_job(optimizer, reference)
+
+
 def test_more_rows_than_one_launch_takes():
     shapes = [(3300, 256)]
     optimizer = make("resident", params := tables(shapes, device=DEVICE), "SGD", lr=1)
