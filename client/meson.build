@@ -31,6 +31,7 @@ libgradd = shared_library(
   'lib/operator.c',
   'lib/payloads/calls.c',
   'lib/payloads/cpu.c',
+  'lib/payloads/gpu.c',
   'lib/recovery.c',
   'lib/rows.c',
   'lib/scratch.c',

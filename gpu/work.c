@@ -10,10 +10,14 @@
 extern const unsigned long long gradd_fatbin[];
 
 #define UPDATE_NAMES(name, body) "gradd_update_" #name, "gradd_update_small_" #name,
-static const char *const kernel_names[] = {
-    "gradd_accumulate", "gradd_sum_squares", "gradd_sift_measure",
-    "gradd_sift_split", "gradd_fingerprint", "gradd_stage",
-    "gradd_encode",     "gradd_decode",      FOR_EACH_RULE(UPDATE_NAMES)};
+static const char *const kernel_names[] = {"gradd_accumulate",    "gradd_sum_squares",
+                                           "gradd_sift_measure",  "gradd_sift_split",
+                                           "gradd_fingerprint",   "gradd_stage",
+                                           "gradd_encode",        "gradd_decode",
+                                           "gradd_payload_mark",  "gradd_payload_measure",
+                                           "gradd_payload_place", "gradd_payload_write",
+                                           "gradd_payload_walk",  "gradd_payload_check",
+                                           "gradd_payload_read",  FOR_EACH_RULE(UPDATE_NAMES)};
 _Static_assert(COUNT_OF(kernel_names) <= MAX_KERNELS, "struct gpu holds every kernel");
 
 gpu_stream gpu_stream_create(struct gpu *gpu) {
@@ -165,4 +169,23 @@ void gpu_decode(struct gpu *gpu, gpu_stream stream, struct coding coding) {
 
 void gpu_stage(struct gpu *gpu, gpu_stream stream, struct cuda_staging staging) {
     launch(gpu, stream, "gradd_stage", cuda_range_blocks(staging.from.size), &staging);
+}
+
+void gpu_encode_payload(struct gpu *gpu, gpu_stream stream, struct cuda_encoding work,
+                        uint64_t blocks) {
+    const uint64_t chunks = divide_up(work.encoding.elements, CHUNK_ELEMENTS);
+    launch(gpu, stream, "gradd_payload_mark", divide_up(blocks, CUDA_MARK_BLOCKS), &work);
+    launch(gpu, stream, "gradd_payload_measure", chunks, &work);
+    launch(gpu, stream, "gradd_payload_place", 1, &work);
+    launch(gpu, stream, "gradd_payload_write", chunks, &work);
+}
+
+void gpu_decode_payload(struct gpu *gpu, gpu_stream stream, struct cuda_decoding work) {
+    const uint64_t chunks = divide_up(work.header.elements, CHUNK_ELEMENTS);
+    if (!work.header.dense) {
+        launch(gpu, stream, "gradd_payload_walk", 1, &work);
+        launch(gpu, stream, "gradd_payload_check", chunks, &work);
+    }
+    if (work.out)
+        launch(gpu, stream, "gradd_payload_read", chunks, &work);
 }

@@ -8,6 +8,7 @@
 #include "kernels/cuda/codec.cuh"
 #include "kernels/cuda/fingerprint.cuh"
 #include "kernels/cuda/norm.cuh"
+#include "kernels/cuda/payloads/read.cuh"
 #include "kernels/cuda/sift.cuh"
 #include "kernels/cuda/small_state.cuh"
 #include "kernels/cuda/stage.cuh"
@@ -33,3 +34,11 @@ KERNEL(4) gradd_fingerprint(const cuda_ranges ranges) { fingerprint_block(ranges
 KERNEL(3) gradd_stage(const cuda_staging staging) { stage_block(staging); }
 KERNEL(3) gradd_encode(const coding work) { encode_groups(work); }
 KERNEL(3) gradd_decode(const coding work) { decode_groups(work); }
+
+KERNEL(3) gradd_payload_mark(const cuda_encoding work) { mark_blocks(work); }
+KERNEL(3) gradd_payload_measure(const cuda_encoding work) { measure_record(work); }
+KERNEL(3) gradd_payload_place(const cuda_encoding work) { place_records(work); }
+KERNEL(3) gradd_payload_write(const cuda_encoding work) { write_record(work); }
+KERNEL(3) gradd_payload_walk(const cuda_decoding work) { walk_records(work); }
+KERNEL(3) gradd_payload_check(const cuda_decoding work) { check_record(work); }
+KERNEL(3) gradd_payload_read(const cuda_decoding work) { read_chunk(work); }

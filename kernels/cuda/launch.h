@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/activations/codec.h"
+#include "kernels/cuda/payloads/launch.h"
 #include "kernels/kernels.h"
 #include "kernels/sparse/sparse.h"
 

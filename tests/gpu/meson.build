@@ -36,6 +36,7 @@ foreach name : [
   'full_gpu',
   'offload',
   'parking',
+  'payloads',
   'pools',
   'refusals',
   'same_bits',

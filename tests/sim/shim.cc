@@ -51,10 +51,21 @@ template <typename To, typename From> __forceinline__ To bits_as(From from) {
 inline unsigned __float_as_uint(float x) { return bits_as<unsigned>(x); }
 inline float __uint_as_float(unsigned x) { return bits_as<float>(x); }
 
-inline unsigned long long atomicAdd(unsigned long long *address, unsigned long long value) {
-    const unsigned long long old = *address;
-    *address = old + value;
-    return old;
+inline int __popc(unsigned x) { return __builtin_popcount(x); }
+inline int __ffs(unsigned x) { return __builtin_ffs((int)x); }
+
+/* Threads take turns, so every step is atomic. */
+template <typename T> T replace(T *address, T value) {
+    std::swap(*address, value);
+    return value;
+}
+
+template <typename T> T atomicAdd(T *address, T value) {
+    return replace(address, *address + value);
+}
+template <typename T> T atomicOr(T *address, T value) { return replace(address, *address | value); }
+template <typename T> T atomicMax(T *address, T value) {
+    return replace(address, max(*address, value));
 }
 
 inline unsigned own_lane() { return threadIdx.x % WARP_LANES; }
@@ -104,6 +115,13 @@ const kernel kernels[] = {
     ROW(gradd_stage, cuda_staging)
     ROW(gradd_encode, coding)
     ROW(gradd_decode, coding)
+    ROW(gradd_payload_mark, cuda_encoding)
+    ROW(gradd_payload_measure, cuda_encoding)
+    ROW(gradd_payload_place, cuda_encoding)
+    ROW(gradd_payload_write, cuda_encoding)
+    ROW(gradd_payload_walk, cuda_decoding)
+    ROW(gradd_payload_check, cuda_decoding)
+    ROW(gradd_payload_read, cuda_decoding)
     {},
 };
 /* clang-format on */

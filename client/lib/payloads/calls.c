@@ -18,14 +18,20 @@ gradd_code gradd_payload_open(int device, gradd_payload_coder **out, gradd_error
         return FAIL_NO_MEMORY(error);
     TRY(threads_isa(&coder->isa, error));
     if (device != GRADD_CPU)
-        return FAIL(error, GRADD_UNIMPLEMENTED, "payloads are coded only in host memory");
-    coder->device = &payloads_on_cpu;
+        TRY(gpu_open(device, &coder->gpu, error));
+    coder->device = coder->gpu ? &payloads_on_gpu : &payloads_on_cpu;
+    coder->process = getpid();
+    pthread_mutex_init(&coder->lock, NULL);
     *out = coder;
     coder = NULL;
     return GRADD_OK;
 }
 
-void gradd_payload_close(gradd_payload_coder *coder) { free(coder); }
+void gradd_payload_close(gradd_payload_coder *coder) {
+    if (coder && coder->gpu && coder->process == getpid()) /* CUDA does not survive a fork */
+        payloads_leave_gpu(coder);
+    free(coder);
+}
 
 static gradd_code read_dtype(gradd_dtype dtype, enum dtype *out, gradd_error *error) {
     if (dtype < GRADD_FLOAT32 || dtype > GRADD_FLOAT16)

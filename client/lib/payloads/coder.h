@@ -10,6 +10,12 @@
 struct gradd_payload_coder {
     const struct payload_device *device;
     enum isa isa;
+    /* The rest is a GPU's. */
+    pid_t process;
+    pthread_mutex_t lock;
+    struct gpu *gpu;
+    struct gpu_table report; /* from the kernels to the host */
+    struct gpu_block scratch;
 };
 
 /* Where a call runs. */
@@ -46,4 +52,7 @@ struct payload_device {
                          gradd_error *error);
 };
 
-extern const struct payload_device payloads_on_cpu;
+extern const struct payload_device payloads_on_cpu, payloads_on_gpu;
+
+/* Gives back what a coder has on its GPU. */
+void payloads_leave_gpu(gradd_payload_coder *coder);

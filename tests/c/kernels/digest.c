@@ -2,9 +2,11 @@
  * test_isas.py compares the output between instruction sets and architectures. */
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "kernels/activations/codec.h"
+#include "tests/c/kernels/encodings.h"
 #include "tests/c/kernels/tensor.h"
 
 static void print_case(struct tensor_spec spec, enum isa isa) {
@@ -52,6 +54,23 @@ static void print_codec_case(enum isa isa, enum mix mix, enum dtype dtype, unsig
            fold(codes, values, COUNT * dtype_size(dtype)), mix, dtype, bits);
 }
 
+static void print_payload_case(enum isa isa, uint64_t seed) {
+    const struct encoding_case made = encoding_case_new(seed, CHUNK_ELEMENTS + 500);
+    const size_t count = made.encoding.elements, size = encoding_case_run(isa, &made);
+    uint64_t hash = fold(seed, made.payload, size);
+    if (made.encoding.left)
+        hash = fold(hash, made.encoding.left, count * sizeof(float));
+    float *values = calloc(count, sizeof *values);
+    for (unsigned way = 0; way <= DTYPE_COUNT; way++) { /* the last adds */
+        hash += !sparse_decode(isa, made.payload, size, count, way % DTYPE_COUNT,
+                               way == DTYPE_COUNT, values);
+        hash = fold(hash, values, count * sizeof *values);
+    }
+    printf("%016" PRIx64 " %s\n", hash, made.label);
+    free(values);
+    encoding_case_free(made);
+}
+
 int main(int argc, char **argv) {
     enum isa isa = isa_best(ISA_COUNT - 1);
     if (argc != 2 || (strcmp(argv[1], "best") != 0 && !isa_parse(argv[1], &isa))) {
@@ -69,5 +88,7 @@ int main(int argc, char **argv) {
         for (enum dtype dtype = 0; dtype < DTYPE_COUNT; dtype++)
             for (unsigned bits = 2; bits <= 8; bits *= 2)
                 print_codec_case(isa, mix, dtype, bits);
+    for (uint64_t seed = 0; seed < 180; seed++)
+        print_payload_case(isa, seed);
     return 0;
 }

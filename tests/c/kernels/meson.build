@@ -3,7 +3,9 @@ fixture_args = ['-ffp-contract=off']
 
 kernel_fixtures = static_library(
   'kernel_fixtures',
+  'encodings.c',
   'formats.c',
+  'fuzz_payload.c',
   'random.c',
   'recipes.c',
   'reference.c',
@@ -20,7 +22,7 @@ executable(
   dependencies: [codec, kernels],
 )
 
-foreach name : ['bounds', 'codec', 'dispatch', 'gradients', 'journal', 'masters', 'rules', 'small_state', 'sparse']
+foreach name : ['bounds', 'codec', 'dispatch', 'gradients', 'journal', 'masters', 'payloads', 'rules', 'small_state', 'sparse']
   test(
     name,
     executable(
@@ -35,3 +37,14 @@ foreach name : ['bounds', 'codec', 'dispatch', 'gradients', 'journal', 'masters'
     timeout: 120,
   )
 endforeach
+
+# docs/codecs.md says how to run it.
+if cc.get_id() == 'clang'
+  executable(
+    'fuzz_payload',
+    'fuzz_payload.c',
+    link_args: '-fsanitize=fuzzer',
+    dependencies: kernels,
+    build_by_default: false,
+  )
+endif

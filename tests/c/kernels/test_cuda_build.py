@@ -20,6 +20,9 @@ WRITERS = [*(f"gradd_update_{rule}" for rule in RULES), *SMALL, "gradd_accumulat
 WRITERS += ["gradd_sift_split"]
 KERNELS = [*WRITERS, "gradd_sum_squares", "gradd_fingerprint", "gradd_encode", "gradd_decode"]
 KERNELS += ["gradd_sift_measure"]
+ALIGNED = list(KERNELS)  # the rest take payloads and tensors that may lie anywhere
+KERNELS += [f"gradd_payload_{stage}" for stage in ("mark", "measure", "place", "write")]
+KERNELS += [f"gradd_payload_{stage}" for stage in ("walk", "check", "read")]
 
 ASKS_FOR_A_GPU = """
 #include <stdio.h>
@@ -97,7 +100,7 @@ def test_everything_stays_in_registers(compiled: Compiled) -> None:
     assert [kernel for kernel, ptx in compiled.ptx.items() if ".local" in ptx] == []
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", ALIGNED)
 def test_memory_moves_16_bytes_at_a_time(compiled: Compiled, kernel: str) -> None:
     """Only the bulk of the data is marked as streaming; tables and tails are not."""
     streaming = set(re.findall(r"\b(ld|st)\.global\.cs\.(\S+)", compiled.ptx[kernel]))
