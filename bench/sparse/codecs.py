@@ -72,7 +72,7 @@ def _on_huge_pages(like: torch.Tensor) -> torch.Tensor:
 
 
 class _Tensors:
-    """The gradient plus the old residual is a standard normal, as is the gradient nearly."""
+    """The gradient is a standard normal, and the old residual changes that but little."""
 
     def __init__(self) -> None:
         torch.manual_seed(0)
@@ -125,36 +125,40 @@ def _roof_seconds(times: dict[str, float], read: int, written: int) -> float:
     return Roof.seconds(times, read - beside_writes, written + beside_writes)
 
 
-def _measure_case(case: _Case, tensors: _Tensors, roof: Roof) -> Result:
+def _turns(case: _Case, tensors: _Tensors) -> tuple[int, dict[str, Callable[[], float]]]:
+    """The payload's size, and what is to be timed."""
     encode = functools.partial(tensors.encode, case)
     in_place = case.feedback == "in place"
     turns = {"encode": tensors.timed_in_place(encode) if in_place else timed(encode)}
-    if case.torch_target:
-        turns["torch"] = tensors.timed_in_place(tensors.torch_top_k)
     tensors.new.copy_(tensors.old)
-    payload = encode()
+    data = encode().data
     if case.decoded:
-        total = tensors.magnitudes.view(payload.shape)
+        payload, total = _on_huge_pages(data), tensors.magnitudes
         turns["decode"] = timed(lambda: gradd.decode(payload, out=total))
-        turns["add"] = timed(lambda: payload.add_to(total))
-    times = take_turns(turns | roof.measurements(reads=True), _ROUNDS)
+        turns["add"] = timed(lambda: gradd.decode(payload, out=total, add=True))
+    return data.nbytes, turns
 
+
+def _result(case: _Case, size: int, times: dict[str, float]) -> Result:
+    prefix = f"{case.name}, {case.feedback}: "
+    own = {name.removeprefix(prefix): times[name] for name in times if name.startswith(prefix)}
     # Each byte that must move counts once, even if the codec reads it twice.
     residual = 4 * _COUNT if case.feedback else 0
-    read, written = 4 * _COUNT + residual, payload.nbytes + residual
+    read, written = 4 * _COUNT + residual, size + residual
     result: Result = {
         "case": case.name,
         "feedback": case.feedback,
-        "seconds": {name: times[name] for name in turns},
-        "times_smaller": 4 * _COUNT / payload.nbytes,
-        "gb_per_s": (read + written) / times["encode"] / 1e9,
-        "roof_share": _roof_seconds(times, read, written) / times["encode"],
+        "seconds": own,
+        "times_smaller": 4 * _COUNT / size,
+        "gb_per_s": (read + written) / own["encode"] / 1e9,
+        "roof_share": _roof_seconds(times, read, written) / own["encode"],
         "targets": {},
     }
     if case.roof_target:
         result["targets"][f"{_ROOF_TARGET:.0%} of roof"] = result["roof_share"] >= _ROOF_TARGET
     if case.torch_target:
-        result["speedup"] = times["torch"] / times["encode"]
+        own["torch"] = times["torch"]
+        result["speedup"] = times["torch"] / own["encode"]
         result["targets"][f"{_TORCH_TARGET}x torch"] = result["speedup"] >= _TORCH_TARGET
     return result
 
@@ -162,7 +166,17 @@ def _measure_case(case: _Case, tensors: _Tensors, roof: Roof) -> Result:
 def _measure(threads: int) -> list[Result]:
     tensors, roof = _Tensors(), Roof(threads)
     tensors.check_agreement()
-    return [{"threads": threads, **_measure_case(case, tensors, roof)} for case in _CASES]
+    turns, sizes = roof.measurements(reads=True), []
+    turns["torch"] = tensors.timed_in_place(tensors.torch_top_k)
+    for case in _CASES:
+        size, own = _turns(case, tensors)
+        sizes.append(size)
+        turns |= {f"{case.name}, {case.feedback}: {name}": turn for name, turn in own.items()}
+    times = take_turns(turns, _ROUNDS)
+    return [
+        {"threads": threads, **_result(case, size, times)}
+        for case, size in zip(_CASES, sizes, strict=True)
+    ]
 
 
 def measure() -> Result:

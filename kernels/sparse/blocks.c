@@ -73,7 +73,7 @@ void sparse_mark_blocks(enum isa isa, const struct sparse_source *source,
                         const struct sparse_blocks *blocks, float threshold, uint64_t begin,
                         uint64_t end, uint8_t *flags) {
     const struct tiling tiling = tiling_of(blocks);
-    while (begin < end) {
+    while (tiling.across && begin < end) {
         const uint64_t stop = least(end, (begin / tiling.across + 1) * tiling.across);
         mark_band(isa, source, tiling, threshold, begin, stop, flags);
         begin = stop;

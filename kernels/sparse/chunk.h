@@ -16,6 +16,7 @@ struct sparse_chunk {
     const float *x;
     struct ahead *ahead;
     const struct peaks *peaks; /* of x, or null */
+    bool may_stream; /* what is left of it, past the caches: the caller ends with flushed() */
 };
 
 /* sparse_correct() into `x`, which becomes the chunk's. With a `flush`, what x holds, a whole
@@ -39,4 +40,4 @@ struct written chunk_write_dense(struct sparse_chunk chunk, enum sparse_values v
 
 /* A chunk on its own, with nothing to fetch. It lasts as long as the block that names it. */
 #define LONE_CHUNK(isa, x, count)                                                                  \
-    ((struct sparse_chunk){(isa), 0, (count), (x), &(struct ahead){0}, NULL})
+    ((struct sparse_chunk){(isa), 0, (count), (x), .ahead = &(struct ahead){0}})

@@ -92,12 +92,15 @@ static struct sparse_tally run(enum pass pass, enum isa isa, const struct sparse
     struct peaks peaks;
     const bool leaves = encoding->left && pass != MEASURE;
     const bool in_place = leaves && encoding->left == encoding->source.residual;
+    /* Packing int8 takes long enough to hide the stores, so it makes them itself. */
+    chunk.may_stream = leaves && !in_place && pass == DENSE && format.values == SPARSE_INT8;
+    const bool flushes = leaves && !in_place && !chunk.may_stream;
     float *flush = NULL;
     for (uint64_t index = begin; index < end && !tally.non_finite; index++) {
         chunk.first = index * CHUNK_ELEMENTS;
         chunk.count = chunk_length(encoding->elements, index);
         float *x = in_place ? encoding->left + chunk.first : spare.at;
-        float *left = leaves ? x : NULL;
+        float *left = flushes ? x : leaves ? encoding->left + chunk.first : NULL;
         struct written written = {0, read_chunk(encoding, &chunk, x, &peaks, flush)};
         mask.kept = (uint32_t)chunk.count;
         if (written.finite && pass != DENSE)
@@ -111,7 +114,7 @@ static struct sparse_tally run(enum pass pass, enum isa isa, const struct sparse
         tally.size += written.size;
         tally.kept += mask.kept;
         tally.non_finite = !written.finite && !encoding->codec->exact;
-        flush = leaves && !in_place ? encoding->left + chunk.first : NULL;
+        flush = flushes ? encoding->left + chunk.first : NULL;
     }
     if (flush && !tally.non_finite)
         memcpy(flush, spare.at, chunk.count * sizeof *flush);

@@ -74,7 +74,13 @@ VEC_INLINE vf int8_scale(vf most) {
 /* Adding this rounds to a whole number, whose two's complement is then in the low bits. */
 #define INT8_ROUNDER 0x1.8p23F
 
-VEC_INLINE vf int8_rounded(vf quotient) { return quotient + v_set(INT8_ROUNDER); }
+/* A little low, so that nothing under half a step rounds up: its residual would not be exact. */
+VEC_INLINE vf int8_inverse(vf scale) { return v_set(1 - 0x1p-22F) / scale; }
+
+VEC_INLINE vf int8_rounded(vf x, vf inverse) { return v_fma(x, inverse, v_set(INT8_ROUNDER)); }
+VEC_INLINE vf int8_clamped(vf rounded) {
+    return v_max(v_min(rounded, v_set(INT8_ROUNDER + 127)), v_set(INT8_ROUNDER - 127));
+}
 VEC_INLINE vi int8_code(vf rounded) { return vi_and(v_bits(rounded), vi_set(0xff)); }
 VEC_INLINE vf int8_left(vf x, vf rounded, vf scale) {
     return x - (rounded - v_set(INT8_ROUNDER)) * scale;

@@ -64,6 +64,7 @@ struct written chunk_write_dense(struct sparse_chunk chunk, enum sparse_values v
     if (count % WORD == 0 && (uintptr_t)out % sizeof(float) == 0)
         return (struct written){size, loops->pack(chunk, values, out, left)};
     struct floats spare, packed;
+    chunk.may_stream = false;
     const bool finite =
         loops->pack(padded_chunk(chunk, &spare), values, packed.at, left ? spare.at : NULL);
     memcpy(out, packed.at, size);

@@ -91,13 +91,14 @@ VEC_INLINE void write_int8(float *kept, unsigned count, uint8_t *out) {
         for (int flip = WARP_THREADS / 2; flip > 0; flip /= 2)
             most = vi_max(most, __shfl_xor_sync(~0U, most, flip));
         const float scale = int8_scale(v_from_bits(most));
+        const float inverse = int8_inverse(scale);
         if (lane == 0)
             store_anywhere(out + 2 * b, (uint16_t)(v_bits(scale) >> 16));
         UNROLLED(half, 2) {
             const unsigned i = b * INT8_BLOCK + half * WARP_THREADS + lane;
             if (i < count) {
                 float &value = kept[staged_at(i)];
-                const float rounded = int8_rounded(clamped(value / scale, 127));
+                const float rounded = int8_clamped(int8_rounded(value, inverse));
                 codes[i] = (uint8_t)int8_code(rounded);
                 value = int8_left(value, rounded, scale);
             }

@@ -26,7 +26,6 @@ VEC_INLINE int32_t correct_as(enum dtype dtype, const struct sparse_source sourc
     const bool streaming = (uintptr_t)flush % sizeof(vf) == 0;
     /* The same bits, without the tests and products of the general case. */
     const bool plain = VEC_WIDTH > 1 && source.gradient.values && !source.gradient.accumulated;
-    const vf unscale = v_set(source.gradient.unscale), scale = v_set(source.scale);
     vi greatest = vi_set(0);
     for (size_t i = 0; i < count; i += WORD) {
         vi most = vi_set(0);
@@ -35,14 +34,17 @@ VEC_INLINE int32_t correct_as(enum dtype dtype, const struct sparse_source sourc
             flush_word(x + i, flush + i, streaming);
         if (plain && source.residual) {
             ACROSS_WORD(v) {
-                const vf gradient = load_as(dtype, source.gradient.values, i + v) * unscale;
-                most = keep_corrected(v_fma(gradient, scale, v_load(source.residual + i + v)),
-                                      x + i + v, most);
+                const vf gradient =
+                    load_as(dtype, source.gradient.values, i + v) * v_set(source.gradient.unscale);
+                most = keep_corrected(
+                    v_fma(gradient, v_set(source.scale), v_load(source.residual + i + v)),
+                    x + i + v, most);
             }
         } else if (plain) {
             ACROSS_WORD(v) {
-                const vf gradient = load_as(dtype, source.gradient.values, i + v) * unscale;
-                most = keep_corrected(gradient * scale, x + i + v, most);
+                const vf gradient =
+                    load_as(dtype, source.gradient.values, i + v) * v_set(source.gradient.unscale);
+                most = keep_corrected(gradient * v_set(source.scale), x + i + v, most);
             }
         } else {
             for (size_t at = i; at < i + WORD; at += VEC_WIDTH)

@@ -69,13 +69,17 @@ VEC_INLINE bool pack_floats(enum dtype dtype, struct sparse_chunk chunk, void *o
     return finite;
 }
 
-VEC_INLINE void pack_int8_word(bool tame, const float *x, vf scale, uint8_t *codes, float *left) {
+VEC_INLINE void pack_int8_word(bool tame, bool streaming, const float *x, float scale,
+                               float inverse, uint8_t *codes, float *left) {
     ACROSS_WORD(v) {
         const vf value = v_load(x + v);
-        const vf rounded = int8_rounded(tame ? (vf)(value / scale) : clamped(value / scale, 127));
+        const vf unclamped = int8_rounded(value, v_set(inverse));
+        const vf rounded = tame ? unclamped : int8_clamped(unclamped);
         vi_store_bytes(codes + v, int8_code(rounded));
-        const vf rest = int8_left(value, rounded, scale);
-        if (left)
+        const vf rest = int8_left(value, rounded, v_set(scale));
+        if (left && streaming)
+            v_stream(left + v, rest);
+        else if (left)
             v_store(left + v, tame ? rest : canonical(rest));
     }
 }
@@ -83,9 +87,11 @@ VEC_INLINE void pack_int8_word(bool tame, const float *x, vf scale, uint8_t *cod
 VEC_INLINE bool pack_int8(struct sparse_chunk chunk, void *out, float *left, struct ahead *ahead) {
     const float *x = chunk.x;
     const size_t count = chunk.count, blocks = count / WORD;
-    const size_t pace = pace_of(ahead, blocks, chunk.peaks ? 0 : 1);
+    const size_t pace = pace_of(ahead, blocks, chunk.peaks ? 0 : 2);
+    const bool streaming = chunk.may_stream && (uintptr_t)left % sizeof(vf) == 0;
     bool finite = true;
     float scales[CHUNK_WORDS] = {0};
+    float inverses[CHUNK_WORDS];
     uint16_t halves[CHUNK_WORDS];
     for (size_t b = 0; b < blocks; b++) {
         fetch(ahead, pace);
@@ -96,21 +102,24 @@ VEC_INLINE bool pack_int8(struct sparse_chunk chunk, void *out, float *left, str
     for (size_t b = 0; b < blocks; b += VEC_WIDTH) {
         const vf scale = int8_scale(v_load(scales + b));
         v_store(scales + b, scale);
+        v_store(inverses + b, int8_inverse(scale));
         vi_store_high(halves + b, v_bits(scale));
     }
     memcpy(out, halves, blocks * sizeof *halves);
 
     uint8_t *codes = (uint8_t *)out + blocks * sizeof *halves;
     for (size_t i = 0; i < count; i += WORD) {
-        fetch(ahead, 3);
+        fetch(ahead, 2);
         fetch_ahead(codes, i, 1);
-        const float scale = scales[i / WORD];
+        const float scale = scales[i / WORD], inverse = inverses[i / WORD];
         if (!(scale < INT8_MOST_SCALE))
-            pack_int8_word(false, x + i, v_set(scale), codes + i, left ? left + i : NULL);
+            pack_int8_word(false, false, x + i, scale, inverse, codes + i, left ? left + i : NULL);
+        else if (left && streaming)
+            pack_int8_word(true, true, x + i, scale, inverse, codes + i, left + i);
         else if (left)
-            pack_int8_word(true, x + i, v_set(scale), codes + i, left + i);
+            pack_int8_word(true, false, x + i, scale, inverse, codes + i, left + i);
         else
-            pack_int8_word(true, x + i, v_set(scale), codes + i, NULL);
+            pack_int8_word(true, false, x + i, scale, inverse, codes + i, NULL);
     }
     return finite;
 }
