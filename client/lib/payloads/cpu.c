@@ -9,7 +9,7 @@
 #include "kernels/sparse/format.h"
 
 /* Threads claim this many chunks at a time, so a slow one holds nobody up for long. */
-enum { BATCH = 64 };
+enum { BATCH = 64, MOST_ASIDE = 128 };
 
 /* One pass over a tensor. */
 struct pass {
@@ -20,66 +20,108 @@ struct pass {
     struct sparse_header dense;
     uint8_t *out;
     uint64_t room;
-    uint8_t *spare; /* for SPARSE: `spare_size` bytes for each thread */
-    uint64_t spare_size;
-    _Atomic uint64_t claimed, placed; /* batches */
+    /* For SPARSE: each batch's size, or 0 until it is known, and two batches' room per thread. */
+    _Atomic uint64_t *sizes;
+    uint8_t *spare;
+    uint64_t batch_room;
+    _Atomic uint64_t claimed; /* batches */
     _Atomic uint64_t size, kept;
     atomic_bool non_finite;
 };
 
 static bool has_outgrown_dense(struct pass *pass) { return pass->size >= pass->dense.size; }
 
-/* A batch's place is known only once those before it have their sizes. Until then it is written
- * aside and copied, which reads the tensor once where measuring first would read it twice. */
-static struct sparse_tally place_batch(struct pass *pass, uint64_t batch, uint64_t end,
-                                       uint8_t *spare) {
-    const bool direct = pass->placed == batch && pass->size + pass->spare_size <= pass->room;
-    const struct sparse_tally tally = sparse_encode_chunks(
-        pass->isa, pass->encoding, batch * BATCH, end, direct ? pass->out + pass->size : spare);
-    while (pass->placed != batch)
-        sched_yield();
-    const uint64_t offset = atomic_fetch_add(&pass->size, tally.size);
-    pass->placed++;
-    if (!direct && offset + tally.size <= pass->room)
-        memcpy(pass->out + offset, spare, tally.size);
+/* A batch's place is known only once those before it have their sizes. Until then its thread keeps
+ * it aside and goes on. That reads the tensor once, where measuring first would read it twice. */
+struct writer {
+    uint8_t *spare;
+    uint64_t used, copied; /* bytes of it */
+    uint64_t aside[MOST_ASIDE];
+    unsigned count, placed; /* of those batches */
+    uint64_t batch, offset; /* the last whose place this thread knows */
+};
+
+static bool find_place(const struct pass *pass, struct writer *writer, uint64_t batch, bool wait) {
+    while (writer->batch < batch) {
+        const uint64_t size = pass->sizes[writer->batch];
+        if (!size && !wait)
+            return false;
+        if (!size)
+            sched_yield();
+        writer->offset += size;
+        writer->batch += size != 0;
+    }
+    return true;
+}
+
+/* Returns whether none is left aside. What does not fit belongs to a payload that will be dense. */
+static bool place_batches(const struct pass *pass, struct writer *writer, bool wait) {
+    for (; writer->placed < writer->count; writer->placed++) {
+        if (!find_place(pass, writer, writer->aside[writer->placed], wait))
+            return false;
+        const uint64_t size = pass->sizes[writer->batch];
+        if (writer->offset + size <= pass->room)
+            memcpy(pass->out + writer->offset, writer->spare + writer->copied, size);
+        writer->copied += size;
+    }
+    writer->used = writer->copied = writer->count = writer->placed = 0;
+    return true;
+}
+
+static struct sparse_tally write_batch(struct pass *pass, struct writer *writer, uint64_t batch,
+                                       uint64_t end) {
+    const bool direct = place_batches(pass, writer, false) &&
+                        find_place(pass, writer, batch, false) &&
+                        writer->offset + pass->batch_room <= pass->room;
+    uint8_t *to = direct ? pass->out + writer->offset : writer->spare + writer->used;
+    const struct sparse_tally tally =
+        sparse_encode_chunks(pass->isa, pass->encoding, batch * BATCH, end, to);
+    pass->sizes[batch] = max_u64(1, tally.size); /* only a refused one can be empty */
+    if (!direct) {
+        writer->aside[writer->count++] = batch;
+        writer->used += pass->sizes[batch];
+    }
+    if (writer->count == MOST_ASIDE || writer->used > pass->batch_room)
+        place_batches(pass, writer, true);
     return tally;
 }
 
-static struct sparse_tally run_batch(struct pass *pass, uint64_t batch, unsigned share) {
+static struct sparse_tally run_batch(struct pass *pass, struct writer *writer, uint64_t batch) {
     const uint64_t begin = batch * BATCH;
     const uint64_t end = min_u64(begin + BATCH, chunks_in(pass->encoding->elements));
     if (pass->kind == SPARSE)
-        return place_batch(pass, batch, end, pass->spare + share * pass->spare_size);
+        return write_batch(pass, writer, batch, end);
     const enum sparse_values values = pass->dense.format.values;
-    const struct sparse_tally tally =
-        pass->kind == SCAN ? sparse_scan_chunks(pass->isa, pass->encoding, begin, end)
-        : pass->kind == MEASURE
-            ? sparse_measure_chunks(pass->isa, pass->encoding, begin, end)
-            : sparse_encode_dense(pass->isa, pass->encoding, values, begin, end,
-                                  pass->out + SPARSE_HEADER_SIZE +
-                                      dense_size(values, begin * CHUNK_ELEMENTS));
-    pass->size += tally.size;
-    return tally;
+    if (pass->kind == DENSE)
+        return sparse_encode_dense(pass->isa, pass->encoding, values, begin, end,
+                                   pass->out + SPARSE_HEADER_SIZE +
+                                       dense_size(values, begin * CHUNK_ELEMENTS));
+    return pass->kind == SCAN ? sparse_scan_chunks(pass->isa, pass->encoding, begin, end)
+                              : sparse_measure_chunks(pass->isa, pass->encoding, begin, end);
 }
 
 /* A batch that is claimed is always finished, because later ones may wait for it. */
 static void run_batches(void *context, unsigned share) {
     struct pass *pass = context;
     const uint64_t batches = divide_up(chunks_in(pass->encoding->elements), BATCH);
+    struct writer writer = {pass->spare + 2 * pass->batch_room * share,
+                            .offset = SPARSE_HEADER_SIZE};
     while (!pass->non_finite && !(pass->kind == SPARSE && has_outgrown_dense(pass))) {
         const uint64_t batch = pass->claimed++;
         if (batch >= batches)
-            return;
-        const struct sparse_tally tally = run_batch(pass, batch, share);
+            break;
+        const struct sparse_tally tally = run_batch(pass, &writer, batch);
+        pass->size += tally.size;
         pass->kept += tally.kept;
         if (tally.non_finite)
             pass->non_finite = true;
     }
+    place_batches(pass, &writer, true);
 }
 
 static void run_pass(struct pass *pass, unsigned kind) {
     pass->kind = kind;
-    pass->claimed = pass->placed = pass->kept = 0;
+    pass->claimed = pass->kept = 0;
     pass->size = SPARSE_HEADER_SIZE;
     threads_run(pass->threads, run_batches, pass);
 }
@@ -146,13 +188,16 @@ static gradd_code encode(struct payload_call call, struct sparse_encoding encodi
         .room = sparse_bound(&encoding),
     };
     if (encoding.codec->select)
-        pass.spare_size = min_u64(BATCH, chunks_in(encoding.elements)) * SPARSE_MOST_RECORD;
+        pass.batch_room = min_u64(BATCH, chunks_in(encoding.elements)) * SPARSE_MOST_RECORD;
     const bool marks = encoding.codec->settings & USES_BLOCKS;
     const uint64_t flags_size = marks ? divide_up(sparse_block_count(&encoding.blocks), 8) : 0;
-    AUTO_FREE uint8_t *scratch = malloc(max_u64(1, flags_size + pass.threads * pass.spare_size));
-    if (!scratch)
+    AUTO_FREE uint8_t *scratch =
+        malloc(max_u64(1, flags_size + 2 * pass.batch_room * pass.threads));
+    AUTO_FREE void *sizes = calloc(chunks_in(encoding.elements) / BATCH + 1, sizeof *pass.sizes);
+    if (!scratch || !sizes)
         return FAIL_NO_MEMORY(error);
     encoding.flags = scratch;
+    pass.sizes = sizes;
     pass.spare = scratch + flags_size;
 
     if (marks)

@@ -193,6 +193,15 @@ def test_threads_change_no_bit(name):
     assert all(a is b or torch.equal(a, b) for a, b in zip(*results, strict=True))
 
 
+def test_threads_that_outnumber_the_processors_place_every_batch():
+    tensor = torch.randn(1 << 19).repeat(16)
+    wanted = gradd.encode(tensor, "threshold", threshold=0.5)
+    torch.set_num_threads(16)
+    payload = gradd.encode(tensor, "threshold", threshold=0.5)
+    torch.set_num_threads(1)
+    assert torch.equal(payload.data, wanted.data)
+
+
 def test_a_payload_may_lie_at_any_address_and_a_tensor_have_any_strides():
     tensor, room = torch.randn(100, 128).t(), torch.empty(60000, dtype=torch.uint8)
     for options in [{}, *LOSSY.values()]:
