@@ -9,8 +9,9 @@
 
 /* The unit of fetching is this many elements: a cache line of floats. */
 enum { LINE_ELEMENTS = 16 };
-/* About as many lines as a core can have on their way, and how far ahead reading stays. */
-enum { BURST_LINES = 24, LEAD_LINES = 2 * BURST_LINES };
+/* As many lines of two arrays as a core can ask for without waiting, and how far ahead reading
+ * stays. */
+enum { BURST_LINES = 10, LEAD_LINES = 32 };
 
 /* Addresses are integers, because they run past their arrays. */
 struct ahead {
@@ -52,4 +53,10 @@ static inline __attribute__((always_inline)) void fetch(struct ahead *ahead, siz
             __builtin_prefetch((const void *)ahead->residual);
     /* NOLINTEND(performance-no-int-to-ptr) */
     ahead->lead += (ptrdiff_t)lines;
+}
+
+/* For loops whose length depends on the data: they must not run on beyond the next chunk. */
+static inline __attribute__((always_inline)) void fetch_some(struct ahead *ahead, size_t lines) {
+    if (ahead->lead < CHUNK_ELEMENTS / LINE_ELEMENTS)
+        fetch(ahead, lines);
 }

@@ -27,7 +27,9 @@ static void write_runs(struct record record, const uint64_t *words, uint8_t *out
         write_run(start, CHUNK_ELEMENTS, out);
 }
 
-static void write_packed(struct record record, const struct positions *positions, uint8_t *out) {
+static void write_packed(struct record record, const struct positions *positions, uint8_t *out,
+                         struct ahead *shared) {
+    struct ahead ahead = *shared;
     const unsigned bits = packed_low_bits(record);
     const size_t low_size = packed_low_size(record), high_size = packed_high_size(record);
     uint64_t low[PACKED_WORDS], high[PACKED_WORDS];
@@ -36,6 +38,7 @@ static void write_packed(struct record record, const struct positions *positions
     unsigned last = 0;
     memset(high, 0, high_size);
     for (unsigned i = 0, bit = 0; i < record.kept; i++, bit += bits) {
+        fetch_some(&ahead, 1);
         const unsigned at = positions->at[i], mark = (at >> bits) + i;
         highs = (highs & -(uint64_t)(mark / WORD == last)) | UINT64_C(1) << mark % WORD;
         last = mark / WORD;
@@ -47,12 +50,13 @@ static void write_packed(struct record record, const struct positions *positions
         if (bit % WORD + bits >= WORD)
             low[bit / WORD + 1] = lows = part >> (WORD - bit % WORD);
     }
+    *shared = ahead;
     memcpy(out, low, low_size);
     memcpy(out + low_size, high, high_size);
 }
 
 void write_index(struct record record, const uint64_t *words, const struct positions *positions,
-                 uint8_t *out) {
+                 uint8_t *out, struct ahead *ahead) {
     if (record.form == INDEX_LIST)
         memcpy(out, positions->at, index_size(record));
     else if (record.form == INDEX_BITMAP)
@@ -60,7 +64,7 @@ void write_index(struct record record, const uint64_t *words, const struct posit
     else if (record.form == INDEX_RUNS)
         write_runs(record, words, out);
     else if (record.form == INDEX_PACKED)
-        write_packed(record, positions, out);
+        write_packed(record, positions, out, ahead);
 }
 
 static enum payload_fault check_list(struct record record, const struct positions *positions) {

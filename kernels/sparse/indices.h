@@ -12,6 +12,6 @@ static inline bool is_listed(struct record record) {
 /* Both use `positions` if the record is listed and `words` if not, and touch exactly index_size()
  * bytes. What is read without a fault has `kept` elements, all in the chunk. */
 void write_index(struct record record, const uint64_t *words, const struct positions *positions,
-                 uint8_t *out);
+                 uint8_t *out, struct ahead *ahead);
 enum payload_fault read_index(struct record record, const uint8_t *in, uint64_t *words,
                               struct positions *positions);

@@ -30,7 +30,7 @@ struct sparse_variant {
     /* loops/move.h */
     void (*split)(const float *x, const uint64_t *words, size_t count, float *kept, float *left);
     unsigned (*count_runs)(const uint64_t *words, unsigned enough);
-    void (*list)(const uint64_t *words, size_t count, struct positions *);
+    void (*list)(const uint64_t *words, size_t count, struct positions *, struct ahead *);
     void (*compress)(const float *x, const uint64_t *words, size_t count, struct floats *kept);
     void (*expand)(const struct floats *kept, const uint64_t *words, size_t count,
                    const float *others, float *x);

@@ -88,13 +88,12 @@ static bool write_listed(struct sparse_chunk chunk, enum sparse_values values, s
                          const uint64_t *words, uint8_t *out, float *left) {
     struct positions positions;
     struct floats kept;
-    fetch(chunk.ahead, BURST_LINES);
-    loops_for(chunk.isa)->list(words, whole_words(record.count), &positions);
-    fetch(chunk.ahead, BURST_LINES);
+    fetch_some(chunk.ahead, BURST_LINES);
+    loops_for(chunk.isa)->list(words, whole_words(record.count), &positions, chunk.ahead);
     for (size_t i = 0; i < record.kept; i++)
         kept.at[i] = chunk.x[positions.at[i]];
-    write_index(record, NULL, &positions, out);
-    fetch(chunk.ahead, BURST_LINES);
+    write_index(record, NULL, &positions, out, chunk.ahead);
+    fetch_some(chunk.ahead, BURST_LINES);
     const bool finite = write_kept(chunk, values, record, &kept, left, out);
     if (left && left != chunk.x)
         memcpy(left, chunk.x, record.count * sizeof *left);
@@ -108,7 +107,7 @@ static bool write_masked(struct sparse_chunk chunk, enum sparse_values values, s
     struct floats spare, kept;
     const size_t count = whole_words(record.count);
     const float *x = padded(chunk.x, record.count, &spare);
-    write_index(record, words, NULL, out);
+    write_index(record, words, NULL, out, chunk.ahead);
     loops_for(chunk.isa)->compress(x, words, count, &kept);
     const bool finite = write_kept(chunk, values, record, &kept, left, out);
     if (left)

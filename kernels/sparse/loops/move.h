@@ -31,7 +31,8 @@ LOOP unsigned count_runs(const uint64_t *words, unsigned enough) {
 
 /* A branch for each bit would be mispredicted for most. So empty words are passed over without one,
  * and the others give four positions at a time, whether they have them or not. */
-LOOP void list(const uint64_t *words, size_t count, struct positions *out) {
+LOOP void list(const uint64_t *words, size_t count, struct positions *out, struct ahead *shared) {
+    struct ahead ahead = *shared;
     uint64_t occupied = 0;
     for (size_t w = 0; w < count / WORD; w++)
         occupied |= (uint64_t)(words[w] != 0) << w;
@@ -39,6 +40,7 @@ LOOP void list(const uint64_t *words, size_t count, struct positions *out) {
     for (; occupied; occupied &= occupied - 1) {
         const unsigned w = (unsigned)__builtin_ctzll(occupied);
         uint64_t word = words[w];
+        fetch_some(&ahead, 1);
         uint16_t *at = next;
         next += ones_in(word);
         do {
@@ -47,6 +49,7 @@ LOOP void list(const uint64_t *words, size_t count, struct positions *out) {
                 *at++ = (uint16_t)(w * WORD + (unsigned)__builtin_ctzll(word | UINT64_C(1) << 63));
         } while (word);
     }
+    *shared = ahead;
 }
 
 LOOP void compress(const float *x, const uint64_t *words, size_t count, struct floats *kept) {

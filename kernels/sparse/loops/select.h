@@ -110,7 +110,7 @@ VEC_INLINE uint64_t greater_in_word(bool signs, const float *x, int32_t limit) {
 VEC_INLINE void select_greater(bool signs, struct sparse_chunk chunk, uint64_t wanted,
                                int32_t limit, struct sparse_mask *mask) {
     struct ahead ahead = *chunk.ahead;
-    const size_t pace = pace_of(&ahead, ones_in(wanted), chunk.peaks ? 2 : 1);
+    const size_t pace = pace_of(&ahead, ones_in(wanted), 1);
     unsigned kept = 0;
     VEC_UNROLL(16) /* as memset(), GCC would use an instruction that is slow to start */
     for (size_t i = 0; i < sizeof mask->words; i += sizeof(vf))

@@ -22,7 +22,8 @@ VEC_INLINE size_t count_reaching(const float *keys, size_t count, int32_t bar) {
 
 /* A magnitude that from `k` to `enough` keys reach or, if ties allow none, the k-th greatest. At
  * least `k` keys must reach `low`. */
-LOOP int32_t find_bar(const float *keys, size_t count, int32_t low, size_t k, size_t enough) {
+LOOP int32_t find_bar(const float *keys, size_t count, int32_t low, size_t k, size_t enough,
+                      struct ahead *ahead) {
     vi most = vi_set(0);
     for (size_t i = 0; i < count; i += VEC_WIDTH)
         most = vi_max(most, v_bits(v_load(keys + i)));
@@ -30,6 +31,7 @@ LOOP int32_t find_bar(const float *keys, size_t count, int32_t low, size_t k, si
     /* The answer is mostly within a factor of 16 of the greatest, which saves four halvings. */
     int32_t bar = high - low > 1 << 26 ? high - (1 << 25) : high - (high - low) / 2;
     while (low < high) {
+        fetch_some(ahead, 2);
         const size_t reaching = count_reaching(keys, count, bar);
         if (reaching >= k && reaching <= enough)
             return bar;
@@ -67,8 +69,8 @@ VEC_INLINE int32_t first_bar(struct sparse_chunk chunk, size_t k, struct floats 
         }
         ACROSS_WORD(v) v_store(maxima->at + group + v, v_from_bits(most[v / VEC_WIDTH]));
     }
-    fetch(chunk.ahead, BURST_LINES);
-    return find_bar(maxima->at, groups, 0, k, k + k / 8);
+    fetch_some(chunk.ahead, BURST_LINES);
+    return find_bar(maxima->at, groups, 0, k, k + k / 8, chunk.ahead);
 }
 
 /* Padding is last, so it is never taken. */
@@ -99,12 +101,12 @@ LOOP void top(struct sparse_chunk chunk, size_t k, struct sparse_mask *mask) {
 
     const size_t candidates = mask->kept;
     struct positions positions;
-    list(mask->words, chunk.count, &positions);
+    list(mask->words, chunk.count, &positions, chunk.ahead);
     for (size_t i = 0; i < candidates; i++)
         keys.at[i] = fabsf(chunk.x[positions.at[i]]);
     pad_with_zeros(&keys, candidates);
-    fetch(chunk.ahead, BURST_LINES);
-    const int32_t bar = find_bar(keys.at, whole_words(candidates), low, k, k);
+    fetch_some(chunk.ahead, BURST_LINES);
+    const int32_t bar = find_bar(keys.at, whole_words(candidates), low, k, k, chunk.ahead);
 
     for (size_t i = 0; i < candidates; i += WORD) {
         const uint64_t real =
