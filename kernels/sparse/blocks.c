@@ -73,7 +73,7 @@ void sparse_mark_blocks(enum isa isa, const struct sparse_source *source,
                         const struct sparse_blocks *blocks, float threshold, uint64_t begin,
                         uint64_t end, uint8_t *flags) {
     const struct tiling tiling = tiling_of(blocks);
-    while (tiling.across && begin < end) {
+    while (begin < end) {
         const uint64_t stop = least(end, (begin / tiling.across + 1) * tiling.across);
         mark_band(isa, source, tiling, threshold, begin, stop, flags);
         begin = stop;
@@ -84,7 +84,7 @@ void sparse_select_blocks(const struct sparse_blocks *blocks, const uint8_t *fla
                           size_t count, struct sparse_mask *mask) {
     const struct tiling tiling = tiling_of(blocks);
     *mask = (struct sparse_mask){0};
-    for (size_t i = 0; i < count;) {
+    for (size_t i = 0; tiling.columns && i < count;) {
         const uint64_t row = (first + i) / tiling.columns, column = (first + i) % tiling.columns;
         const size_t row_end = least(count, i + tiling.columns - column);
         uint64_t block = row / tiling.size * tiling.across + column / tiling.size;

@@ -191,17 +191,18 @@ static gradd_code encode(struct payload_call call, struct sparse_encoding encodi
         pass.batch_room = min_u64(BATCH, chunks_in(encoding.elements)) * SPARSE_MOST_RECORD;
     const bool marks = encoding.codec->settings & USES_BLOCKS;
     const uint64_t flags_size = marks ? divide_up(sparse_block_count(&encoding.blocks), 8) : 0;
+    const uint64_t sizes_size = (chunks_in(encoding.elements) / BATCH + 1) * sizeof *pass.sizes;
     AUTO_FREE uint8_t *scratch =
-        malloc(max_u64(1, flags_size + 2 * pass.batch_room * pass.threads));
-    AUTO_FREE void *sizes = calloc(chunks_in(encoding.elements) / BATCH + 1, sizeof *pass.sizes);
-    if (!scratch || !sizes)
+        malloc(sizes_size + flags_size + 2 * pass.batch_room * pass.threads);
+    if (!scratch)
         return FAIL_NO_MEMORY(error);
-    encoding.flags = scratch;
-    pass.sizes = sizes;
-    pass.spare = scratch + flags_size;
+    uint8_t *flags = scratch + sizes_size;
+    pass.sizes = memset(scratch, 0, sizes_size);
+    pass.spare = flags + flags_size;
+    encoding.flags = flags;
 
     if (marks)
-        threads_run(pass.threads, mark_share, &(struct marking){&pass, scratch});
+        threads_run(pass.threads, mark_share, &(struct marking){&pass, flags});
     const bool dense = run_passes(&pass);
     const struct sparse_header sparse = {encoding.format, false, encoding.elements, pass.size};
     *outcome = (struct payload_outcome){dense ? pass.dense : sparse, pass.kept,
