@@ -49,14 +49,20 @@ VEC_INLINE void store_as(enum dtype dtype, void *values, size_t i, vf x) {
         v_store((float *)values + i, x);
 }
 
-VEC_INLINE vf clamped(vf x, float most) { return v_max(v_min(x, v_set(most)), v_set(-most)); }
+/* Only what is finite. In integers, because a thread that flushes subnormals does so even in a
+ * minimum, and an exact codec's values come through here. */
+VEC_INLINE vf clamped(vf x, float most) {
+    const vi sign = vi_and(v_bits(x), vi_set(0x80000000));
+    const vi magnitude = vi_min(magnitude_of(x), v_bits(v_set(most)));
+    return v_select(is_finite(x), v_from_bits(vi_or(sign, magnitude)), x);
+}
 
 /* What is sent of x as `dtype`. A finite x stays finite: the residual takes what does not fit. */
 VEC_INLINE vf sent_as(enum dtype dtype, vf x) {
     if (dtype == DTYPE_BF16)
-        return round_bf16(v_select(is_finite(x), clamped(x, 0x1.fep127F), x));
+        return round_bf16(clamped(x, 0x1.fep127F));
     if (dtype == DTYPE_F16)
-        return v_round_f16(v_select(is_finite(x), clamped(x, 65504.0F), x));
+        return v_round_f16(clamped(x, 65504.0F));
     return x;
 }
 

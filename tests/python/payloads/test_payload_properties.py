@@ -81,6 +81,17 @@ def test_lossless_gives_back_the_very_bits(dtype, share):
             assert payload.kind == ("dense" if share == 1 else "sparse")
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_lossless_keeps_subnormals_beside_a_nan_on_a_thread_that_flushes_them(dtype):
+    tensor = torch.tensor([1, 1, 0x7FC1, 0x7FC1] * 100, dtype=torch.int16).view(dtype)
+    torch.set_flush_denormal(True)
+    try:
+        back = gradd.encode(tensor).to_dense()
+    finally:
+        torch.set_flush_denormal(False)
+    assert torch.equal(bits(back), bits(tensor))
+
+
 def test_a_threshold_keeps_only_what_exceeds_it():
     tensor = torch.randint(-40, 41, (9000,)) / 4
     assert torch.equal(mask_of(gradd.encode(tensor, "threshold", threshold=7)), tensor.abs() > 7)
