@@ -27,6 +27,9 @@ def _plain(name: str, tensor: object) -> torch.Tensor:
         or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     ):
         raise InvalidArgumentError(f"{name} must be a plain dense tensor, on the CPU or on CUDA")
+    # libgradd would take a null residual for none, and lose what is not sent.
+    if tensor.numel() and not tensor.untyped_storage().data_ptr():
+        raise InvalidArgumentError(f"{name} has no memory; was its storage freed?")
     return tensor
 
 

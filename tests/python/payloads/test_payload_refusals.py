@@ -114,6 +114,12 @@ def test_a_sum_that_overflows_is_refused_and_the_residual_stays(options):
         gradd.encode(torch.zeros_like(gradient), **options, residual=residual)
 
 
+def freed():
+    tensor = torch.zeros(4, 6)
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
 X = torch.ones(4, 6)
 SHARED = torch.zeros(30)
 BAD_CALLS = [
@@ -137,6 +143,7 @@ BAD_CALLS = [
     (lambda: gradd.encode(X, "int8", residual=torch.zeros(24)), "shape \\(4, 6\\)"),
     (lambda: gradd.encode(X, "int8", residual=X.half()), "must be torch.float32"),
     (lambda: gradd.encode(X, "int8", residual=torch.zeros(6, 4).t()), "contiguous"),
+    (lambda: gradd.encode(X, "int8", residual=freed()), "residual has no memory"),
     (lambda: gradd.encode(X, "int8", residual=X), "must not overlap"),
     (lambda: gradd.encode(X[0], "int8", residual=SHARED[:6], new_residual=SHARED[3:9]), "overlap"),
     (lambda: gradd.encode(X, out=torch.empty(100, dtype=torch.uint8)), "room for 120 bytes"),
