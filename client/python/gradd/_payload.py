@@ -130,6 +130,10 @@ class Payload:
         torch.frombuffer(copy, dtype=torch.uint8).copy_(self.data)
         return bytes(copy)
 
+    def __getstate__(self) -> dict[str, object]:
+        """A pickled view would take all of its storage along, with whatever lay there before."""
+        return {**vars(self), "data": self.data.clone()}
+
     def __repr__(self) -> str:
         return (
             f"Payload({self.kind}, shape={tuple(self.shape)}, kept={self.kept}, "

@@ -1,6 +1,7 @@
 """What every codec promises, on seeded tensors, against wire_format.py and plain torch."""
 
 import math
+import pickle
 import random
 
 import numpy as np
@@ -221,3 +222,11 @@ def test_a_payload_may_lie_at_any_address_and_a_tensor_have_any_strides():
         assert payload.data.data_ptr() == room.data_ptr() + 1
         assert bytes(payload) == bytes(wanted)
         assert torch.equal(payload.to_dense(), wanted.to_dense())
+
+
+def test_a_pickled_payload_leaves_the_rest_of_its_room_behind():
+    room = torch.zeros(1 << 16, dtype=torch.uint8)
+    payload = gradd.encode(torch.randn(3, CHUNK).half(), "topk", k=5, out=room)
+    back = pickle.loads(pickle.dumps(payload))
+    assert back.data.untyped_storage().nbytes() == payload.nbytes
+    assert torch.equal(back.to_dense(), payload.to_dense())
