@@ -141,7 +141,7 @@ class Payload:
         )
 
     def to_dense(self, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """A new tensor, with zeros where nothing was sent."""
+        """A new tensor, with zeros where nothing was sent. A 16-bit dtype may round values."""
         out = torch.empty(self.shape, dtype=dtype or self.dtype, device=self.data.device)
         return _decode(self.data, out, add=False)
 
