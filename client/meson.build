@@ -5,7 +5,6 @@ foreach name : ['grpc_unsecure', 'gpr', 'upb', 'address_sorting']
   private_grpc += cc.find_library(name, static: true)
 endforeach
 grpc_needs = [dependency('libcares'), dependency('zlib')]
-add_languages('cpp', native: false)
 
 exports = meson.current_source_dir() / 'lib/exports.map'
 libgradd = shared_library(
@@ -37,6 +36,7 @@ libgradd = shared_library(
   'lib/scratch.c',
   'lib/session.c',
   'lib/streaming.c',
+  'lib/team.c',
   'lib/threads.c',
   dependencies: [codec, common, gpu, kernels, xxhash, private_grpc, grpc, grpc_needs],
   # nodelete: gRPC's threads and the fork handlers must never outlive their code.

@@ -18,6 +18,7 @@ enum {
     MAX_THREADS = 1024,
     MAX_STREAMS = 16,
     MAX_GPUS = 64,
+    MAX_RANKS = 256, /* each is connected to every other */
     MAX_LEVELS = 16,
     MAX_DISKS = 4, /* each costs every job a file */
     MAX_CALLS_PER_CONNECTION = 128,

@@ -40,7 +40,10 @@ enum command_kind {
     COMMAND_SCRATCH,
     COMMAND_ROW_ROOM,   /* replaces the room for rows */
     COMMAND_WRITE_ROWS, /* into that room; followed by `copy.size` bytes */
-    COMMAND_NOTHING,    /* only replies */
+    COMMAND_HOST,       /* these two go by the team record */
+    COMMAND_JOIN,
+    COMMAND_SYNC,    /* from the tensor `extent` on */
+    COMMAND_NOTHING, /* only replies */
 };
 
 struct start_command {

@@ -82,6 +82,10 @@ static const struct setting node_rows[] = {
 };
 
 static const struct setting job_rows[] = {
+    {"strategy", &setting_choice, "\"single\"", "how ranks share the work",
+     CHOICE(job_config, team.strategy, "[\"single\", \"data_parallel\"]"),
+     .later_words = "[\"model_parallel\", \"pipeline_parallel\", \"tensor_parallel\", \"hybrid\", "
+                    "\"auto\"]"},
     {"precision.state", &setting_choice, "\"fp32\"", "how the rule's state is stored",
      CHOICE(job_config, state_format, "[\"fp32\", \"bf16\", \"int8\"]")},
     {"precision.seed", &setting_integer, "0", "of the noise that rounds bf16 and int8 state",
@@ -153,7 +157,18 @@ static const struct setting job_rows[] = {
     {"fault_tolerance.max_retries", &setting_integer, "3",
      "runners that are started in a row for a job that makes no progress",
      FIELD(job_config, max_retries, 0, 1 << 20)},
-    {"strategy", &setting_fixed, "[\"single\"]", .help = "how ranks share the work"},
+    {"fault_tolerance.peer_timeout", &setting_duration, "\"30s\"",
+     "how long a rank may give no sign of life", FIELD(job_config, team.peer_timeout, 1, 86400)},
+    {"fault_tolerance.step_timeout", &setting_duration, "\"30min\"",
+     "how long the others wait for a slow rank",
+     FIELD(job_config, team.step_timeout, 1, TEN_YEARS)},
+    {"fault_tolerance.min_ranks", &setting_integer, "\"all\"",
+     "the fewest ranks that go on when others are lost",
+     FIELD(job_config, team.min_ranks, 1, MAX_RANKS), .words = "[\"all\"]"},
+    {"communication.bucket_mb", &setting_integer, "4", "the gradients that are exchanged together",
+     FIELD(job_config, team.bucket_mb, 1, 1024)},
+    {"communication.interface", &setting_text, NULL,
+     "the network interface that gradients go through", FIELD(job_config, team.interface, 0, 15)},
     FIXED("memory.parameter_sharding", "[false]"),
     FIXED("communication.strategy", "[\"all_reduce\"]"),
     FIXED("communication.gpu_strategy", "[\"direct\"]"),
@@ -163,15 +178,10 @@ static const struct setting job_rows[] = {
     FIXED("communication.local_steps", "[1]"),
     FIXED("communication.outer_lr", NULL),
     FIXED("communication.outer_momentum", NULL),
-    FIXED("communication.bucket_mb", NULL),
     FIXED("communication.load_balancing", NULL),
-    FIXED("communication.interface", NULL),
     FIXED("communication.port_range", NULL),
     FIXED("gpu.use_tensor_cores", "[true]"),
     FIXED("gpu.tile_size", "[16]"),
-    FIXED("fault_tolerance.peer_timeout", NULL),
-    FIXED("fault_tolerance.step_timeout", NULL),
-    FIXED("fault_tolerance.min_ranks", "[\"all\"]"),
 };
 
 const char *gpu_forbidden_by(const struct gpu_config *config) {
@@ -206,6 +216,14 @@ static gradd_code check_job(const void *config, gradd_error *error) {
     if (job->checkpoint_interval && !*job->checkpoint_dir)
         return FAIL(error, GRADD_INVALID_ARGUMENT,
                     "fault_tolerance.checkpoint_interval needs a checkpoint_dir; give one");
+    if (job->team.min_ranks && !job_is_replica(job))
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "fault_tolerance.min_ranks needs the strategy \"data_parallel\"; set that");
+    if (job->sparse.enabled && job_is_replica(job))
+        return FAIL(
+            error, GRADD_UNIMPLEMENTED,
+            "the strategy \"data_parallel\" exchanges dense gradients; leave sparse.enabled "
+            "out");
     const double least = (double)codec_size(CODEC_GROUP, 2) / (CODEC_GROUP * sizeof(float));
     if (job->activations.compression_ratio < least)
         return FAIL(error, GRADD_INVALID_ARGUMENT,

@@ -90,6 +90,19 @@ struct sparse_config {
     uint64_t adaptive, track_patterns, packed;
 };
 
+enum strategy { STRATEGY_SINGLE, STRATEGY_DATA_PARALLEL };
+
+struct team_config {
+    uint64_t strategy;
+    uint64_t bucket_mb;
+    char interface[16];
+    double peer_timeout, step_timeout;
+    uint64_t min_ranks; /* 0 for all */
+};
+
+/* What a replica's runner holds for its exchange. */
+enum { STAGED_BUCKETS = 6 };
+
 struct job_config {
     double loss_scale;     /* one of the two above, or a fixed scale */
     uint64_t state_format; /* enum state_format */
@@ -99,11 +112,17 @@ struct job_config {
     struct activation_config activations;
     struct gpu_config gpu;
     struct sparse_config sparse;
+    struct team_config team;
     uint64_t checkpoint_interval; /* 0 for off */
     char checkpoint_dir[PATH_MAX];
     uint64_t checkpoints_kept, checkpoint_buffer_mb;
     uint64_t max_retries;
 };
+
+/* Whether the job's ranks average their gradients. */
+static inline bool job_is_replica(const struct job_config *config) {
+    return config->team.strategy == STRATEGY_DATA_PARALLEL;
+}
 
 /* For the functions of settings.h, with a struct node_config and a struct job_config. */
 extern const struct settings node_settings;

@@ -24,6 +24,7 @@
 #include "common/regions.h"
 #include "common/row_lists.h"
 #include "common/sparse_ledger.h"
+#include "common/team_record.h"
 #include "gpu/gpu.h"
 #include "kernels/dtype.h"
 #include "kernels/journal.h"
@@ -43,6 +44,7 @@ enum { RUNNER_LOCK, TRAINER_LOCK };
 enum buffer {
     BUFFER_WEIGHTS,
     BUFFER_GRADIENT,
+    BUFFER_REDUCED,
     BUFFER_STEP,
     BUFFER_ACCUMULATED,
     BUFFER_PATTERNS,
@@ -111,6 +113,7 @@ struct progress {
     uint32_t accumulated_overflow;
     uint32_t resumable;    /* a step or a checkpoint left it so, and nothing was loaded since */
     uint32_t extent_count; /* the job's, at that time */
+    uint64_t history;      /* tells a step that a team committed from any other; or 0 */
     struct span record;    /* the trainer's bytes in the state region that belong to this step */
 };
 
@@ -198,6 +201,7 @@ struct job_control {
     struct tensor_label labels[MAX_TENSORS];
     struct sparse_entry sparse[MAX_TENSORS];
     struct row_list row_lists[MAX_TENSORS];
+    struct team_record team;
     struct commit commit;
 };
 
@@ -208,9 +212,9 @@ static inline uint32_t job_tensor_count(const struct job_control *control) {
 }
 
 static inline enum region buffer_region(enum buffer buffer) {
-    return buffer == BUFFER_WEIGHTS    ? REGION_WEIGHTS
-           : buffer == BUFFER_GRADIENT ? REGION_GRADIENTS
-                                       : REGION_STATE;
+    return buffer == BUFFER_WEIGHTS   ? REGION_WEIGHTS
+           : buffer <= BUFFER_REDUCED ? REGION_GRADIENTS
+                                      : REGION_STATE;
 }
 
 /* Counts are one double each. They lie in the state region so that a trainer sees and loads them
@@ -229,8 +233,10 @@ static inline bool buffer_may_spill(enum buffer buffer) {
     return !buffer_is_count(buffer) && buffer != BUFFER_PATTERNS && buffer < BUFFER_SCALES;
 }
 
-static inline bool buffer_is_for_sparse(enum buffer buffer) {
-    return buffer == BUFFER_PATTERNS || buffer == BUFFER_PAYLOAD || buffer == BUFFER_RESIDUAL;
+/* Most jobs lack it, and then it leaves no gap in their regions. */
+static inline bool buffer_is_rare(enum buffer buffer) {
+    return buffer == BUFFER_REDUCED || buffer == BUFFER_PATTERNS || buffer == BUFFER_PAYLOAD ||
+           buffer == BUFFER_RESIDUAL;
 }
 
 static inline bool buffer_is_for_accumulation(enum buffer buffer) {
@@ -242,13 +248,10 @@ static inline const char *buffer_name(const struct rule *rule, const struct tens
                                       enum buffer buffer) {
     static const char *const masters[DTYPE_COUNT] = {NULL, "master_remainder", "master"};
     static const char *const names[BUFFER_SLOT] = {
-        [BUFFER_WEIGHTS] = "weights",
-        [BUFFER_GRADIENT] = "gradient",
-        [BUFFER_STEP] = "step",
-        [BUFFER_ACCUMULATED] = "accumulated",
-        [BUFFER_PATTERNS] = "patterns",
-        [BUFFER_PAYLOAD] = "payload",
-        [BUFFER_ACCUMULATOR] = "accumulator",
+        [BUFFER_WEIGHTS] = "weights",         [BUFFER_GRADIENT] = "gradient",
+        [BUFFER_REDUCED] = "reduced",         [BUFFER_STEP] = "step",
+        [BUFFER_ACCUMULATED] = "accumulated", [BUFFER_PATTERNS] = "patterns",
+        [BUFFER_PAYLOAD] = "payload",         [BUFFER_ACCUMULATOR] = "accumulator",
         [BUFFER_RESIDUAL] = "residual",
     };
     if (buffer == BUFFER_MASTER)

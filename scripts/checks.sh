@@ -9,7 +9,7 @@ c_sources() {
 
 formatted_sources() {
     c_sources
-    find kernels tests -name '*.cu' -o -name '*.cuh' -o -name '*.cc' -o -name '*.hh' | sort
+    find daemon kernels tests -name '*.cu' -o -name '*.cuh' -o -name '*.cc' -o -name '*.hh' | sort
 }
 
 # The flag by which the build finds the CUDA toolkit's headers; nothing if it has none.

@@ -37,6 +37,7 @@ typedef enum gradd_code {
     GRADD_OK = 0,
     GRADD_INTERRUPTED = 1,         /* see gradd_set_interrupt() */
     GRADD_INVALID_ARGUMENT = 3,    /* a wrong shape, dtype, offset, hyperparameter or setting */
+    GRADD_PEER_LOST = 4,           /* too many of the job's ranks have gone: see gradd_job_join() */
     GRADD_NOT_FOUND = 5,           /* no such job or buffer */
     GRADD_ALREADY_EXISTS = 6,      /* the job's name is taken */
     GRADD_PERMISSION_DENIED = 7,   /* another user's job or socket */
@@ -293,8 +294,11 @@ typedef struct gradd_progress {
     bool skipped;
     bool inspected; /* whether grad_norm was measured */
     double grad_norm;
-    bool resumed; /* the job was in the daemon when it was opened */
-    bool sparse;  /* it has sparse.enabled */
+    bool resumed;              /* the job was in the daemon when it was opened */
+    bool sparse;               /* it has sparse.enabled */
+    bool replica;              /* its strategy is data_parallel */
+    uint32_t rank, world_size; /* among the ranks that are left */
+    double step_timeout;       /* its setting, in seconds */
     uint64_t reserved[8];
 } gradd_progress;
 
@@ -348,6 +352,30 @@ gradd_code gradd_job_process(gradd_job *job, const gradd_gradient *gradient, gra
 /* A parameter's number in a manager on its own, or GRADD_NOT_FOUND. */
 gradd_code gradd_job_find_parameter(gradd_job *job, const char *parameter, uint32_t *tensor,
                                     gradd_error *error);
+
+/* ---- Ranks (docs/ranks.md) ----
+ *
+ * Each rank opens a job of its own, with a name of its own if any. Rank 0 calls gradd_job_host(),
+ * and gives the others the result. All then join, declare their tensors, fill them in and sync.
+ * From then on a step is taken by all or by none. After GRADD_PEER_LOST the job takes no more
+ * steps, and the last one may have been committed: a named job finishes that when a new trainer
+ * joins. */
+
+typedef struct gradd_team {
+    uint32_t rank, world_size;
+    const char *address; /* of rank 0's node: IPv4 or IPv6, in numbers */
+    bool loopback;       /* every rank is on this node, so nothing listens beyond it */
+    uint16_t port;       /* this and the next are set by gradd_job_host() */
+    uint8_t secret[16];
+    uint64_t reserved[8];
+} gradd_team;
+
+gradd_code gradd_job_host(gradd_job *job, gradd_team *team, gradd_error *error);
+/* Waits for every rank, and checks that their settings agree. */
+gradd_code gradd_job_join(gradd_job *job, const gradd_team *team, gradd_error *error);
+/* Checks that the ranks are at the same step. With the strategy data_parallel it also checks their
+ * tensors, and gives all rank 0's weights from `first_tensor` on; repeat it after a declaration. */
+gradd_code gradd_job_sync(gradd_job *job, uint32_t first_tensor, gradd_error *error);
 
 /* ---- Checkpoints (docs/checkpoints.md). A null `directory` is the job's checkpoint_dir. ---- */
 

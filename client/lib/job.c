@@ -15,6 +15,8 @@ static gradd_code take_progress(gradd_job *job, const Gradd__V1__Progress *progr
     out->completed_steps = progress->completed_steps;
     out->completed_updates = progress->completed_updates;
     out->loss_scale = progress->loss_scale;
+    out->rank = progress->rank;
+    out->world_size = progress->world_size;
     out->good_updates = progress->good_updates;
     out->accumulated_steps = progress->accumulated_steps;
     out->accumulated_overflow = progress->accumulated_overflow;
@@ -132,6 +134,8 @@ static gradd_code equip(gradd_job *job, const Gradd__V1__Opened *opened, bool st
     if (!stream)
         TRY(job_fetch_files(job, opened, error));
     job->progress.resumed = opened->resumed;
+    job->progress.replica = opened->replica;
+    job->progress.step_timeout = opened->step_timeout;
     job->progress.sparse = opened->sparse;
     return take_progress(job, opened->progress, error);
 }

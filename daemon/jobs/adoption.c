@@ -10,6 +10,7 @@
 
 #include "common/signals.h"
 #include "daemon/jobs/rows.h"
+#include "daemon/jobs/team.h"
 #include "daemon/log.h"
 
 #define DAMAGED(error, ...) FAIL((error), GRADD_INVALID_ARGUMENT, __VA_ARGS__)
@@ -63,7 +64,8 @@ static gradd_code take_tensors(struct job *job, const struct job_description *de
     job->records_size = description->records_size;
     TRY(job_adopt_rows(job, description->row_room, sizes[REGION_STATE], &bytes, error));
     TRY(spilling_find_files(job, error));
-    return spilling_adopt(job, bytes + job->records_size, error);
+    return spilling_adopt(job, bytes + (bytes ? job_exchange_bytes(job) : 0) + job->records_size,
+                          error);
 }
 
 /* `fds` are the job's as soon as there is one. */

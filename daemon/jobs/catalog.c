@@ -32,6 +32,8 @@ static bool has_use_for(const struct catalog *catalog, enum buffer buffer) {
     switch (buffer) {
     case BUFFER_GRADIENT:
         return dense;
+    case BUFFER_REDUCED:
+        return catalog->reduces;
     case BUFFER_ACCUMULATED:
     case BUFFER_ACCUMULATOR:
         return catalog->accumulates;
@@ -104,7 +106,7 @@ static void lay_out(struct catalog *catalog) {
         uint64_t *end = &extent->span[buffer_region(buffer)].size;
         if (buffer >= BUFFER_SCALES && catalog->state != STATE_INT8)
             break;
-        if (buffer_is_for_sparse(buffer) && !has_use_for(catalog, buffer))
+        if (buffer_is_rare(buffer) && !has_use_for(catalog, buffer))
             continue;
         *end = round_up(*end, 4 * KIB) + (shift += STAGGER);
         for (uint32_t i = 0; i < extent->tensor_count; i++) {

@@ -31,7 +31,7 @@ struct tensor {
 struct catalog {
     const struct rule *rule;
     enum state_format state;
-    bool accumulates, sifts, tracks_patterns;
+    bool accumulates, reduces, sifts, tracks_patterns;
     bool streamed; /* the trainer cannot have filled a buffer unseen */
     uint64_t segment_elements;
 

@@ -6,6 +6,7 @@
 #include "common/crash.h"
 #include "daemon/jobs/checkpoints.h"
 #include "daemon/jobs/rows.h"
+#include "daemon/jobs/team.h"
 #include "kernels/sparse/sparse.h"
 
 /* Makes these the job's groups, with any state that they newly need, if that fits the pools, and so
@@ -55,6 +56,8 @@ static gradd_code stage(struct job *job, const struct declaration *declaration, 
     uint64_t bytes;
     TRY(catalog_stage(&job->catalog, declaration->groups, home, declaration->specs,
                       declaration->count, &bytes, error));
+    if (bytes && !job->catalog.count)
+        bytes += job_exchange_bytes(job);
     gradd_code code = apply_groups(job, declaration->groups, bytes, error);
     if (code == GRADD_OK && (code = residence_admit(job, error)) != GRADD_OK) {
         spilling_conclude(job, false);
@@ -69,6 +72,8 @@ gradd_code job_declare(struct job *job, const struct declaration *declaration,
                        struct waiter *waiter, gradd_error *error) {
     struct catalog *catalog = &job->catalog;
     const uint32_t count = declaration->count;
+    TRY(job_check_team(job, error));
+    TRY(job_check_team_declaration(job, declaration, error));
     if (count && job->known_extents < catalog->extent_count)
         return job_redeclare(job, declaration, waiter, error);
     if (count && job_has_scratch(job))
@@ -173,7 +178,8 @@ static void finish_step(struct job *job, bool succeeded, const void *data, size_
     (void)data;
     (void)size;
     if (!succeeded) {
-        undo_groups(job);
+        if (!job->control->team.prepared) /* the step may yet be carried out */
+            undo_groups(job);
         return;
     }
     crash_point("answering");
@@ -207,6 +213,8 @@ gradd_code job_step(struct job *job, const struct step_spec *step, struct waiter
         return FAIL(error, GRADD_FAILED_PRECONDITION,
                     "the next step of job \"%s\" is number %" PRIu64 ", not %" PRIu64, job->name,
                     job->progress.completed_steps + 1, step->number);
+    TRY(job_check_team(job, error));
+    TRY(job_check_team_step(job, step, error));
     const char *setting = gpu_required_by(&job->config.gpu);
     if (setting && job->residence.home == HOME_HOST)
         return FAIL(error, GRADD_FAILED_PRECONDITION,

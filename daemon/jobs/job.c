@@ -219,6 +219,7 @@ gradd_code job_create(struct jobs *jobs, const struct caller *owner, const struc
         .catalog = {.rule = spec->rule,
                     .state = (enum state_format)spec->config.state_format,
                     .accumulates = spec->config.accumulation_steps > 1,
+                    .reduces = job_is_replica(&spec->config),
                     .sifts = spec->config.sparse.enabled || rule_is_none(spec->rule),
                     .tracks_patterns =
                         spec->config.sparse.enabled && spec->config.sparse.track_patterns,

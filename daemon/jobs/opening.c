@@ -7,6 +7,7 @@
 
 #include "common/signals.h"
 #include "daemon/jobs/store.h"
+#include "daemon/jobs/team.h"
 #include "daemon/log.h"
 
 static gradd_code randomise(void *out, size_t size, gradd_error *error) {
@@ -157,6 +158,7 @@ static gradd_code resume(struct job *job, const struct caller *caller, const str
     if (!ready)
         return GRADD_OK;
     job->control->paging.movable = job->spilling.movable = spec->movable;
+    job_forget_team(job);
     TRY(attach(job, caller, 0, waiter, out, error));
     job->resumed = true;
     log_event("job \"%s\" of user %u is resumed after %" PRIu64 " steps", job->name, job->owner.uid,

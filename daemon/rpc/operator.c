@@ -136,6 +136,10 @@ static void describe(struct job *job, struct description *out) {
     info->threads = job->started.threads;
     info->retention_seconds =
         job->attached ? 0 : (double)uv_timer_get_due_in(&job->retention) / 1000;
+    const struct team_record *team = failed ? NULL : &job->control->team;
+    info->bytes_sent = team ? team->bytes_sent : 0;
+    info->rank = team && team->joined ? team->rank : 0;
+    info->world_size = team && team->joined ? team->world_size : 1;
     info->runner_restarts = job->restarts;
     job_checkpoint_news(job, &out->news);
     info->checkpoint = out->news.path;

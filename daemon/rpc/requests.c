@@ -1,5 +1,6 @@
 #include "daemon/rpc/requests.h"
 
+#include <arpa/inet.h>
 #include <float.h>
 #include <stdio.h>
 #include <string.h>
@@ -281,6 +282,21 @@ gradd_code check_process(const Gradd__V1__Process *message, struct tensor_spec *
     if (check_shape(message->shape, message->n_shape, reshaped, error) != GRADD_OK)
         return FAIL(error, GRADD_INVALID_ARGUMENT, "tensor %u: %s", message->tensor,
                     error->message);
+    return GRADD_OK;
+}
+
+gradd_code check_join(const Gradd__V1__Join *message, struct team_place *out, gradd_error *error) {
+    struct in6_addr parsed;
+    if ((inet_pton(AF_INET, message->address, &parsed) != 1 &&
+         inet_pton(AF_INET6, message->address, &parsed) != 1) ||
+        message->port < 1 || message->port > UINT16_MAX || message->secret.len != TEAM_SECRET_SIZE)
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "cannot join at \"%.64s\", port %u; give rank 0's address in numbers, with the "
+                    "port and the secret that it got from Host",
+                    message->address, message->port);
+    *out = (struct team_place){message->rank, message->world_size, .port = (uint16_t)message->port};
+    (void)snprintf(out->address, sizeof out->address, "%s", message->address);
+    memcpy(out->secret, message->secret.data, TEAM_SECRET_SIZE);
     return GRADD_OK;
 }
 

@@ -4,6 +4,7 @@
 
 #include "common/wire.h"
 #include "daemon/jobs/sparse.h"
+#include "daemon/jobs/team.h"
 
 gradd_code check_open(const Gradd__V1__Open *message, struct job_spec *out, gradd_error *error);
 
@@ -33,6 +34,8 @@ gradd_code check_step(const struct rule *rule, const Gradd__V1__Step *message,
 /* `reshaped` is storage for the result to point at. */
 gradd_code check_process(const Gradd__V1__Process *message, struct tensor_spec *reshaped,
                          struct process_spec *out, gradd_error *error);
+
+gradd_code check_join(const Gradd__V1__Join *message, struct team_place *out, gradd_error *error);
 
 /* Refuses what is only for an optimizer, or only for a sparse manager on its own. */
 gradd_code check_kind(const struct rule *rule, const Gradd__V1__Request *request,

@@ -40,7 +40,7 @@ static Gradd__V1__Span span_message(struct span span) {
 }
 
 /* `record` is storage for the message to point at. */
-static Gradd__V1__Progress progress_message(const struct progress *progress,
+static Gradd__V1__Progress progress_message(const struct job *job, const struct progress *progress,
                                             Gradd__V1__Span *record) {
     Gradd__V1__Progress message = GRADD__V1__PROGRESS__INIT;
     *record = span_message(progress->record);
@@ -51,16 +51,21 @@ static Gradd__V1__Progress progress_message(const struct progress *progress,
     message.good_updates = progress->good_updates;
     message.accumulated_steps = progress->accumulated_steps;
     message.accumulated_overflow = progress->accumulated_overflow != 0;
+    const struct team_record *team = &job->control->team;
+    message.rank = team->joined ? team->rank : 0;
+    message.world_size = team->joined ? team->world_size : 1;
     return message;
 }
 
 void respond_opened(struct call *call, const struct job *job) {
     Gradd__V1__Span record;
-    Gradd__V1__Progress progress = progress_message(&job->progress, &record);
+    Gradd__V1__Progress progress = progress_message(job, &job->progress, &record);
     Gradd__V1__Opened message = GRADD__V1__OPENED__INIT;
     message.name = (char *)job->name;
     message.id = (ProtobufCBinaryData){JOB_ID_SIZE, (uint8_t *)job->id};
     message.resumed = job->resumed;
+    message.replica = job_is_replica(&job->config);
+    message.step_timeout = job->config.team.step_timeout;
     message.sparse = job->config.sparse.enabled != 0;
     message.disk_files = job->spilling.file_count;
     message.progress = &progress;
@@ -75,7 +80,7 @@ void respond_opened(struct call *call, const struct job *job) {
 
 void respond_restored(struct call *call, const struct job *job) {
     Gradd__V1__Span record;
-    Gradd__V1__Progress progress = progress_message(&job->progress, &record);
+    Gradd__V1__Progress progress = progress_message(job, &job->progress, &record);
     RESPOND(call, RESTORED, restored, &progress);
 }
 
@@ -168,7 +173,7 @@ void respond_found(struct call *call, const void *data, size_t size) {
 void respond_stepped(struct call *call, struct job *job) {
     const struct decision *decision = &job->last_decision;
     Gradd__V1__Span record;
-    Gradd__V1__Progress progress = progress_message(&decision->after, &record);
+    Gradd__V1__Progress progress = progress_message(job, &decision->after, &record);
     Gradd__V1__Stepped message = GRADD__V1__STEPPED__INIT;
     struct checkpoint_news news;
     Gradd__V1__Checkpoints checkpoints = checkpoints_message(job, &news);
@@ -181,10 +186,18 @@ void respond_stepped(struct call *call, struct job *job) {
     RESPOND(call, STEPPED, stepped, &message);
 }
 
+void respond_hosted(struct call *call, const struct job *job) {
+    struct team_place place = job->control->team.place;
+    Gradd__V1__Hosted message = GRADD__V1__HOSTED__INIT;
+    message.port = place.port;
+    message.secret = (ProtobufCBinaryData){sizeof place.secret, place.secret};
+    RESPOND(call, HOSTED, hosted, &message);
+}
+
 void respond_processed(struct call *call, const struct job *job, uint32_t tensor) {
     const struct sparse_ledger *ledger = sparse_current(&job->control->sparse[tensor]);
     Gradd__V1__Span record;
-    Gradd__V1__Progress progress = progress_message(&job->progress, &record);
+    Gradd__V1__Progress progress = progress_message(job, &job->progress, &record);
     Gradd__V1__Processed message = GRADD__V1__PROCESSED__INIT;
     message.size = min_u64(ledger->size, payload_room(&job->catalog.tensors[tensor].record));
     message.dense = ledger->dense != 0;

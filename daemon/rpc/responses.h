@@ -21,6 +21,7 @@ void respond_found(struct call *call, const void *data, size_t size);
 void respond_declared(struct call *call, const struct job *job);
 /* Describes `job->last_decision`. */
 void respond_stepped(struct call *call, struct job *job);
+void respond_hosted(struct call *call, const struct job *job);
 void respond_processed(struct call *call, const struct job *job, uint32_t tensor);
 
 Gradd__V1__Dtype dtype_message(enum dtype dtype);

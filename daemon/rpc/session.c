@@ -72,6 +72,10 @@ static void respond(struct session *session, const void *data, size_t size) {
         return respond_lent(call, data, size);
     case GRADD__V1__REQUEST__KIND_SCRATCH:
         return respond_scratch(call, session->job);
+    case GRADD__V1__REQUEST__KIND_HOST:
+        return respond_hosted(call, session->job);
+    case GRADD__V1__REQUEST__KIND_JOIN:
+    case GRADD__V1__REQUEST__KIND_SYNC:
     case GRADD__V1__REQUEST__KIND_RESTORE:
     case GRADD__V1__REQUEST__KIND_LOAD:
         return respond_restored(call, session->job);
@@ -148,6 +152,13 @@ static gradd_code process(struct session *session, const Gradd__V1__Process *mes
     struct process_spec spec;
     TRY(check_process(message, &reshaped, &spec, error));
     return job_process(session->job, &spec, &session->call->waiter, error);
+}
+
+static gradd_code join(struct session *session, const Gradd__V1__Join *message,
+                       gradd_error *error) {
+    struct team_place place;
+    TRY(check_join(message, &place, error));
+    return job_join(session->job, &place, &session->call->waiter, error);
 }
 
 static gradd_code restore(struct session *session, const Gradd__V1__Progress *message,
@@ -234,6 +245,12 @@ static gradd_code dispatch(struct session *session, gradd_error *error) {
         return GRADD_OK;
     case GRADD__V1__REQUEST__KIND_SCRATCH:
         return job_scratch(job, request->scratch->size, request->scratch->on_disk, waiter, error);
+    case GRADD__V1__REQUEST__KIND_HOST:
+        return job_host(job, request->host->world_size, request->host->loopback, waiter, error);
+    case GRADD__V1__REQUEST__KIND_JOIN:
+        return join(session, request->join, error);
+    case GRADD__V1__REQUEST__KIND_SYNC:
+        return job_sync(job, request->sync->first_tensor, waiter, error);
     default:
         return restore(session, request->restore, error);
     }

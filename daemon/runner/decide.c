@@ -6,11 +6,11 @@ enum { GROWTH_INTERVAL = 2000 };
 /* The epsilon of torch.nn.utils.clip_grad_norm_, so that both clip alike. */
 #define CLIP_EPSILON 1e-6
 
-static bool ends_window(const struct step_inputs *inputs) {
+bool decide_ends_window(const struct step_inputs *inputs) {
     return inputs->before.accumulated_steps + 1 >= inputs->config.accumulation_steps;
 }
 
-static bool overflowed(const struct step_inputs *inputs) {
+bool decide_overflowed(const struct step_inputs *inputs) {
     return inputs->request.overflow || inputs->before.accumulated_overflow;
 }
 
@@ -20,7 +20,7 @@ float decide_unscale(const struct step_inputs *inputs) {
 }
 
 bool decide_needs_norm(const struct step_inputs *inputs) {
-    return ends_window(inputs) && !overflowed(inputs) &&
+    return decide_ends_window(inputs) && !decide_overflowed(inputs) &&
            (inputs->request.max_grad_norm != 0 || inputs->config.loss_scale != LOSS_SCALE_NONE ||
             inputs->config.sparse.enabled);
 }
@@ -37,16 +37,16 @@ struct decision decide(const struct step_inputs *inputs, double sum_squares) {
     struct decision decision = {.unscale = decide_unscale(inputs), .after = inputs->before};
     struct progress *after = &decision.after;
     after->completed_steps++;
-    if (!ends_window(inputs)) {
+    if (!decide_ends_window(inputs)) {
         decision.action = STEP_ACCUMULATE;
         after->accumulated_steps++;
-        after->accumulated_overflow = overflowed(inputs);
+        after->accumulated_overflow = decide_overflowed(inputs);
         return decision;
     }
 
     double factor = 1 / (double)inputs->config.accumulation_steps;
     double clip = 1;
-    bool skipped = overflowed(inputs);
+    bool skipped = decide_overflowed(inputs);
     if (decide_needs_norm(inputs)) {
         decision.inspected = true;
         decision.grad_norm = sqrt(sum_squares) * factor;

@@ -12,6 +12,10 @@ struct step_inputs {
 /* What gradients are multiplied by as they are read. */
 float decide_unscale(const struct step_inputs *inputs);
 
+bool decide_ends_window(const struct step_inputs *inputs);
+/* Whether the trainer has reported one, in this step or earlier in its window. */
+bool decide_overflowed(const struct step_inputs *inputs);
+
 /* Whether decide() needs the gradients' sum of squares. */
 bool decide_needs_norm(const struct step_inputs *inputs);
 

@@ -24,7 +24,8 @@ static struct cpu_pass cpu;
 static struct device device;
 static struct room_for_rows room;
 static struct windows windows;
-static const struct stepper stepper = {&work, &cpu, &device, &room, &windows};
+static struct team team;
+static const struct stepper stepper = {&work, &cpu, &device, &room, &windows, &team};
 
 static bool receive(void *data, size_t size) {
     for (size_t done = 0; done < size;) {
@@ -82,6 +83,7 @@ static gradd_code take_over(const struct start_command *command, gradd_error *er
     TRY(work_reserve(&work, error));
     TRY(trainer_prepare(&trainer, error));
     TRY(room_open(&room, control->description.row_room, &workers, error));
+    TRY(team_start(&team, error)); /* first, so that the others know that it lives */
     TRY(stepper_recover(&stepper, error));
     checkpoint_if_due();
     return GRADD_OK;
@@ -98,7 +100,8 @@ static gradd_code start(const struct start_command *command, gradd_error *error)
     cpu.workers = device.workers = &workers;
     cpu.trainer = device.trainer = &trainer;
     device.work = cpu.work = &work;
-    cpu.isa = command->isa;
+    team.work = &work;
+    team.isa = cpu.isa = command->isa;
     const unsigned threads = command->threads ? command->threads : min_u64(cpus, MAX_THREADS);
     TRY(workers_start(&workers, threads, memory.control, error));
     return take_over(command, error);
@@ -109,6 +112,8 @@ static gradd_code attach(pid_t process, gradd_error *error) {
     if (!socket_receive_fds(RUNNER_CHANNEL_FD, &door, 1) || dup2(door, RUNNER_DOOR_FD) < 0)
         return FAIL(error, GRADD_RESOURCE_EXHAUSTED, "the runner got no door; see `ulimit -n`");
     confine_to_cpus_of(process);
+    if (!memory.control->team.joined && !memory.control->team.hosting)
+        team_forget(&team);
     if (!device.gpu)
         return GRADD_OK;
     for (uint32_t i = 0; i < work.on_cpu.count && device.owes_weights; i++)
@@ -282,6 +287,12 @@ static bool serve(const struct command *command) {
         return report(make_scratch(&command->scratch, &error), &error);
     case COMMAND_STEP:
         return report(step(&error), &error);
+    case COMMAND_HOST:
+        return report(team_start(&team, &error), &error);
+    case COMMAND_JOIN:
+        return report(stepper_join(&stepper, &error), &error);
+    case COMMAND_SYNC:
+        return report(stepper_sync(&stepper, command->extent, &error), &error);
     case COMMAND_TO_GPU:
         return move_to_gpu(&command->move);
     case COMMAND_TO_HOST:
@@ -319,6 +330,8 @@ int runner_main(void) {
     bool connected = reply(GRADD_OK, &started, sizeof started);
     while (connected)
         connected = receive(&command, sizeof command) && serve(&command);
+    if (memory.control->description.ended)
+        team_stop(&team);
     finish_checkpoints();
     return 0;
 }

@@ -1,5 +1,7 @@
 #include "daemon/runner/step.h"
 
+#include <string.h>
+
 #include "common/crash.h"
 #include "daemon/runner/decide.h"
 #include "daemon/runner/rows/gpu.h"
@@ -66,7 +68,7 @@ static void clear_master(struct device *device, const struct slice *slice) {
 static void clear_reloaded(struct device *device) {
     const struct job_control *control = device->memory->control;
     for (uint32_t i = 0; i < device->memory->cuts.count.tensors; i++)
-        if (control->marks[i] & MARK_RELOADED)
+        if ((control->marks[i] | control->team.marks[i]) & MARK_RELOADED)
             FOR_EACH_SLICE_OF_TENSOR (slice, &device->memory->cuts, i)
                 clear_master(device, slice);
 }
@@ -87,6 +89,11 @@ static void set_committing(struct job_control *control, bool committing) {
     atomic_signal_fence(memory_order_seq_cst);
     atomic_store_explicit(&control->committing, committing, memory_order_relaxed);
     atomic_signal_fence(memory_order_seq_cst);
+}
+
+static void commit(struct job_control *control) {
+    set_committing(control, true);
+    atomic_store_explicit(&control->team.prepared, false, memory_order_relaxed);
 }
 
 /* Carries out the decision. All of it may be repeated, so it is recovery too. */
@@ -113,7 +120,9 @@ static gradd_code roll_forward(const struct stepper *stepper, gradd_error *error
 static gradd_code step(const struct stepper *stepper, gradd_error *error) {
     struct device *device = stepper->device;
     struct job_control *control = device->memory->control;
-    const struct step_inputs inputs = {device->memory->config, control->progress, control->request};
+    struct step_inputs inputs = {device->memory->config, control->progress, control->request};
+    if (job_is_replica(&inputs.config))
+        memset(control->team.marks, 0, device->memory->cuts.count.tensors);
     TRY(work_save_counts(stepper->work, error));
     work_gather(stepper->work, device->resident);
     TRY(room_read_lists(stepper->room, stepper->work, error));
@@ -126,6 +135,8 @@ static gradd_code step(const struct stepper *stepper, gradd_error *error) {
     if (device->gpu)
         gpu_pass_load(device, stepper->work);
     TRY(await_gradients(stepper, error));
+    if (job_is_replica(&inputs.config) && decide_ends_window(&inputs))
+        TRY(team_exchange(stepper->team, &inputs, error));
     double sum_squares = 0;
     if (decide_needs_norm(&inputs))
         TRY(inspect(stepper, &sum_squares, error));
@@ -134,12 +145,15 @@ static gradd_code step(const struct stepper *stepper, gradd_error *error) {
     control->decision.after.resumable = true;
     control->decision.after.extent_count = control->description.extent_count;
     control->decision.after.record = control->request.record;
+    control->decision.after.history = 0;
     clear_reloaded(device); /* a repeated request may do this again, but recovery must not */
     TRY(pager_settle(device->memory->pager, error));
     cpu_pass_reset(stepper->cpu);
     crash_point("decided");
 
-    set_committing(control, true);
+    if (control->team.joined)
+        TRY(team_commit(stepper->team, error));
+    commit(control);
     return roll_forward(stepper, error);
 }
 
@@ -156,9 +170,49 @@ gradd_code stepper_recover(const struct stepper *stepper, gradd_error *error) {
     return roll_forward(stepper, error);
 }
 
+enum errand { ERRAND_STEP, ERRAND_JOIN, ERRAND_SYNC };
+
+static gradd_code attempt(const struct stepper *stepper, enum errand errand, uint32_t first_tensor,
+                          gradd_error *error) {
+    bool committed;
+    TRY(team_form(stepper->team, &committed, error));
+    if (committed) {
+        commit(stepper->device->memory->control);
+        TRY(stepper_recover(stepper, error));
+        if (errand == ERRAND_STEP) /* it can only have been this one */
+            return GRADD_OK;
+        TRY(team_form(stepper->team, &committed, error));
+    }
+    if (errand == ERRAND_STEP)
+        return step(stepper, error);
+    return errand == ERRAND_JOIN ? team_join(stepper->team, error)
+                                 : team_sync(stepper->team, first_tensor, error);
+}
+
+static gradd_code with_team(const struct stepper *stepper, enum errand errand,
+                            uint32_t first_tensor, gradd_error *error) {
+    gradd_code code;
+    do
+        code = attempt(stepper, errand, first_tensor, error);
+    while (code == TEAM_REGROUPS);
+    team_note_doubt(stepper->team);
+    return code;
+}
+
+gradd_code stepper_join(const struct stepper *stepper, gradd_error *error) {
+    TRY(team_start(stepper->team, error));
+    return with_team(stepper, ERRAND_JOIN, 0, error);
+}
+
+gradd_code stepper_sync(const struct stepper *stepper, uint32_t first_tensor, gradd_error *error) {
+    return with_team(stepper, ERRAND_SYNC, first_tensor, error);
+}
+
 gradd_code stepper_step(const struct stepper *stepper, gradd_error *error) {
-    const gradd_code code = step(stepper, error);
     struct device *device = stepper->device;
+    const gradd_code code = device->memory->control->team.joined
+                                ? with_team(stepper, ERRAND_STEP, 0, error)
+                                : step(stepper, error);
     if (device->gpu) { /* a refused or skipped step has queued work too */
         gpu_stream_finish(device->gpu, device->stream);
         TRY(gpu_check(device->gpu, error));

@@ -4,6 +4,7 @@
 #include "daemon/runner/gpu_pass.h"
 #include "daemon/runner/rows/room.h"
 #include "daemon/runner/rows/windows.h"
+#include "daemon/runner/team/team.h"
 
 struct stepper {
     struct work *work;
@@ -11,11 +12,17 @@ struct stepper {
     struct device *device;
     const struct room_for_rows *room;
     struct windows *windows;
+    struct team *team;
 };
 
 /* Carries out the control file's request, and leaves the decision and the progress there. If it
- * fails with anything but GRADD_ABORTED, nothing has changed. */
+ * fails with anything but GRADD_ABORTED, nothing has changed; but after GRADD_PEER_LOST the
+ * team may have committed the step, which the next stepper_join() then carries out. */
 gradd_code stepper_step(const struct stepper *stepper, gradd_error *error);
+
+/* COMMAND_JOIN and COMMAND_SYNC. */
+gradd_code stepper_join(const struct stepper *stepper, gradd_error *error);
+gradd_code stepper_sync(const struct stepper *stepper, uint32_t first_tensor, gradd_error *error);
 
 /* If an earlier runner died while `committing`, finishes its step, from the very element at which
  * each of its workers stopped. */

@@ -77,7 +77,7 @@ gradd_code work_save_counts(const struct work *work, gradd_error *error) {
             TRY(read_count(memory, i, BUFFER_ACCUMULATED, &counts.accumulated, error));
         else /* a window starts empty, whatever was loaded */
             write_count(memory, &control->tensors[i], BUFFER_ACCUMULATED, 0);
-        if (control->marks[i] & MARK_READY || counts.accumulated)
+        if ((control->marks[i] | control->team.marks[i]) & MARK_READY || counts.accumulated)
             TRY(read_count(memory, i, BUFFER_STEP, &counts.step, error));
         control->commit.counts[i] = counts;
     }
@@ -108,7 +108,9 @@ void work_gather(struct work *work, uint32_t resident) {
         struct part part = {&control->tensors[i], counts.step, counts.accumulated,
                             control->marks[i] & MARK_READY,
                             .as_rows = control->marks[i] & MARK_ROWS};
-        if (!part.ready && !part.accumulated)
+        part.reduced =
+            buffer_in(part.tensor->in_use, BUFFER_REDUCED) && control->team.marks[i] & MARK_READY;
+        if (!part.ready && !part.accumulated && !part.reduced)
             continue;
         part.sifted = buffer_in(part.tensor->in_use, BUFFER_RESIDUAL) && !part.as_rows;
         part.first_chunk = work->chunk_count;
@@ -142,6 +144,8 @@ static void *at(const struct piece *piece, const struct buffers *buffers, enum b
 struct gradient work_gradient(const struct work *work, const struct piece *piece,
                               const struct buffers *buffers, uint64_t element) {
     const struct part *part = piece->part;
+    if (part->reduced)
+        return (struct gradient){.accumulated = at(piece, buffers, BUFFER_REDUCED, element)};
     return (struct gradient){
         .values = part->ready ? at(piece, buffers, BUFFER_GRADIENT, element) : NULL,
         .accumulated = part->accumulated ? at(piece, buffers, BUFFER_ACCUMULATOR, element) : NULL,

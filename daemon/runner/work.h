@@ -18,7 +18,8 @@ struct part {
     bool ready;
     bool as_rows; /* its new gradient is `rows`, and not in its buffer */
     struct rows rows;
-    bool sifted;          /* the sparse manager stands between its gradient and the update */
+    bool reduced; /* its gradient is the ranks' mean, which `ready` and `accumulated` went into */
+    bool sifted;  /* the sparse manager stands between its gradient and the update */
     uint64_t first_chunk; /* its place in `chunk_sums` */
 };
 

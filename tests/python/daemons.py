@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -45,14 +46,22 @@ class Daemon:
         if config is not None:
             (self.directory / "node.json").write_text(json.dumps(config))
             arguments += ("--config", str(self.directory / "node.json"))
-        with (self.directory / "log").open("wb") as log:
-            self.process = subprocess.Popen(
-                [program("gradd", sanitized=sanitized), "--socket", self.socket, *arguments],
-                stderr=log,
-                env=os.environ | ({} if gpus else {"CUDA_VISIBLE_DEVICES": ""}) | (env or {}),
-            )
+        self._command = [program("gradd", sanitized=sanitized), "--socket", self.socket, *arguments]
+        self._environment = (
+            os.environ | ({} if gpus else {"CUDA_VISIBLE_DEVICES": ""}) | (env or {})
+        )
+        self._start()
+
+    def _start(self):
+        with (self.directory / "log").open("ab") as log:
+            self.process = subprocess.Popen(self._command, stderr=log, env=self._environment)
         wait_until(lambda: answers(self.socket) or self.process.poll() is not None, "the daemon")
         assert self.process.poll() is None, self.log()
+
+    def restart(self, how=signal.SIGKILL):
+        self.process.send_signal(how)
+        self.process.wait(60)
+        self._start()
 
     def log(self):
         return (self.directory / "log").read_text()

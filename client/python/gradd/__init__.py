@@ -8,7 +8,14 @@ from types import ModuleType
 
 from ._activations import Activations, activations
 from ._checkpoints import Checkpoint
-from ._errors import CheckpointError, Error, InvalidArgumentError, JobLostError, UnavailableError
+from ._errors import (
+    CheckpointError,
+    Error,
+    InvalidArgumentError,
+    JobLostError,
+    PeerLostError,
+    UnavailableError,
+)
 from ._manager import SparseUpdateManager
 from ._optimizer import Optimizer, StepResult
 from ._payload import Payload, decode, encode
@@ -30,6 +37,7 @@ __all__ = [
     "Lion",
     "Optimizer",
     "Payload",
+    "PeerLostError",
     "SparseAdam",
     "SparseUpdateManager",
     "StepResult",

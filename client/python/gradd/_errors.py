@@ -37,5 +37,9 @@ class UnavailableError(Error):
     """There is no daemon, or it died or stopped answering."""
 
 
+class PeerLostError(Error):
+    """Too many of the job's ranks have gone. A named job resumes when they are started again."""
+
+
 class JobLostError(Error):
     """The job was removed, or has failed for good."""

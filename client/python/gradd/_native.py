@@ -24,6 +24,7 @@ from ._errors import (
     InvalidArgumentError,
     JobLostError,
     NotFoundError,
+    PeerLostError,
     TakenError,
     UnavailableError,
     UnsupportedError,
@@ -36,6 +37,7 @@ OFFLOAD: dict[object, int] = {"auto": 0, True: 1, False: 2}
 _SONAME = "libgradd.so.0"
 _ERRORS = {
     3: InvalidArgumentError,
+    4: PeerLostError,
     5: NotFoundError,
     6: TakenError,
     8: FullError,
@@ -134,6 +136,10 @@ class Progress(ctypes.Structure):
         ("grad_norm", c_double),
         ("resumed", c_bool),
         ("sparse", c_bool),
+        ("replica", c_bool),
+        ("rank", c_uint32),
+        ("world_size", c_uint32),
+        ("step_timeout", c_double),
         ("reserved", c_uint64 * 8),
     )
 
@@ -196,6 +202,18 @@ class Coding(ctypes.Structure):
         ("refused", c_void_p),
         ("key", c_uint64),
         ("reserved", c_uint64 * 4),
+    )
+
+
+class Team(ctypes.Structure):
+    _fields_ = (
+        ("rank", c_uint32),
+        ("world_size", c_uint32),
+        ("address", c_char_p),
+        ("loopback", c_bool),
+        ("port", ctypes.c_uint16),
+        ("secret", ctypes.c_uint8 * 16),
+        ("reserved", c_uint64 * 8),
     )
 
 
@@ -266,6 +284,9 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "job_scratch": (c_int, _HANDLE, c_int, c_uint64, POINTER(Buffer), _FAILURE),
     "job_describe_sparse": (c_int, _HANDLE, c_char_p, _OUT, _FAILURE),
     "job_set_threshold": (c_int, _HANDLE, c_char_p, POINTER(c_double), _FAILURE),
+    "job_host": (c_int, _HANDLE, POINTER(Team), _FAILURE),
+    "job_join": (c_int, _HANDLE, POINTER(Team), _FAILURE),
+    "job_sync": (c_int, _HANDLE, c_uint32, _FAILURE),
     "job_process": (c_int, _HANDLE, POINTER(Gradient), POINTER(Processed), _FAILURE),
     "job_find_parameter": (c_int, _HANDLE, c_char_p, POINTER(c_uint32), _FAILURE),
     "codes_to_floats": (c_int, c_int, c_void_p, c_void_p, c_size_t, c_void_p, _FAILURE),

@@ -64,9 +64,7 @@ def _check_options(options: Options) -> None:
     resume = options.get("resume", "auto")
     if resume not in ("auto", "never", "must"):
         raise InvalidArgumentError(f"resume must be 'auto', 'never' or 'must', not {resume!r}")
-    if name is not None:
-        _resume.refuse_launchers(name)
-    elif resume == "must":
+    if name is None and resume == "must":
         raise InvalidArgumentError("resume is 'must', but only a named job can resume; pass job=")
 
 
@@ -100,6 +98,11 @@ class Optimizer(torch.optim.Optimizer):
     def _open_session(self, *, afresh: bool) -> Session:
         start = self._rule.start(self.defaults)
         self._session = Session(self._rule, self._name, self._config, self._offload, start, afresh)
+        try:
+            self._session.team.join(named=self._name is not None)
+        except BaseException:
+            self._session.close(keep=self._session.job.progress.resumed)
+            raise
         return self._session
 
     def _open(self, resume: str) -> None:
@@ -111,6 +114,7 @@ class Optimizer(torch.optim.Optimizer):
                 source = _resume.find(job, self._config, must=resume == "must")
             self._continuity.begin(source)
             self.resumed = source is not None
+            self._session.team.sync_new(resumed=self.resumed)
         except BaseException:
             self._session.close(keep=job.progress.resumed)
             raise
@@ -145,7 +149,10 @@ class Optimizer(torch.optim.Optimizer):
         self._session.store.snapshots.freeze()
         self._follow_model()
         self._session.send(self.param_groups)
-        return self._session.parameters.gather(self.param_groups)
+        gathered = self._session.parameters.gather(self.param_groups)
+        self._session.team.sync_new()
+        self._session.team.warn_of_ddp()
+        return gathered
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -216,6 +223,7 @@ class Optimizer(torch.optim.Optimizer):
             except Error:
                 self.param_groups.pop()
                 raise
+            self._session.team.sync_new()
 
     def track(self, *objects: Any) -> None:
         """Commit these objects' state with each step, and the random state; restore it on a resume.
@@ -272,6 +280,24 @@ class Optimizer(torch.optim.Optimizer):
         self._scale_was_read = True
         norm = progress.grad_norm if progress.inspected else None
         return StepResult(norm, progress.updated, progress.skipped, progress.loss_scale)
+
+    @property
+    def rank(self) -> int:
+        """Among the ranks that are left, from 0."""
+        return int(self._progress().rank)
+
+    @property
+    def world_size(self) -> int:
+        """The ranks that took the last step; 1 if the job does not span any."""
+        return int(self._progress().world_size)
+
+    @_disable_dynamo
+    def sync(self) -> None:
+        """On every rank: give all replicas rank 0's weights."""
+        self._session.settle()
+        self._continuity.confirm()
+        self._follow_model()
+        self._session.team.sync()
 
     def _progress(self) -> Progress:
         if self._session.job.interrupted:

@@ -161,6 +161,9 @@ class Parameters:
         Returns the tensors that have a gradient, and those gradients that are sparse.
         """
         find = self.bindings.get
+        replica = self._job.progress.replica  # whose other ranks may have any gradient
+        if replica and any(p.requires_grad and not find(id(p)) for _, _, p in named(groups)):
+            self.bind(groups)
         ready: dict[int, Binding] = {}  # a tied parameter that is listed twice is updated once
         rows: dict[int, Rows] = {}
         for index, group in enumerate(groups):
@@ -189,10 +192,12 @@ class Parameters:
                 ready[binding.number] = binding
 
         self._in_step = list(ready.values())
-        if self._job.progress.accumulated_steps:
+        if replica or self._job.progress.accumulated_steps:
             for binding in self.bindings.values():
-                if binding.number not in ready and binding.buffer("accumulated").view():
-                    self._bring_weights(binding, binding.group)
+                if binding.number not in ready and (
+                    replica or binding.buffer("accumulated").view()
+                ):
+                    self.bring_weights(binding)
                     self._in_step.append(binding)
         if self._may_overlap:
             self._check_moved_weights()
@@ -225,6 +230,10 @@ class Parameters:
                 f"parameter {binding.declared.name!r} has changed its shape, dtype or group since "
                 "the optimizer got state; make a new optimizer, and load this one's state_dict()"
             )
+
+    def bring_weights(self, binding: Binding) -> None:
+        """Of a parameter that has no gradient here."""
+        self._bring_weights(binding, binding.group)
 
     def _bring_weights(self, binding: Binding, group: int) -> None:
         in_place = binding.parameter.data_ptr() == binding.weights_address

@@ -1,29 +1,14 @@
-"""Whether a job may have a name, and what it resumes from."""
+"""What a named job resumes from."""
 
 import json
 import os
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from . import _native, _record
 from ._checkpoints import Directory
-from ._errors import InvalidArgumentError, NotFoundError, UnsupportedError, log
+from ._errors import InvalidArgumentError, NotFoundError, log
 from ._job import Job
-
-
-def refuse_launchers(name: str) -> None:
-    """After a crash, ranks that commit apart could resume from different steps."""
-    sizes = {key: os.environ.get(key, "") for key in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")}
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        sizes["torch.distributed's world size"] = str(torch.distributed.get_world_size())
-    for key, size in sizes.items():
-        if size.strip().isdecimal() and int(size) > 1:
-            raise UnsupportedError(
-                f"job {name!r} cannot have a name while {key} is {size}: ranks cannot commit "
-                "together yet, so they could resume from different steps; leave job= out"
-            )
 
 
 def _setting(settings: Any, wanted: str) -> Any:

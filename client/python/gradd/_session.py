@@ -17,6 +17,7 @@ from ._provisional import Provisional
 from ._rows import Rows
 from ._rule import Group, Rule
 from ._store import Store
+from ._team import Team, job_name
 
 Entries = Mapping[Any, Mapping[str, Any]]
 
@@ -42,9 +43,10 @@ class Session:
         self.value_changes = self.option_changes = 0  # for those who cache what depends on them
         self.converted = False  # whether the script converts the model after making the optimizer
         self.provisional: Provisional | None = None  # from a resume until the first step
-        self.job = Job(rule.name, name, config, offload, afresh)
+        self.job = Job(rule.name, job_name(name), config, offload, afresh)
         self.checkpoints = Checkpoints(self.job)
         self.parameters = Parameters(self.job)
+        self.team = Team(self.job, self.parameters)
         self.store = Store(rule, start or 0.0, sifts=self.job.progress.sparse)
 
     def send(self, groups: list[Group]) -> None:

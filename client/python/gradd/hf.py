@@ -1,6 +1,7 @@
 """Hugging Face's Trainer on gradd."""
 
 import json
+import weakref
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
@@ -67,6 +68,22 @@ class Trainer(transformers.Trainer):
         self._named: Optimizer | None = None  # the optimizer whose steps commit the position
         self._position: Position | None = None
         self._has_extra_batch = False
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        prepare, trainer = self.accelerator.prepare_model, weakref.proxy(self)
+
+        def prepare_model(
+            model: Any, device_placement: bool | None = None, evaluation_mode: bool = False
+        ) -> Any:
+            """For evaluation, Accelerate does all the same but for the DDP wrapper."""
+            return prepare(model, device_placement, evaluation_mode or trainer._exchanges())
+
+        self.accelerator.prepare_model = prepare_model
+
+    def _exchanges(self) -> bool:
+        optimizer = _unwrapped(self.optimizer)
+        return isinstance(optimizer, Optimizer) and optimizer._session.job.progress.replica
 
     def get_optimizer_cls_and_kwargs(  # type: ignore[override]
         self, args: transformers.TrainingArguments, model: Any = None
@@ -234,9 +251,10 @@ class Trainer(transformers.Trainer):
         if self._rehearses:
             return None
         if not self._clips or self._prepared is None:
-            if self._releases():
+            if self._releases() or self._exchanges():
                 raise InvalidArgumentError(
-                    "Trainer cannot clip gradients that gpu.release_gradients has freed; give the "
+                    "Trainer cannot clip gradients that gpu.release_gradients has freed, or that "
+                    "data_parallel has yet to average; give the "
                     "optimizer every parameter that trains, and no max_grad_norm of its own"
                 )
             return super()._clip_grad_norm(model)  # type: ignore[no-untyped-call]

@@ -56,7 +56,8 @@ static bool may_move(const struct job *job) {
 }
 
 static bool may_shelve(const struct job *job) {
-    return !is_mapped(job) && is_unseen(job, REGION_WEIGHTS) && is_unseen(job, REGION_GRADIENTS) &&
+    return !job->control->team.prepared && /* whose gradients may yet be needed */
+           !is_mapped(job) && is_unseen(job, REGION_WEIGHTS) && is_unseen(job, REGION_GRADIENTS) &&
            is_unseen(job, REGION_STATE);
 }
 

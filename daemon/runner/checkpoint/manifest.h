@@ -22,7 +22,7 @@ static inline enum data_file buffer_file(enum buffer buffer) {
 }
 
 static inline bool buffer_is_saved(const struct tensor_record *tensor, enum buffer buffer) {
-    return buffer != BUFFER_GRADIENT && buffer != BUFFER_PATTERNS &&
+    return buffer_region(buffer) != REGION_GRADIENTS && buffer != BUFFER_PATTERNS &&
            buffer_in(tensor->in_use, buffer);
 }
 

@@ -148,13 +148,19 @@ def test_parameters_are_matched_by_name():
     optimizer.close()
 
 
-@pytest.mark.parametrize("variable", ["WORLD_SIZE", "SLURM_STEP_NUM_TASKS"])
-def test_a_named_job_under_a_launcher_is_refused(monkeypatch, variable):
-    monkeypatch.setenv(variable, "2")
-    with pytest.raises(gradd.InvalidArgumentError, match=f"{variable} is 2"):
+@pytest.mark.parametrize(
+    ("rank", "size"), [("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")]
+)
+def test_a_named_job_under_a_launcher_needs_its_other_ranks(monkeypatch, rank, size):
+    monkeypatch.delenv("MASTER_PORT", raising=False)
+    monkeypatch.setenv(size, "2")
+    with pytest.raises(gradd.InvalidArgumentError, match=f"{size} is 2, but {rank} is ''"):
+        gradd.AdamW(parameters(), job="ranked")
+    monkeypatch.setenv(rank, "1")
+    with pytest.raises(gradd.InvalidArgumentError, match="set MASTER_ADDR and MASTER_PORT"):
         gradd.AdamW(parameters(), job="ranked")
     gradd.AdamW(parameters()).close()
-    monkeypatch.setenv(variable, "1")
+    monkeypatch.setenv(size, "1")
     gradd.AdamW(parameters(), job="ranked").close()
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import subprocess
 import tempfile
 import warnings
 from pathlib import Path
@@ -13,7 +12,7 @@ import torch
 from torch import nn
 
 import gradd
-from daemons import Daemon, answers, program, wait_until
+from daemons import Daemon, wait_until
 
 MIB = 1 << 20
 # With AdamW in fp32: 32 MiB of weights and gradients, and as much state.
@@ -33,24 +32,14 @@ class Node(Daemon):
             name = own.get("name", f"disk{index or ''}")
             levels.append({"name": name, "path": str(self.root / name)} | figures | own)
         memory = {"hierarchical_memory": {"levels": levels, "io_uring": io_uring}}
-        self._variables = {
+        variables = {
             "GRADD_CRASH_FILE": str(self.root / "crash"),
             "GRADD_FAULT_FILE": str(self.root / "fault"),
             "CUDA_VISIBLE_DEVICES": "",
         }
         config |= {"memory": memory | {"smart_gc": gc or {}}}
-        super().__init__("--threads", "2", config=config, env=self._variables)
+        super().__init__("--threads", "2", config=config, env=variables)
         wait_until(lambda: "is listening" in self.log(), "the daemon's levels")
-
-    def restart(self):
-        self.process.kill()
-        self.process.wait()
-        arguments = ["--socket", self.socket, "--config", self.directory / "node.json"]
-        with (self.directory / "log").open("ab") as log:
-            self.process = subprocess.Popen(
-                [program("gradd"), *arguments], stderr=log, env=os.environ | self._variables
-            )
-        wait_until(lambda: answers(self.socket), "the daemon")
 
     def stop(self):
         try:

@@ -142,9 +142,8 @@ class Session:
         self.opened, self.name, self.steps = opened, opened.name, opened.progress.completed_steps
         if share:
             fds = fetch_files(self.path, MAGIC + opened.ticket)
-            *self.fds, self.control, door = fds[: len(fds) - opened.disk_files]
+            *self.fds, self.control, self.door = fds[: len(fds) - opened.disk_files]
             self.disks = fds[len(fds) - opened.disk_files :]
-            os.close(door)  # only tensors on a GPU need it
             assert len(self.fds) == len(pb.Region.keys())
         return self
 
@@ -216,7 +215,7 @@ class Session:
         self.responses.cancel()
         self.requests.put(None)
         self.channel.close()
-        for fd in self.files() + self.disks if self.fds else ():
+        for fd in [*self.files(), *self.disks, self.door] if self.fds else ():
             os.close(fd)
         self.fds = []
 

@@ -84,6 +84,15 @@ JOB["fault_tolerance"] = {
     "checkpoints_kept": 2,
     "checkpoint_buffer_mb": 64,
     "max_retries": 1,
+    "peer_timeout": 5,
+    "step_timeout": 60,
+    "min_ranks": "all",
+}
+JOB["communication"] = {"bucket_mb": 2, "interface": "eth1"}
+REPLICA = JOB | {
+    "strategy": "data_parallel",
+    "sparse": JOB["sparse"] | {"enabled": False},
+    "fault_tolerance": JOB["fault_tolerance"] | {"min_ranks": 2},
 }
 
 
@@ -156,14 +165,18 @@ def test_defaults_are_filled_in(check):
             "checkpoints_kept": 3,
             "checkpoint_buffer_mb": 1024,
             "max_retries": 3,
+            "peer_timeout": 30,
+            "step_timeout": 1800,
+            "min_ranks": "all",
         },
+        "communication": {"bucket_mb": 4, "interface": ""},
         "memory": accumulation(1)["memory"]
         | activations(0, 1, "off")
         | {"memory_mapping": {"page_size": "off"}},
     }
 
 
-@pytest.mark.parametrize("config", [NODE, JOB], ids=["node", "job"])
+@pytest.mark.parametrize("config", [NODE, JOB, REPLICA], ids=["node", "job", "replica"])
 def test_every_setting_is_read(check, config):
     assert check(config) == config
 
@@ -280,11 +293,11 @@ def test_mistakes_are_named(check, content, message):
         {"peers": ["node2:7443"]},
         {"tls": {"ca": "ca.pem"}},
         {"metrics": "localhost:9743"},
-        {"strategy": "data_parallel"},
+        {"strategy": "pipeline_parallel"},
         {"memory": ["ParameterSharding"]},
         {"communication": {"compression": {"method": "top_k"}}},
         {"gpu": {"tile_size": 32}},
-        {"fault_tolerance": {"min_ranks": 2}},
+        {"communication": {"local_steps": 2}},
     ],
 )
 def test_what_is_not_built_is_refused(check, config):

@@ -94,6 +94,19 @@ def test_two_users_share_a_name_and_an_operator_tells_them_apart(start_daemon, n
 
 
 @needs_root
+def test_another_users_daemon_opens_no_port_for_a_job(new_trainer):
+    prelude = f"""from generated_client import Refused, pb
+def refusal(request):
+    try:
+        request()
+    except Refused as error:
+        return error
+{become(ALICE)}"""
+    host = "refusal(lambda: session.call(host=pb.Host(world_size=1, loopback=True)))"
+    assert "start your own" in evaluate(new_trainer("", prelude), host)
+
+
+@needs_root
 def test_a_ticket_is_useless_to_another_user(new_session, new_trainer):
     opened = new_session().call(open=pb.Open(rule="sgd", share_memory=True))
     greeting = MAGIC + opened.ticket

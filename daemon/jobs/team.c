@@ -1,0 +1,130 @@
+#include "daemon/jobs/team.h"
+
+#include <string.h>
+#include <sys/random.h>
+
+#include "common/text.h"
+#include "daemon/log.h"
+
+static gradd_code check_may_join(const struct job *job, uint32_t world_size, gradd_error *error) {
+    if (job->catalog.streamed || rule_is_none(job->catalog.rule) ||
+        job->residence.home != HOME_HOST)
+        return FAIL(error, GRADD_UNIMPLEMENTED,
+                    "only an optimizer that shares memory, with its tensors on the CPU, can span "
+                    "ranks; use DDP with an unnamed job");
+    /* Its runner would give the owner the daemon's place in the network. */
+    if (job->owner.uid != geteuid() && job->owner.uid != 0)
+        return FAIL(error, GRADD_PERMISSION_DENIED,
+                    "a job that spans ranks opens TCP ports, which another user's daemon does not "
+                    "do; start your own with `gradd`, and name it in GRADD_SOCKET");
+    if (world_size < 1 || world_size > MAX_RANKS)
+        return FAIL(error, GRADD_INVALID_ARGUMENT, "a job has 1 to %d ranks, not %u", MAX_RANKS,
+                    world_size);
+    if (job->config.team.min_ranks > world_size)
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "fault_tolerance.min_ranks is %u, but there are %u ranks; lower it",
+                    (unsigned)job->config.team.min_ranks, world_size);
+    if (job->control->team.joined)
+        return FAIL(error, GRADD_FAILED_PRECONDITION, "job \"%s\" has joined its ranks already",
+                    job->name);
+    return GRADD_OK;
+}
+
+gradd_code job_host(struct job *job, uint32_t world_size, bool loopback, struct waiter *waiter,
+                    gradd_error *error) {
+    struct team_record *record = &job->control->team;
+    TRY(check_may_join(job, world_size, error));
+    if (!record->hosting) { /* or else this is a repeat, for a new daemon */
+        record->place = (struct team_place){.world_size = world_size};
+        if (getrandom(record->place.secret, TEAM_SECRET_SIZE, 0) != TEAM_SECRET_SIZE)
+            return FAIL(error, GRADD_INTERNAL, "cannot get random bytes: %m");
+        record->loopback = loopback;
+        record->hosting = true;
+    }
+    job_send(job, &(struct command){.kind = COMMAND_HOST}, NULL, NULL, waiter);
+    return GRADD_OK;
+}
+
+/* Even one that fails may have finished a step that was in doubt. */
+static void finish_meeting(struct job *job, bool succeeded, const void *data, size_t size) {
+    (void)data;
+    (void)size;
+    gradd_error error;
+    if (job->fate.code == GRADD_OK && job_take_progress(job, &error) != GRADD_OK) {
+        job_fail(job, error.message);
+        process_stop(job->runner);
+    }
+    if (succeeded && job->command.kind == COMMAND_JOIN)
+        log_event("job \"%s\" of user %u is rank %u of %u", job->name, job->owner.uid,
+                  job->control->team.rank, job->control->team.world_size);
+}
+
+gradd_code job_join(struct job *job, const struct team_place *place, struct waiter *waiter,
+                    gradd_error *error) {
+    struct team_record *record = &job->control->team;
+    const bool repeated = record->joined && record->place.rank == place->rank &&
+                          memcmp(record->place.secret, place->secret, TEAM_SECRET_SIZE) == 0;
+    if (!repeated) {
+        TRY(check_may_join(job, place->world_size, error));
+        if (place->rank >= place->world_size)
+            return FAIL(error, GRADD_INVALID_ARGUMENT,
+                        "there is no rank %u among %u, numbered from 0", place->rank,
+                        place->world_size);
+        if ((place->rank == 0) != (record->hosting != 0))
+            return FAIL(error, GRADD_FAILED_PRECONDITION, "rank 0, and no other, sends Host first");
+        record->place = *place;
+        record->joined = true;
+    }
+    job_send(job, &(struct command){.kind = COMMAND_JOIN}, NULL, finish_meeting, waiter);
+    return GRADD_OK;
+}
+
+gradd_code job_sync(struct job *job, uint32_t first_tensor, struct waiter *waiter,
+                    gradd_error *error) {
+    if (!job->control->team.joined)
+        return FAIL(error, GRADD_FAILED_PRECONDITION, "job \"%s\" has no ranks; send Join first",
+                    job->name);
+    TRY(job_check_team(job, error));
+    job_send(job, &(struct command){COMMAND_SYNC, .extent = first_tensor}, NULL, finish_meeting,
+             waiter);
+    return GRADD_OK;
+}
+
+void job_forget_team(struct job *job) {
+    job->control->team.joined = job->control->team.hosting = false;
+}
+
+gradd_code job_check_team(struct job *job, gradd_error *error) {
+    struct team_record *record = &job->control->team;
+    if (!record->joined) /* this trainer goes on alone */
+        record->prepared = false;
+    if (!record->joined || !record->over)
+        return GRADD_OK;
+    char why[sizeof record->ending];
+    text_printable_from(why, sizeof why, record->ending, sizeof record->ending);
+    return FAIL(error, GRADD_PEER_LOST, "%s", why);
+}
+
+gradd_code job_check_team_declaration(const struct job *job, const struct declaration *declaration,
+                                      gradd_error *error) {
+    if (*declaration->gpu.uuid && (job->control->team.joined || job_is_replica(&job->config)))
+        return FAIL(error, GRADD_UNIMPLEMENTED,
+                    "the ranks of a job exchange and commit only what is in host memory");
+    return GRADD_OK;
+}
+
+gradd_code job_check_team_step(const struct job *job, const struct step_spec *step,
+                               gradd_error *error) {
+    if (!job_is_replica(&job->config))
+        return GRADD_OK;
+    if (!job->control->team.joined)
+        return FAIL(error, GRADD_FAILED_PRECONDITION,
+                    "the strategy is data_parallel, but the job has no ranks; send Join first");
+    for (size_t i = 0; i < step->row_count; i++)
+        if (step->rows[i].tensor < job->catalog.count)
+            return FAIL(error, GRADD_UNIMPLEMENTED,
+                        "the gradient of \"%s\" is sparse, and data_parallel exchanges dense ones; "
+                        "pass sparse=False",
+                        job->catalog.tensors[step->rows[i].tensor].name);
+    return GRADD_OK;
+}

@@ -1,0 +1,51 @@
+/* What moves bytes between a team's members: a mesh of connections, for one membership. The
+ * collectives are built on it (reduce.h), so that their order of summation is gradd's own and any
+ * of them can be given up.
+ *
+ * The main thread only, but for `abort`. After any failure, an engine can only be closed. This
+ * header is both C and C++. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "gradd.h"
+
+/* Transfers are waited for by batch. So many batches may be open at once. */
+enum { ENGINE_BATCHES = 4 };
+
+struct engine;
+
+struct engine_options {
+    uint32_t index, count; /* of this member, and of all */
+    const char *address;   /* this member's own, in numbers */
+    double timeout;
+};
+
+struct engine_type {
+    size_t greeting_size;
+    /* Makes a greeting for each member, in `greetings`. `connect` takes each one's for this member.
+     */
+    gradd_code (*open)(const struct engine_options *options, struct engine **out, void *greetings,
+                       gradd_error *error);
+    gradd_code (*connect)(struct engine *engine, const void *greetings, gradd_error *error);
+    /* A send meets the receive with the same `tag`, which must be as large. `finish` reports a
+     * failure of either. Their memory is in use until it returns, or the engine is closed. */
+    void (*send)(struct engine *engine, unsigned batch, uint32_t to, uint64_t tag, const void *data,
+                 size_t size);
+    void (*receive)(struct engine *engine, unsigned batch, uint32_t from, uint64_t tag, void *data,
+                    size_t size);
+    gradd_code (*finish)(struct engine *engine, unsigned batch, gradd_error *error);
+    /* Makes `finish` fail at once, now or later. */
+    void (*abort)(struct engine *engine);
+    void (*close)(struct engine *engine);
+};
+
+struct engine {
+    const struct engine_type *type;
+    uint32_t index, count;
+    uint64_t next_tag, bytes_sent;
+};
+
+/* For host memory, over TCP. */
+extern const struct engine_type gloo_engine;

@@ -1,0 +1,368 @@
+#include "daemon/runner/team/coordinator.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "common/util.h"
+#include "daemon/runner/team/link.h"
+
+/* Connections that have yet to say who they are. The oldest makes way for a new one. */
+enum { STRANGERS = MAX_RANKS };
+
+struct seat {
+    struct link link;
+    double heard_at;
+    bool arrived;
+    char *brought;
+    uint64_t size;
+};
+
+struct coordinator {
+    struct roll *roll;
+    struct team_place place;
+    struct team_config config;
+    pthread_t thread;
+    atomic_bool stopping;
+    int listener;
+
+    struct clock clock;
+    double beaten_at;
+    double waiting_since; /* for the rest of a meeting, or of the first membership; or 0 */
+    struct membership membership;
+    gradd_error ending;
+    struct seat seats[MAX_RANKS];
+    struct link strangers[STRANGERS];
+    unsigned accepted;
+};
+
+#define FOR_EACH_MEMBER(rank, own)                                                                 \
+    for (uint32_t rank = 0; (rank) < (own)->place.world_size; (rank)++)                            \
+        if (!(own)->roll->left_out[rank])
+
+static void dismiss(struct link *link, const char *why) {
+    link_send(link, MESSAGE_ENDED, why, strlen(why));
+    if (link->fd >= 0)
+        shutdown(link->fd, SHUT_WR);
+}
+
+static void forget_arrivals(struct coordinator *own) {
+    for (struct seat *seat = own->seats; seat < own->seats + own->place.world_size; seat++)
+        seat->arrived = false;
+    if (own->roll->epoch)
+        own->waiting_since = 0;
+}
+
+/* Calls off the meeting, and whatever the members are exchanging. */
+static void regroup(struct coordinator *own) {
+    struct membership *membership = &own->membership;
+    bool whole = true;
+    membership->count = 0;
+    FOR_EACH_MEMBER (rank, own) {
+        membership->ranks[membership->count++] = rank;
+        whole &= own->seats[rank].link.fd >= 0;
+    }
+    membership->agreed = own->roll->agreed;
+    membership->epoch = whole ? ++own->roll->epoch : 0;
+    forget_arrivals(own);
+    FOR_EACH_MEMBER (rank, own)
+        link_send(&own->seats[rank].link, MESSAGE_MEMBERSHIP, membership, sizeof *membership);
+}
+
+static void leave_out(struct coordinator *own, uint32_t rank, const char *why) {
+    uint32_t left = 0;
+    FOR_EACH_MEMBER (other, own)
+        left += other != rank;
+    const uint64_t least = own->config.min_ranks ? own->config.min_ranks : own->place.world_size;
+    if (own->ending.code != GRADD_OK)
+        return;
+    if (rank == 0 || left < least || !own->roll->epoch) {
+        error_set(&own->ending, GRADD_PEER_LOST, "rank %u%s %s%s", rank,
+                  rank ? "" : ", which coordinates the job,", why,
+                  rank && own->config.min_ranks && own->roll->epoch
+                      ? ", which leaves fewer than fault_tolerance.min_ranks"
+                      : "");
+        FOR_EACH_MEMBER (other, own)
+            dismiss(&own->seats[other].link, own->ending.message);
+        return;
+    }
+    gradd_error told;
+    error_set(&told, GRADD_PEER_LOST, "rank %u %s, and the others have gone on without it", rank,
+              why);
+    own->roll->left_out[rank] = true;
+    dismiss(&own->seats[rank].link, told.message);
+    regroup(own);
+}
+
+static void conclude_if_whole(struct coordinator *own) {
+    static const char padding[8];
+    uint64_t size = 0;
+    bool unanimous = true;
+    FOR_EACH_MEMBER (rank, own) {
+        const struct seat *seat = &own->seats[rank];
+        if (!seat->arrived)
+            return;
+        size += sizeof size + round_up(seat->size, sizeof padding);
+        unanimous = unanimous && seat->size == sizeof own->roll->agreed &&
+                    memcmp(seat->brought, own->seats[0].brought, seat->size) == 0;
+    }
+    if (unanimous) /* for a step, this store is the commit */
+        own->roll->agreed = *(const uint64_t *)own->seats[0].brought;
+    forget_arrivals(own);
+    FOR_EACH_MEMBER (to, own) {
+        struct link *link = &own->seats[to].link;
+        link_begin(link, MESSAGE_VERDICT, size);
+        FOR_EACH_MEMBER (rank, own) {
+            const struct seat *seat = &own->seats[rank];
+            link_add(link, &seat->size, sizeof seat->size);
+            link_add(link, seat->brought, seat->size);
+            link_add(link, padding, -seat->size % sizeof padding);
+        }
+        link_flush(link);
+    }
+}
+
+static void arrive(struct coordinator *own, uint32_t rank, const char *data, uint64_t size) {
+    struct seat *seat = &own->seats[rank];
+    char *brought = realloc(seat->brought, size + 1);
+    if (!brought) {
+        leave_out(own, 0, "is out of memory");
+        return;
+    }
+    seat->brought = memcpy(brought, data, seat->size = size);
+    seat->arrived = true;
+    if (own->waiting_since == 0)
+        own->waiting_since = own->clock.now;
+    conclude_if_whole(own);
+}
+
+static void hear(struct coordinator *own, uint32_t rank, struct message message) {
+    uint64_t epoch = 0;
+    if (message.size >= sizeof epoch)
+        memcpy(&epoch, message.data, sizeof epoch);
+    const bool current = epoch && epoch == own->membership.epoch;
+    if (message.kind == MESSAGE_ARRIVAL && current) {
+        arrive(own, rank, message.data + sizeof epoch, message.size - sizeof epoch);
+    } else if (message.kind == MESSAGE_FAILURE && current) {
+        regroup(own);
+    } else if (message.kind == MESSAGE_LEAVING) {
+        char why[800];
+        (void)snprintf(why, sizeof why, "%.*s", (int)message.size, message.data);
+        leave_out(own, rank, why);
+    }
+}
+
+static bool is_in(const struct coordinator *own, uint32_t rank) {
+    return own->ending.code == GRADD_OK && !own->roll->left_out[rank];
+}
+
+static void serve_member(struct coordinator *own, uint32_t rank) {
+    struct seat *seat = &own->seats[rank];
+    link_flush(&seat->link);
+    for (struct message message; link_receive(&seat->link, &message);) {
+        seat->heard_at = own->clock.now;
+        if (is_in(own, rank))
+            hear(own, rank, message);
+    }
+    if (!seat->link.broken)
+        return;
+    link_close(&seat->link); /* its next runner may yet come */
+    if (is_in(own, rank))
+        regroup(own);
+}
+
+static bool knows_secret(const struct coordinator *own, const struct hello *hello) {
+    unsigned difference = 0; /* in the same time, however much of it is right */
+    for (size_t i = 0; i < TEAM_SECRET_SIZE; i++)
+        difference |= hello->secret[i] ^ own->place.secret[i];
+    return !difference;
+}
+
+static gradd_code check_hello(const struct coordinator *own, struct message message,
+                              struct hello *hello, gradd_error *error) {
+    memcpy(hello, message.data, min_u64(message.size, sizeof *hello));
+    if (message.kind != MESSAGE_HELLO || !knows_secret(own, hello))
+        return FAIL(error, GRADD_PEER_LOST, "the coordinator refused this rank's secret");
+    if (hello->protocol != TEAM_PROTOCOL)
+        return FAIL(
+            error, GRADD_PEER_LOST,
+            "this rank's gradd speaks protocol %u, but rank 0's speaks %d; install the same "
+            "version on every node",
+            hello->protocol, TEAM_PROTOCOL);
+    if (hello->world_size != own->place.world_size || hello->rank >= hello->world_size)
+        return FAIL(error, GRADD_PEER_LOST, "this is rank %u of %u, but rank 0 is one of %u",
+                    hello->rank, hello->world_size, own->place.world_size);
+    if (own->ending.code != GRADD_OK)
+        return FAIL(error, GRADD_PEER_LOST, "%s", own->ending.message);
+    if (own->roll->left_out[hello->rank])
+        return FAIL(error, GRADD_PEER_LOST,
+                    "rank %u was lost, and the others have gone on without it", hello->rank);
+    return GRADD_OK;
+}
+
+static void serve_stranger(struct coordinator *own, struct link *link) {
+    struct message message;
+    struct hello hello = {0};
+    gradd_error refusal;
+    if (!link_receive(link, &message)) {
+        if (link->broken)
+            link_close(link);
+        return;
+    }
+    if (check_hello(own, message, &hello, &refusal) != GRADD_OK) {
+        dismiss(link, refusal.message);
+        return;
+    }
+    struct seat *seat = &own->seats[hello.rank];
+    dismiss(&seat->link, "another process has joined as this rank; give each a RANK of its own");
+    link_close(&seat->link);
+    seat->link = *link;
+    seat->link.longest = LONGEST_MESSAGE / MAX_RANKS * 32;
+    seat->heard_at = own->clock.now;
+    *link = (struct link){.fd = -1};
+    char address[INET6_ADDRSTRLEN];
+    if (link_address(&seat->link, address))
+        memcpy(own->membership.outer_address, address, sizeof address);
+    regroup(own);
+    serve_member(own, hello.rank);
+}
+
+static void check_deadlines(struct coordinator *own) {
+    const struct team_config *config = &own->config;
+    const double now = own->clock.now;
+    const bool overdue = own->waiting_since != 0 && now - own->waiting_since > config->step_timeout;
+    uint32_t late[MAX_RANKS];
+    uint32_t late_count = 0;
+    char why[128];
+    FOR_EACH_MEMBER (rank, own) {
+        const struct seat *seat = &own->seats[rank];
+        if (overdue && (own->roll->epoch ? !seat->arrived : seat->link.fd < 0))
+            late[late_count++] = rank;
+        if (seat->heard_at != 0 && now - seat->heard_at > config->peer_timeout) {
+            (void)snprintf(why, sizeof why,
+                           "gave no sign of life for fault_tolerance.peer_timeout (%g s)",
+                           config->peer_timeout);
+            leave_out(own, rank, why);
+            return;
+        }
+    }
+    for (uint32_t i = 0; i < late_count; i++) {
+        (void)snprintf(why, sizeof why, "did not come within fault_tolerance.step_timeout (%g s)",
+                       config->step_timeout);
+        leave_out(own, late[i], why);
+    }
+    if (now - own->beaten_at < beat_interval(config->peer_timeout))
+        return;
+    own->beaten_at = now;
+    FOR_EACH_MEMBER (rank, own)
+        link_send(&own->seats[rank].link, MESSAGE_BEAT, NULL, 0);
+}
+
+/* Returns how many members are connected. */
+static unsigned serve(struct coordinator *own) {
+    struct pollfd events[1 + MAX_RANKS + STRANGERS] = {{own->listener, POLLIN, 0}};
+    struct pollfd *of_seats = events + 1;
+    struct pollfd *of_strangers = of_seats + own->place.world_size;
+    const unsigned strangers = min_u64(own->accepted, STRANGERS);
+    for (uint32_t i = 0; i < own->place.world_size; i++)
+        of_seats[i] = (struct pollfd){own->seats[i].link.fd, link_events(&own->seats[i].link), 0};
+    for (unsigned i = 0; i < strangers; i++)
+        of_strangers[i] = (struct pollfd){own->strangers[i].fd, POLLIN, 0};
+    poll(events, (nfds_t)(of_strangers + strangers - events), TICK_MS);
+    clock_read(&own->clock);
+
+    unsigned connected = 0;
+    for (uint32_t i = 0; i < own->place.world_size; i++) {
+        if (of_seats[i].revents)
+            serve_member(own, i);
+        connected += own->seats[i].link.fd >= 0;
+    }
+    for (unsigned i = 0; i < strangers; i++)
+        if (of_strangers[i].revents)
+            serve_stranger(own, &own->strangers[i]);
+    const int fd =
+        events->revents ? accept4(own->listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC) : -1;
+    if (fd >= 0) {
+        struct link *link = &own->strangers[own->accepted++ % STRANGERS];
+        link_close(link);
+        link_open(link, fd, LONGEST_HELLO);
+    }
+    if (own->ending.code == GRADD_OK)
+        check_deadlines(own);
+    return connected;
+}
+
+static void *coordinate(void *argument) {
+    struct coordinator *own = argument;
+    while (!own->stopping)
+        serve(own);
+    leave_out(own, 0, "has left");
+    for (const double since = own->clock.now; own->clock.now - since < 1 && serve(own);)
+        continue;
+    return NULL;
+}
+
+static int bind_to(const void *address, socklen_t size) {
+    AUTO_CLOSE int fd = socket(((const struct sockaddr *)address)->sa_family,
+                               SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
+    setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &(int){0}, sizeof(int));
+    return bind(fd, address, size) == 0 && listen(fd, MAX_RANKS) == 0 ? take_fd(&fd) : -1;
+}
+
+static gradd_code listen_for_members(struct team_record *record, int *fd, gradd_error *error) {
+    const in_port_t port = htons(record->place.port);
+    struct sockaddr_in6 wide = {AF_INET6, .sin6_port = port};
+    const struct sockaddr_in narrow = {
+        AF_INET, port, .sin_addr = {htonl(record->loopback ? INADDR_LOOPBACK : INADDR_ANY)}};
+    if ((record->loopback || (*fd = bind_to(&wide, sizeof wide)) < 0) &&
+        (*fd = bind_to(&narrow, sizeof narrow)) < 0)
+        return FAIL(error, GRADD_PEER_LOST, "cannot listen for the other ranks: %m");
+    getsockname(*fd, (struct sockaddr *)&wide, &(socklen_t){sizeof wide});
+    record->place.port = ntohs(wide.sin6_port); /* which lies where sin_port does */
+    return GRADD_OK;
+}
+
+gradd_code coordinator_start(struct team_record *record, const struct team_config *config,
+                             struct coordinator **out, gradd_error *error) {
+    AUTO_CLOSE int listener = -1;
+    TRY(listen_for_members(record, &listener, error));
+    struct coordinator *own = calloc(1, sizeof *own);
+    if (!own)
+        return FAIL_NO_MEMORY(error);
+    own->roll = &record->roll;
+    own->place = record->place;
+    own->place.world_size = min_u64(own->place.world_size, MAX_RANKS);
+    own->config = *config;
+    own->listener = listener;
+    const double now = clock_read(&own->clock);
+    own->waiting_since = own->roll->epoch ? 0 : now;
+    for (unsigned i = 0; i < MAX_RANKS; i++)
+        own->seats[i] = (struct seat){{.fd = -1}, .heard_at = own->roll->epoch ? now : 0};
+    for (unsigned i = 0; i < STRANGERS; i++)
+        own->strangers[i].fd = -1;
+    if ((errno = pthread_create(&own->thread, NULL, coordinate, own))) {
+        free(own);
+        return FAIL(error, GRADD_RESOURCE_EXHAUSTED, "cannot start a thread: %m; see `ulimit -u`");
+    }
+    take_fd(&listener);
+    *out = own;
+    return GRADD_OK;
+}
+
+void coordinator_stop(struct coordinator *own) {
+    if (!own)
+        return;
+    own->stopping = true;
+    pthread_join(own->thread, NULL);
+    close(own->listener);
+    for (unsigned i = 0; i < MAX_RANKS; i++) {
+        link_close(&own->seats[i].link);
+        free(own->seats[i].brought);
+    }
+    for (unsigned i = 0; i < STRANGERS; i++)
+        link_close(&own->strangers[i]);
+    free(own);
+}

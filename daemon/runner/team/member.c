@@ -1,0 +1,298 @@
+#include "daemon/runner/team/member.h"
+
+#include <errno.h>
+#include <netdb.h>
+#include <poll.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/eventfd.h>
+
+#include "common/channel.h"
+
+struct member {
+    struct job_control *control;
+    struct team_place place;
+    double timeout;
+    pthread_t thread;
+    int wake;
+    atomic_bool stopping;
+    struct clock clock;
+    double heard_at, beaten_at, dialled_at;
+
+    pthread_mutex_t lock; /* of the rest */
+    pthread_cond_t changed;
+    struct link link;
+    struct membership membership;
+    struct engine *engine;
+    char *verdict;
+    size_t verdict_size;
+    bool informed; /* a membership has come over this link */
+    bool waiting, concluded, leaving;
+    gradd_error ending;
+};
+
+static void call_off(struct member *own) {
+    own->membership.epoch = 0;
+    if (own->engine)
+        own->engine->type->abort(own->engine);
+}
+
+static void end(struct member *own, int length, const char *why) {
+    if (own->ending.code != GRADD_OK)
+        return;
+    struct team_record *record = &own->control->team;
+    error_set(&own->ending, GRADD_PEER_LOST, "%.*s; %s", length < 800 ? length : 800, why,
+              own->control->description.named
+                  ? "start the ranks again, and they resume"
+                  : "start the ranks again, with job= to lose no step next time");
+    memcpy(record->ending, own->ending.message, sizeof record->ending);
+    record->over = true;
+    call_off(own);
+}
+
+static void hear(struct member *own, struct message message) {
+    own->heard_at = own->clock.now;
+    if (message.kind == MESSAGE_ENDED) {
+        end(own, (int)message.size, message.data);
+    } else if (message.kind == MESSAGE_MEMBERSHIP && message.size == sizeof own->membership) {
+        call_off(own);
+        memcpy(&own->membership, message.data, message.size);
+        own->informed = true;
+        own->membership.count = min_u64(own->membership.count, MAX_RANKS);
+        own->membership.outer_address[INET6_ADDRSTRLEN - 1] = '\0';
+    } else if (message.kind == MESSAGE_VERDICT && !own->concluded) {
+        char *verdict = realloc(own->verdict, message.size + 1);
+        if (verdict)
+            own->verdict = memcpy(verdict, message.data, own->verdict_size = message.size);
+        own->concluded = verdict != NULL;
+        own->link.broken |= !verdict;
+    }
+}
+
+/* A refusal shows as a broken link. */
+static void dial(struct member *own) {
+    const struct addrinfo numeric = {.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV,
+                                     .ai_socktype = SOCK_STREAM};
+    struct addrinfo *found;
+    char port[8];
+    (void)snprintf(port, sizeof port, "%u", own->place.port);
+    own->dialled_at = own->clock.now;
+    if (getaddrinfo(own->place.address, port, &numeric, &found) != 0)
+        return;
+    AUTO_CLOSE int fd = socket(found->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    const bool started =
+        connect(fd, found->ai_addr, found->ai_addrlen) == 0 || errno == EINPROGRESS;
+    freeaddrinfo(found);
+    if (!started)
+        return;
+    struct hello hello = {{0}, TEAM_PROTOCOL, own->place.rank, own->place.world_size};
+    memcpy(hello.secret, own->place.secret, sizeof hello.secret);
+    link_open(&own->link, take_fd(&fd), LONGEST_MESSAGE);
+    link_send(&own->link, MESSAGE_HELLO, &hello, sizeof hello);
+}
+
+/* It stays until the coordinator has answered, so that it misses no verdict. */
+static void leave(struct member *own, const char *why) {
+    if (!own->leaving)
+        link_send(&own->link, MESSAGE_LEAVING, why, strlen(why));
+    own->leaving = true;
+}
+
+static void tend(struct member *own) {
+    const double now = clock_read(&own->clock);
+    link_flush(&own->link);
+    for (struct message message; link_receive(&own->link, &message);)
+        hear(own, message);
+    if (own->link.broken) {
+        link_close(&own->link);
+        own->informed = false;
+        call_off(own);
+    }
+    char why[256] = "this rank has left";
+    if (now - own->heard_at > own->timeout) {
+        (void)snprintf(why, sizeof why,
+                       "rank 0, which coordinates the job at %s port %u, gave no sign of life for "
+                       "fault_tolerance.peer_timeout (%g s)",
+                       own->place.address, own->place.port, own->timeout);
+        end(own, (int)strlen(why), why);
+    } else if (own->link.fd < 0 && own->leaving) {
+        end(own, (int)strlen(why), why);
+    } else if (own->link.fd < 0 && now - own->dialled_at >= 1e-3 * TICK_MS / 2) {
+        dial(own);
+    } else if (now - own->beaten_at >= beat_interval(own->timeout)) {
+        own->beaten_at = now;
+        link_send(&own->link, MESSAGE_BEAT, NULL, 0);
+    }
+}
+
+static void *keep_seat(void *argument) {
+    struct member *own = argument;
+    pthread_mutex_lock(&own->lock);
+    own->heard_at = clock_read(&own->clock);
+    bool unwanted = false;
+    for (double stop_at = 0; own->ending.code == GRADD_OK;) {
+        tend(own);
+        pthread_cond_broadcast(&own->changed);
+        stop_at = own->stopping && stop_at == 0 ? own->clock.now + 1 : stop_at;
+        if (own->ending.code != GRADD_OK || (stop_at != 0 && own->clock.now > stop_at))
+            break;
+        struct pollfd events[] = {{own->link.fd, link_events(&own->link), 0},
+                                  {own->wake, POLLIN, 0},
+                                  {own->leaving ? -1 : RUNNER_DOOR_FD, POLLRDHUP, 0},
+                                  {unwanted ? -1 : RUNNER_CHANNEL_FD, POLLRDHUP, 0}};
+        pthread_mutex_unlock(&own->lock);
+        poll(events, COUNT_OF(events), TICK_MS);
+        if (events[1].revents)
+            eventfd_read(own->wake, &(eventfd_t){0});
+        pthread_mutex_lock(&own->lock);
+        /* A daemon that is only stopping has left the job, and its seat, for the next one. */
+        unwanted |= events[3].revents != 0;
+        if (unwanted && own->control->description.ended)
+            leave(own, "has left");
+        else if (events[2].revents)
+            leave(own, "has lost its trainer");
+        if ((own->waiting || own->engine) && !unwanted)
+            atomic_fetch_add(&own->control->heartbeat, 1);
+    }
+    link_close(&own->link);
+    pthread_mutex_unlock(&own->lock);
+    return NULL;
+}
+
+gradd_code member_start(struct job_control *control, const struct team_config *config,
+                        struct member **out, gradd_error *error) {
+    AUTO_CLOSE int wake = eventfd(0, EFD_CLOEXEC);
+    struct member *own = wake < 0 ? NULL : malloc(sizeof *own);
+    if (!own)
+        return FAIL_NO_MEMORY(error);
+    *own = (struct member){
+        control,
+        control->team.place,
+        config->peer_timeout,
+        .wake = wake,
+        .lock = PTHREAD_MUTEX_INITIALIZER,
+        .changed = PTHREAD_COND_INITIALIZER,
+        .link.fd = -1,
+    };
+    own->place.address[sizeof own->place.address - 1] = '\0';
+    if ((errno = pthread_create(&own->thread, NULL, keep_seat, own))) {
+        free(own);
+        return FAIL(error, GRADD_RESOURCE_EXHAUSTED, "cannot start a thread: %m; see `ulimit -u`");
+    }
+    take_fd(&wake);
+    *out = own;
+    return GRADD_OK;
+}
+
+void member_leave(struct member *own, const char *why) {
+    pthread_mutex_lock(&own->lock);
+    leave(own, why);
+    pthread_mutex_unlock(&own->lock);
+    eventfd_write(own->wake, 1);
+}
+
+void member_stop(struct member *own) {
+    if (!own)
+        return;
+    own->stopping = true;
+    member_leave(own, "has left");
+    pthread_join(own->thread, NULL);
+    close(own->wake);
+    free(own->verdict);
+    free(own);
+}
+
+static void await_news(struct member *own) {
+    own->waiting = true;
+    pthread_cond_wait(&own->changed, &own->lock);
+    own->waiting = false;
+}
+
+/* Unlocks. */
+static gradd_code conclude(struct member *own, bool succeeded, gradd_error *error) {
+    const gradd_error *ending = &own->ending;
+    const gradd_code code = succeeded      ? GRADD_OK
+                            : ending->code ? FAIL(error, ending->code, "%s", ending->message)
+                                           : FAIL(error, TEAM_REGROUPS, "the ranks have changed");
+    pthread_mutex_unlock(&own->lock);
+    return code;
+}
+
+gradd_code member_await(struct member *own, struct membership *out, char address[INET6_ADDRSTRLEN],
+                        gradd_error *error) {
+    pthread_mutex_lock(&own->lock);
+    while (own->ending.code == GRADD_OK && (!own->membership.epoch || own->leaving))
+        await_news(own);
+    *out = own->membership;
+    if (out->epoch && !link_address(&own->link, address) && *out->outer_address)
+        memcpy(address, out->outer_address, sizeof out->outer_address);
+    return conclude(own, own->ending.code == GRADD_OK, error);
+}
+
+gradd_code member_ask_agreed(struct member *own, uint64_t *agreed, gradd_error *error) {
+    pthread_mutex_lock(&own->lock);
+    while (own->ending.code == GRADD_OK && !own->informed)
+        await_news(own);
+    *agreed = own->membership.agreed;
+    return conclude(own, own->informed, error);
+}
+
+bool member_is_current(struct member *own, uint64_t epoch) {
+    pthread_mutex_lock(&own->lock);
+    const bool current = epoch && epoch == own->membership.epoch;
+    pthread_mutex_unlock(&own->lock);
+    return current;
+}
+
+void member_guard(struct member *own, uint64_t epoch, struct engine *engine) {
+    pthread_mutex_lock(&own->lock);
+    own->engine = engine;
+    if (engine && epoch != own->membership.epoch)
+        engine->type->abort(engine);
+    pthread_mutex_unlock(&own->lock);
+}
+
+void member_report_failure(struct member *own, uint64_t epoch) {
+    pthread_mutex_lock(&own->lock);
+    if (epoch == own->membership.epoch) {
+        link_send(&own->link, MESSAGE_FAILURE, &epoch, sizeof epoch);
+        call_off(own);
+    }
+    pthread_mutex_unlock(&own->lock);
+}
+
+static gradd_code read_verdict(const struct member *own, uint32_t count, struct verdict *out,
+                               gradd_error *error) {
+    uint64_t at = 0;
+    for (uint32_t i = 0; i < count; i++) {
+        uint64_t size = UINT64_MAX;
+        if (at + sizeof size <= own->verdict_size)
+            memcpy(&size, own->verdict + at, sizeof size);
+        at += sizeof size;
+        if (size > excess(own->verdict_size, at))
+            return FAIL(error, GRADD_PEER_LOST, "the coordinator sent what makes no sense");
+        out->data[i] = own->verdict + at;
+        at += round_up(out->size[i] = size, sizeof size);
+    }
+    return GRADD_OK;
+}
+
+gradd_code member_meet(struct member *own, uint64_t epoch, const void *data, size_t size,
+                       struct verdict *out, gradd_error *error) {
+    pthread_mutex_lock(&own->lock);
+    const uint32_t count = own->membership.count;
+    own->concluded = false;
+    if (epoch == own->membership.epoch) {
+        link_begin(&own->link, MESSAGE_ARRIVAL, sizeof epoch + size);
+        link_add(&own->link, &epoch, sizeof epoch);
+        link_add(&own->link, data, size);
+        link_flush(&own->link);
+        if (link_events(&own->link) & POLLOUT)
+            eventfd_write(own->wake, 1);
+    }
+    while (!own->concluded && epoch == own->membership.epoch)
+        await_news(own);
+    TRY(conclude(own, own->concluded, error));
+    return read_verdict(own, count, out, error);
+}

@@ -1,0 +1,49 @@
+/* A runner's seat in its team. A thread keeps the link to the coordinator alive, leaves when the
+ * trainer or gradd has gone, and aborts the engine when the membership changes. The main thread
+ * calls these. */
+#pragma once
+
+#include "common/job_memory.h"
+#include "daemon/runner/exchange/engine.h"
+#include "daemon/runner/team/link.h"
+
+/* The membership has changed, or an exchange has failed: form anew, and start again. It never
+ * leaves the runner. */
+#define TEAM_REGROUPS GRADD_INTERRUPTED
+
+struct member;
+
+/* What each member brought to a meeting, 8-byte aligned. */
+struct verdict {
+    const void *data[MAX_RANKS];
+    uint64_t size[MAX_RANKS];
+};
+
+gradd_code member_start(struct job_control *control, const struct team_config *config,
+                        struct member **out, gradd_error *error);
+
+/* Tells the others, unless the team is over. `why` follows "rank N". */
+void member_leave(struct member *member, const char *why);
+/* Leaves, if it has not. Accepts null. */
+void member_stop(struct member *member);
+
+/* Waits until every member is connected. `address` gets this one's, as the others reach it. */
+gradd_code member_await(struct member *member, struct membership *out,
+                        char address[INET6_ADDRSTRLEN], gradd_error *error);
+
+/* Waits only for the coordinator, and gives the last word that every member brought. */
+gradd_code member_ask_agreed(struct member *member, uint64_t *agreed, gradd_error *error);
+
+bool member_is_current(struct member *member, uint64_t epoch);
+
+/* While an engine is guarded, it is aborted as soon as that epoch is over, and the runner counts as
+ * making progress, as it does in every wait here. Null ends that. */
+void member_guard(struct member *member, uint64_t epoch, struct engine *engine);
+
+/* Ends the epoch for all. */
+void member_report_failure(struct member *member, uint64_t epoch);
+
+/* Every member that stays connected gets the verdict, or none does. It is valid until the next
+ * meeting. */
+gradd_code member_meet(struct member *member, uint64_t epoch, const void *data, size_t size,
+                       struct verdict *out, gradd_error *error);

@@ -1,0 +1,57 @@
+/* A runner's part in a job that spans ranks (docs/ranks.md). The main thread only.
+ *
+ * Invariants:
+ * - Every member makes the same calls in the same order, or all get an error that names the
+ *   difference. No transfer starts before that is known.
+ * - A step is committed by the verdict of one meeting, to which a member comes only once it could
+ *   finish the step after any crash. One that misses the verdict learns it from the coordinator,
+ *   or in a new team from any member that has taken the step. */
+#pragma once
+
+#include "daemon/runner/decide.h"
+#include "daemon/runner/exchange/reduce.h"
+#include "daemon/runner/team/coordinator.h"
+#include "daemon/runner/team/member.h"
+
+/* Zero it, and set the members above the gap. */
+struct team {
+    struct work *work;
+    enum isa isa;
+
+    struct coordinator *coordinator; /* of rank 0 */
+    struct member *member;           /* null unless the job has joined */
+    struct membership membership;    /* as last formed; its epoch is 0 before that */
+    char address[INET6_ADDRSTRLEN];  /* its own in that membership */
+    struct engine *engine;           /* of replicas */
+    struct reducer reducer;
+    struct verdict verdict;
+    uint32_t failures; /* of exchanges, since one last worked */
+};
+
+/* Starts what the job's record says that it has: a coordinator, a seat, or neither. */
+gradd_code team_start(struct team *team, gradd_error *error);
+/* Leaves for good. */
+void team_stop(struct team *team);
+/* And makes the record ready for another team. A prepared step stays. */
+void team_forget(struct team *team);
+
+/* Any of the rest can return TEAM_REGROUPS, after which it starts again with this one. It forms the
+ * team if its membership has changed. `committed` says that the job's prepared step is, and must be
+ * carried out before anything else; call this again after that. */
+gradd_code team_form(struct team *team, bool *committed, gradd_error *error);
+
+/* Checks that the members have the same settings, and are at the same step. */
+gradd_code team_join(struct team *team, gradd_error *error);
+
+/* Checks that replicas have the same tensors, and sends rank 0's weights from this tensor on. */
+gradd_code team_sync(struct team *team, uint32_t first_tensor, gradd_error *error);
+
+/* For a replica whose work has been gathered: makes that every member's tensors, with their mean
+ * gradient, and sets the overflow in `inputs` if any member has one. */
+gradd_code team_exchange(struct team *team, struct step_inputs *inputs, gradd_error *error);
+
+/* Returns GRADD_OK if the team has committed the job's decision. */
+gradd_code team_commit(struct team *team, gradd_error *error);
+
+/* Comes before an error lets the trainer at its gradients again, which a prepared step may need. */
+void team_note_doubt(struct team *team);

@@ -1,0 +1,148 @@
+"""Ranks and nodes that die, stop or come late."""
+
+import os
+import signal
+
+import pytest
+from launcher import alone, assert_replicas, evaluate, make, parallel, train, weights
+
+import gradd
+from daemons import wait_until
+
+SGD = {"rule": "SGD", "lr": 0.1, "momentum": 0.9}
+# It is also how long a live rank may be kept from running, so not less.
+PEER_TIMEOUT = 3
+
+
+def runner_of(node):
+    [job] = node.ask("jobs")
+    return job["runner_pid"]
+
+
+def assert_lost(outcomes, message):
+    for outcome in outcomes:
+        with pytest.raises(gradd.PeerLostError, match=message):
+            raise outcome
+
+
+@pytest.mark.parametrize(
+    ("victim", "message"),
+    [(2, "rank 2 has lost its trainer"), (0, "rank 0, which coordinates the job, has lost")],
+)
+def test_a_dead_trainer_ends_the_job_at_once(launch, victim, message):
+    ranks = launch(3)
+    ranks.run(make, config=parallel(peer_timeout="1h"), **SGD)
+    before = ranks.run(train, 2)
+    ranks[victim].kill()
+    others = [rank for rank in range(3) if rank != victim]
+    for _ in range(2):
+        assert_lost(ranks.outcomes(train, 3, only=others), message)
+    assert_replicas([*before, *ranks.run(weights, only=others)])
+    assert ranks.run(evaluate, "optimizer.completed_steps", only=others) == [2, 2]
+
+
+def test_survivors_go_on_down_to_min_ranks(launch):
+    ranks = launch(4)
+    ranks.run(make, config=parallel(min_ranks=2), **SGD)
+    ranks.run(train, 1)
+    ranks[1].kill()
+    ranks.run(train, 3, only=[0, 2, 3])
+    assert ranks.run(evaluate, "optimizer.rank, optimizer.world_size", only=[3]) == [(2, 3)]
+    ranks.run(evaluate, "optimizer.close()", only=[2])
+    members = [range(4), [0, 2, 3], [0, 2, 3], [0, 3]]
+    assert_replicas(ranks.run(train, 4, only=[0, 3]), alone(members, **SGD))
+    ranks[3].kill()
+    assert_lost(ranks.outcomes(train, 5, only=[0]), r"fewer than fault_tolerance\.min_ranks")
+
+
+def test_a_rank_that_dies_inside_a_collective_is_left_behind(launch, start_nodes):
+    nodes = start_nodes(3)
+    ranks = launch(nodes)
+    for rank, retries in zip(ranks, [3, 0, 3], strict=True):  # so its runner is not replaced
+        config = parallel(min_ranks=2, peer_timeout=PEER_TIMEOUT, max_retries=retries)
+        rank.begin(make, config=config, **SGD)
+    assert [rank.outcome() for rank in ranks] == [0] * 3
+    ranks.run(train, 1)
+    nodes[1].crash.write_text("exchanging 2")
+    first, lost, last = ranks.outcomes(train, 3)
+    assert isinstance(lost, gradd.JobLostError)
+    assert_replicas([first, last], alone([range(3), [0, 2], [0, 2]], **SGD))
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_stopped_node_holds_nobody_for_good(launch, start_nodes, victim):
+    nodes = start_nodes(3)
+    ranks = launch(nodes)
+    ranks.run(make, config=parallel(min_ranks=2, peer_timeout=PEER_TIMEOUT), **SGD)
+    ranks.run(train, 1)
+    runner, others = runner_of(nodes[victim]), [rank for rank in range(3) if rank != victim]
+    os.kill(runner, signal.SIGSTOP)
+    try:
+        outcomes = ranks.outcomes(train, 2, only=others)
+    finally:
+        os.kill(runner, signal.SIGCONT)
+    if victim == 0:
+        assert_lost(outcomes, r"rank 0, which coordinates .* no sign of life .* \(3 s\)")
+    else:
+        assert_replicas(outcomes, alone([range(3), others], **SGD))
+    assert_lost(ranks.outcomes(train, 2, only=[victim]), "gone on without it|min_ranks")
+
+
+def test_a_slow_rank_is_not_a_dead_one(launch):
+    ranks = launch(2)
+    ranks.run(make, config=parallel(peer_timeout=PEER_TIMEOUT), **SGD)
+    ranks[0].begin(train, 1)
+    ranks.run(evaluate, f"__import__('time').sleep({PEER_TIMEOUT + 1})", only=[1])
+    assert_replicas([*ranks.run(train, 1, only=[1]), ranks[0].outcome()], alone([[0, 1]], **SGD))
+
+
+def make_impatiently(scope):
+    """Only once the ranks have met, however long that took."""
+    make(scope, config=parallel())
+    return make(scope, config=parallel(step_timeout=2))
+
+
+def test_a_rank_that_never_comes_is_named(launch):
+    ranks = launch(2)
+    ranks.run(make_impatiently)
+    message = r"rank 1 did not come within fault_tolerance\.step_timeout \(2 s\)"
+    assert_lost(ranks.outcomes(train, 1, only=[0]), message)
+    assert_lost(ranks.outcomes(train, 1, only=[1]), message)
+    assert_lost(ranks.outcomes(make, config=parallel(step_timeout=1), only=[0]), "rank 1 made no")
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_replaced_runner_costs_nothing(launch, start_nodes, victim):
+    nodes = start_nodes(2)
+    ranks = launch(nodes)
+    ranks.run(make, **SGD)
+    points = ["exchanging 0", "exchanging 3", "decided 0", "prepared 0", "voted 0", "applying 1"]
+    for step, point in enumerate(points, 1):
+        nodes[victim].crash.write_text(point)
+        ranks.run(train, step)
+        assert not nodes[victim].crash.exists()
+    os.kill(runner := runner_of(nodes[victim]), signal.SIGKILL)
+    wait_until(lambda: runner_of(nodes[victim]) not in (0, runner), "the next runner")
+    results = ranks.run(train, len(points) + 1)
+    assert_replicas(results, alone([range(2)] * (len(points) + 1), **SGD))
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
+def test_a_restarted_daemon_costs_nothing(launch, start_nodes, how):
+    nodes = start_nodes(2)
+    ranks = launch(nodes)
+    ranks.run(make, **SGD)
+    for step, node in enumerate(nodes, 1):
+        ranks.run(train, step)
+        node.restart(how)
+    assert_replicas(ranks.run(train, 4), alone([range(2)] * 4, **SGD))
+
+
+def test_a_failed_exchange_is_tried_max_retries_times_more(launch, start_nodes):
+    nodes = start_nodes(2)
+    ranks = launch(nodes)
+    ranks.run(make, config=parallel(max_retries=2), **SGD)
+    nodes[1].fault.write_text("exchange 0 2".ljust(64))
+    assert_replicas(ranks.run(train, 1), alone([range(2)], **SGD))
+    nodes[1].fault.write_text("exchange 0 3".ljust(64))
+    assert_lost(ranks.outcomes(train, 2), "rank 1 could not exchange with the others in 3 attempts")
