@@ -4,9 +4,16 @@ import argparse
 import json
 import sys
 
-from . import gpu, memory, recovery, sparse, step
+from . import cluster, gpu, memory, recovery, sparse, step
 
-BENCHMARKS = {"step": step, "recovery": recovery, "memory": memory, "sparse": sparse, "gpu": gpu}
+BENCHMARKS = {
+    "step": step,
+    "recovery": recovery,
+    "memory": memory,
+    "sparse": sparse,
+    "cluster": cluster,
+    "gpu": gpu,
+}
 
 
 def main() -> None:

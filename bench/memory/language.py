@@ -24,11 +24,11 @@ _HELD_OUT_EVERY = 20  # windows
 
 
 class Block(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int = WIDTH) -> None:
         super().__init__()
-        self.attention_norm, self.mlp_norm = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
-        self.qkv, self.mix = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
-        self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
+        self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.qkv, self.mix = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         heads = self.qkv(self.attention_norm(x)).unflatten(-1, (3, HEADS, -1))
@@ -41,13 +41,13 @@ class Block(nn.Module):
 class Model(nn.Module):
     """From windows of up to ``CONTEXT + 1`` bytes to the loss of predicting all but the first."""
 
-    def __init__(self) -> None:
+    def __init__(self, width: int = WIDTH) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(_BYTES, WIDTH)
+        self.embedding = nn.Embedding(_BYTES, width)
         nn.init.normal_(self.embedding.weight, std=0.1)
-        self.positions = nn.Parameter(torch.randn(CONTEXT, WIDTH) * 0.1)
-        self.blocks = nn.ModuleList(Block() for _ in range(BLOCKS))
-        self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, _BYTES)
+        self.positions = nn.Parameter(torch.randn(CONTEXT, width) * 0.1)
+        self.blocks = nn.ModuleList(Block(width) for _ in range(BLOCKS))
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, _BYTES)
 
     def forward(self, windows: torch.Tensor) -> torch.Tensor:
         x = self.embedding(windows[:, :-1]) + self.positions[: windows.shape[1] - 1]

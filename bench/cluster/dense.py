@@ -1,0 +1,47 @@
+"""Whole iterations on two nodes, beside DDP on Gloo with torch's fused AdamW."""
+
+from ..harness import Result, duration, table, take_turns, timed, verdict
+from .nodes import Tell, launched, network
+
+NAME = "dense, beside DDP"
+
+_WIDTH = 256
+_LINKS = {"unshaped": None, "1 Gbit/s": "1gbit"}
+
+
+def _race(rank: int, tell: Tell) -> None:
+    import torch
+
+    from .training import PARALLEL, Training
+
+    torch.distributed.init_process_group("gloo")
+    own, peer = Training(PARALLEL, _WIDTH), Training(None, _WIDTH)
+    peer.forward = torch.nn.parallel.DistributedDataParallel(
+        peer.model, gradient_as_bucket_view=True
+    )
+    steps = {
+        "gradd": timed(lambda: own.step([rank]), 5),
+        "DDP": timed(lambda: peer.step([rank]), 5),
+    }
+    seconds = take_turns(steps, rounds=7)
+    torch.testing.assert_close(own.weights(), peer.weights(), rtol=0, atol=1e-3)
+    torch.distributed.barrier()
+    tell({"seconds": seconds, "parameters": own.weights().numel()})
+
+
+def measure() -> Result:
+    results = {}
+    for name, rate in _LINKS.items():
+        with network(2, rate) as nodes, launched(nodes, _race) as ranks:
+            result = ranks[0].hear()
+        speedup = result["seconds"]["DDP"] / result["seconds"]["gradd"]
+        results[name] = result | {"speedup": speedup, "targets": {"1.0x": speedup >= 1}}
+    return results
+
+
+def describe(results: Result) -> str:
+    rows = [["link", "gradd", "DDP", "speed-up", "target"]]
+    for name, result in results.items():
+        times = map(duration, result["seconds"].values())
+        rows.append([name, *times, f"{result['speedup']:.2f}x", verdict(result["targets"])])
+    return table(rows)
