@@ -140,8 +140,9 @@ gradd_code catalog_make_room(struct catalog *catalog, uint32_t count, gradd_erro
                     "a job holds at most %d tensors; split the model between jobs", MAX_TENSORS);
     if (catalog->extent_count == MAX_EXTENTS)
         return FAIL(error, GRADD_RESOURCE_EXHAUSTED,
-                    "tensors can be added to a job at most %d times; add more of them at once",
-                    MAX_EXTENTS);
+                    "tensors can be added to a job at most %d times; %s", MAX_EXTENTS,
+                    rule_is_none(catalog->rule) ? "make another manager for further ids"
+                                                : "add more of them at once");
     struct tensor *tensors =
         reallocarray(catalog->tensors, catalog->count + count, sizeof *tensors);
     if (!tensors)
