@@ -2,26 +2,17 @@
 
 import os
 
-from ..harness import Result, progress
-from . import dense, eight, losses
+from ..cases import Cases
+from ..harness import Result
 
-_CASES = {case.NAME: case for case in (dense, losses, eight)}
+_cases = Cases(__name__, "dense", "losses", "eight")
 
 
 def run(only: str) -> Result:
-    if os.geteuid() != 0:
-        return {"skipped": "only root can make network namespaces"}
-    results = {}
-    for name, case in _CASES.items():
-        if only in name:
-            progress(name)
-            results[name] = case.measure()
-    return results
+    return _cases.run(only) if os.geteuid() == 0 else {"skipped": True}
 
 
 def report(results: Result) -> str:
     if "skipped" in results:
-        return f"cluster: {results['skipped']}"
-    return "\n\n".join(
-        f"{name}\n{_CASES[name].describe(result)}" for name, result in results.items()
-    )
+        return "cluster: only root can make network namespaces"
+    return _cases.report(results)
