@@ -2,11 +2,11 @@
 
 #include <math.h>
 
-#define FOR_EACH_PART(name, work, condition)                                                       \
+#define FOR_EACH_PART_WHERE(name, work, condition)                                                 \
     for (const struct part *(name) = (work)->parts;                                                \
          (work)->sifted && (name) < (work)->parts + (work)->part_count; (name)++)                  \
         if (condition)
-#define FOR_EACH_SIFTED(name, work) FOR_EACH_PART (name, work, (name)->sifted)
+#define FOR_EACH_SIFTED(name, work) FOR_EACH_PART_WHERE (name, work, (name)->sifted)
 
 #define FOR_EACH_CHUNK_OF(name, work, part)                                                        \
     for (struct sifted_chunk * (name) = (work)->sifted + (part)->first_chunk,                      \
@@ -20,7 +20,7 @@
 bool sifting_begin(const struct work *work) {
     const struct sparse_config *config = &work->memory->config.sparse;
     bool adapts = false;
-    FOR_EACH_PART (part, work, part->sifted || part->as_rows) {
+    FOR_EACH_PART_WHERE (part, work, part->sifted || part->as_rows) {
         struct sparse_entry *entry = sifted_entry(work, part);
         entry->staged = !(entry->current & 1);
         struct sparse_ledger *ledger = sifted_ledger(work, part);
@@ -146,7 +146,7 @@ static void count_rows(const struct work *work, const struct part *part) {
 void sifting_conclude(const struct work *work) {
     FOR_EACH_SIFTED (part, work)
         conclude(work, part);
-    FOR_EACH_PART (part, work, part->as_rows)
+    FOR_EACH_PART_WHERE (part, work, part->as_rows)
         count_rows(work, part);
 }
 
@@ -175,7 +175,7 @@ gradd_code sifting_finish_payload(const struct work *work, gradd_error *error) {
 }
 
 void sifting_commit(const struct work *work) {
-    FOR_EACH_PART (part, work, part->sifted || part->as_rows) {
+    FOR_EACH_PART_WHERE (part, work, part->sifted || part->as_rows) {
         struct sparse_entry *entry = sifted_entry(work, part);
         entry->current = entry->staged;
     }
