@@ -19,27 +19,20 @@ static gradd_code check_copy(gradd_job *job, uint32_t tensor, const char *name, 
     return GRADD_OK;
 }
 
-/* Without its zeros and nothing else, so that the daemon's manager sees the bits that it would in
- * shared memory. */
-static gradd_code write_gradient(gradd_job *job, uint32_t tensor, const char *data,
-                                 gradd_error *error) {
-    gradd_buffer buffer;
-    enum isa isa;
-    TRY(layout_find(&job->layout, tensor, "gradient", &buffer, error));
-    TRY(threads_isa(&isa, error));
-    const enum dtype dtype = (enum dtype)(buffer.dtype - GRADD_FLOAT32);
-    const uint64_t element = dtype_size(dtype);
-    AUTO_FREE uint8_t *payload =
-        malloc(sparse_lossless_bound(dtype, min_u64(buffer.size, PIECE_BYTES) / element));
-    if (!payload)
-        return FAIL_NO_MEMORY(error);
-    Gradd__V1__Write message = GRADD__V1__WRITE__INIT;
-    message.tensor = tensor;
-    message.buffer = "gradient";
-    for (; message.offset < buffer.size; message.offset += PIECE_BYTES) {
+/* With `payload`, which has room for a piece, it leaves out the zeros and nothing else. So the
+ * daemon's manager sees the bits that it would in shared memory. */
+static gradd_code write_pieces(gradd_job *job, Gradd__V1__Write message, const char *data,
+                               uint64_t total, enum dtype dtype, uint8_t *payload,
+                               gradd_error *error) {
+    enum isa isa = ISA_SCALAR;
+    if (payload)
+        TRY(threads_isa(&isa, error));
+    for (; message.offset < total; message.offset += PIECE_BYTES) {
         const char *piece = data + message.offset;
-        const uint64_t size = min_u64(PIECE_BYTES, buffer.size - message.offset);
-        const uint64_t encoded = sparse_encode_lossless(isa, dtype, piece, size / element, payload);
+        const uint64_t size = min_u64(PIECE_BYTES, total - message.offset);
+        const uint64_t encoded =
+            payload ? sparse_encode_lossless(isa, dtype, piece, size / dtype_size(dtype), payload)
+                    : size;
         message.encoded = encoded < size;
         message.data = message.encoded ? (ProtobufCBinaryData){encoded, payload}
                                        : (ProtobufCBinaryData){size, (uint8_t *)piece};
@@ -51,17 +44,20 @@ static gradd_code write_gradient(gradd_job *job, uint32_t tensor, const char *da
 gradd_code gradd_job_write(gradd_job *job, uint32_t tensor, const char *name, const void *data,
                            uint64_t size, gradd_error *error) {
     TRY(check_copy(job, tensor, name, size, error));
-    if (job->progress.sparse && strcmp(name, "gradient") == 0)
-        return write_gradient(job, tensor, data, error);
     Gradd__V1__Write message = GRADD__V1__WRITE__INIT;
     message.tensor = tensor;
     message.buffer = (char *)name;
-    for (; message.offset < size; message.offset += PIECE_BYTES) {
-        message.data = (ProtobufCBinaryData){min_u64(PIECE_BYTES, size - message.offset),
-                                             (uint8_t *)data + message.offset};
-        TRY(EXCHANGE(job, WRITE, write, &message, DONE, error));
-    }
-    return GRADD_OK;
+    if (!job->progress.sparse || strcmp(name, "gradient") != 0)
+        return write_pieces(job, message, data, size, DTYPE_F32, NULL, error);
+    gradd_buffer buffer;
+    TRY(layout_find(&job->layout, tensor, name, &buffer, error));
+    const enum dtype dtype = (enum dtype)(buffer.dtype - GRADD_FLOAT32);
+    uint8_t *payload =
+        malloc(sparse_lossless_bound(dtype, min_u64(size, PIECE_BYTES) / dtype_size(dtype)));
+    const gradd_code code = payload ? write_pieces(job, message, data, size, dtype, payload, error)
+                                    : FAIL_NO_MEMORY(error);
+    free(payload);
+    return code;
 }
 
 gradd_code job_read_start(gradd_job *job, uint32_t tensor, const char *name, void *data,

@@ -240,7 +240,7 @@ gradd_code check_step(const struct rule *rule, const Gradd__V1__Step *message,
         .reloaded = message->reloaded,
         .reloaded_count = message->n_reloaded,
         .request = {message->max_grad_norm, message->gradient_scale, message->overflow,
-                    check_span(message->record)},
+                    .record = check_span(message->record)},
         .hold_state = message->hold_state,
     };
     if (!(message->max_grad_norm >= 0))

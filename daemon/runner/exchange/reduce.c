@@ -126,7 +126,7 @@ static void pack(const struct reduction *reduction, struct run run, char *out) {
                    array_at(reduction, run, BUFFER_ACCUMULATOR), size);
     if (part->ready && sends_sums(reduction))
         kernel_accumulate(reduction->isa, &gradient, (float *)out, run.count);
-    else if (part->ready)
+    else if (part->ready && gradient.values)
         memcpy(out, gradient.values, size);
     else if (!part->accumulated)
         memset(out, 0, size);

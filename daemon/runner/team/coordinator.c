@@ -219,7 +219,7 @@ static void serve_stranger(struct coordinator *own, struct link *link) {
     dismiss(&seat->link, "another process has joined as this rank; give each a RANK of its own");
     link_close(&seat->link);
     seat->link = *link;
-    seat->link.longest = LONGEST_MESSAGE / MAX_RANKS * 32;
+    seat->link.longest = LONGEST_MESSAGE / 8; /* at most two bring more than a little */
     seat->heard_at = own->clock.now;
     *link = (struct link){.fd = -1};
     char address[INET6_ADDRSTRLEN];

@@ -15,4 +15,4 @@ gradd_code coordinator_start(struct team_record *record, const struct team_confi
                              struct coordinator **out, gradd_error *error);
 
 /* Lets what it has sent arrive, for up to a second. Accepts null. */
-void coordinator_stop(struct coordinator *coordinator);
+void coordinator_stop(struct coordinator *own);

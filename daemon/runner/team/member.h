@@ -23,27 +23,27 @@ gradd_code member_start(struct job_control *control, const struct team_config *c
                         struct member **out, gradd_error *error);
 
 /* Tells the others, unless the team is over. `why` follows "rank N". */
-void member_leave(struct member *member, const char *why);
+void member_leave(struct member *own, const char *why);
 /* Leaves, if it has not. Accepts null. */
-void member_stop(struct member *member);
+void member_stop(struct member *own);
 
 /* Waits until every member is connected. `address` gets this one's, as the others reach it. */
-gradd_code member_await(struct member *member, struct membership *out,
-                        char address[INET6_ADDRSTRLEN], gradd_error *error);
+gradd_code member_await(struct member *own, struct membership *out, char address[INET6_ADDRSTRLEN],
+                        gradd_error *error);
 
 /* Waits only for the coordinator, and gives the last word that every member brought. */
-gradd_code member_ask_agreed(struct member *member, uint64_t *agreed, gradd_error *error);
+gradd_code member_ask_agreed(struct member *own, uint64_t *agreed, gradd_error *error);
 
-bool member_is_current(struct member *member, uint64_t epoch);
+bool member_is_current(struct member *own, uint64_t epoch);
 
 /* While an engine is guarded, it is aborted as soon as that epoch is over, and the runner counts as
  * making progress, as it does in every wait here. Null ends that. */
-void member_guard(struct member *member, uint64_t epoch, struct engine *engine);
+void member_guard(struct member *own, uint64_t epoch, struct engine *engine);
 
 /* Ends the epoch for all. */
-void member_report_failure(struct member *member, uint64_t epoch);
+void member_report_failure(struct member *own, uint64_t epoch);
 
 /* Every member that stays connected gets the verdict, or none does. It is valid until the next
  * meeting. */
-gradd_code member_meet(struct member *member, uint64_t epoch, const void *data, size_t size,
+gradd_code member_meet(struct member *own, uint64_t epoch, const void *data, size_t size,
                        struct verdict *out, gradd_error *error);
