@@ -37,8 +37,15 @@ class Run:
         return nn.utils.parameters_to_vector(self.model.parameters()).tolist()
 
 
+def init_process_group():
+    """torchrun's store outlives a restart, and torch's Gloo would dial the dead ranks' ports."""
+    store, rank, world_size = next(torch.distributed.rendezvous("env://"))
+    store = torch.distributed.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+    torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
+
+
 def main(directory):
-    torch.distributed.init_process_group("gloo")
+    init_process_group()
     rank = torch.distributed.get_rank()
     runs = {name: Run(name, f"torchrun {name}") for name in ("ddp", "parallel")}
     found = {"resumed at": {name: run.optimizer.completed_steps for name, run in runs.items()}}
