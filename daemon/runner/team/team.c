@@ -68,8 +68,10 @@ static gradd_code end_exchange(struct team *team, gradd_code code, gradd_error *
     }
     if (code == GRADD_OK)
         return code;
+    /* Asked first: closing the engine fails the others' exchanges too, and they end the epoch. */
+    const bool current = member_is_current(team->member, epoch);
     disband(team);
-    if (!member_is_current(team->member, epoch))
+    if (!current)
         return TEAM_REGROUPS;
     if (team->failures++ < config_of(team)->max_retries) {
         member_report_failure(team->member, epoch);
