@@ -135,7 +135,7 @@ static gradd_code step(const struct stepper *stepper, gradd_error *error) {
     if (device->gpu)
         gpu_pass_load(device, stepper->work);
     TRY(await_gradients(stepper, error));
-    if (job_is_replica(&inputs.config) && decide_ends_window(&inputs))
+    if (job_is_replica(&inputs.config))
         TRY(team_exchange(stepper->team, &inputs, error));
     double sum_squares = 0;
     if (decide_needs_norm(&inputs))

@@ -311,14 +311,19 @@ gradd_code team_exchange(struct team *team, struct step_inputs *inputs, gradd_er
             control->marks[i] | (control->commit.counts[i].accumulated ? MARK_READY : 0);
     TRY(meet(team, TO_EXCHANGE, 0, &own->digest, sizeof *own + tensors, error));
 
+    /* Within a window each sums its own gradients, but low bits that one drops, all must. */
+    const bool ends_window = decide_ends_window(inputs);
+    const uint8_t shared = ends_window ? UINT8_MAX : MARK_RELOADED;
     float unscales[MAX_RANKS];
     for (uint32_t member = 0; member < team->membership.count; member++) {
         const struct readiness *other = team->verdict.data[member];
         unscales[member] = other->unscale;
-        inputs->request.overflow |= other->overflow;
+        inputs->request.overflow |= ends_window && other->overflow;
         for (uint32_t i = 0; i < tensors; i++)
-            control->team.marks[i] |= other->marks[i];
+            control->team.marks[i] |= other->marks[i] & shared;
     }
+    if (!ends_window)
+        return GRADD_OK;
     TRY(work_save_counts(work, error));
     work_gather(work, 0);
     if (inputs->request.overflow)

@@ -47,7 +47,8 @@ gradd_code team_join(struct team *team, gradd_error *error);
 gradd_code team_sync(struct team *team, uint32_t first_tensor, gradd_error *error);
 
 /* For a replica whose work has been gathered: makes that every member's tensors, with their mean
- * gradient, and sets the overflow in `inputs` if any member has one. */
+ * gradient, and sets the overflow in `inputs` if any member has one. Before a window's last step,
+ * it only learns which weights any member has reloaded. */
 gradd_code team_exchange(struct team *team, struct step_inputs *inputs, gradd_error *error);
 
 /* Returns GRADD_OK if the team has committed the job's decision. */

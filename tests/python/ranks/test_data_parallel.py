@@ -76,6 +76,23 @@ def test_a_gradient_that_some_ranks_lack_counts_as_zero(launch, window):
     assert_replicas(ranks.run(train, 6, missing), expected)
 
 
+def rewrite_weights(scope):
+    """As a rank does that evaluates an average of the weights, and then puts its own back."""
+    with torch.no_grad():
+        for p in scope.params:
+            p.copy_(p.clone())
+
+
+@pytest.mark.parametrize("window", [1, 2])
+def test_low_bits_that_one_rank_drops_are_dropped_by_all(launch, window):
+    config = parallel() | {"memory": {"gradient_accumulation": {"accumulation_steps": window}}}
+    ranks = launch(2)
+    ranks.run(make, config=config, shapes=[(5000,)], dtype=torch.bfloat16, **SGD)
+    ranks.run(train, window)
+    ranks.run(rewrite_weights, only=[1])
+    assert_replicas(ranks.run(train, 2 * window))
+
+
 def overflow_on_rank_1(scope, how):
     scale = scope.optimizer.scale(1.0)
     for i, p in enumerate(scope.params):
