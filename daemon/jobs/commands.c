@@ -72,7 +72,6 @@ gradd_code job_declare(struct job *job, const struct declaration *declaration,
                        struct waiter *waiter, gradd_error *error) {
     struct catalog *catalog = &job->catalog;
     const uint32_t count = declaration->count;
-    TRY(job_check_team(job, error));
     TRY(job_check_team_declaration(job, declaration, error));
     if (count && job->known_extents < catalog->extent_count)
         return job_redeclare(job, declaration, waiter, error);

@@ -105,8 +105,11 @@ gradd_code job_check_team(struct job *job, gradd_error *error) {
     return FAIL(error, GRADD_PEER_LOST, "%s", why);
 }
 
-gradd_code job_check_team_declaration(const struct job *job, const struct declaration *declaration,
+gradd_code job_check_team_declaration(struct job *job, const struct declaration *declaration,
                                       gradd_error *error) {
+    /* A rank that has outlived its team can still save, which begins with a declaration. */
+    if (job->control->team.prepared)
+        TRY(job_check_team(job, error));
     if (*declaration->gpu.uuid && (job->control->team.joined || job_is_replica(&job->config)))
         return FAIL(error, GRADD_UNIMPLEMENTED,
                     "the ranks of a job exchange and commit only what is in host memory");

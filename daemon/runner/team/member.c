@@ -99,6 +99,12 @@ static void leave(struct member *own, const char *why) {
     own->leaving = true;
 }
 
+/* gradd ends an unnamed job whose trainer has died, which may be seen first. */
+static const char *why_it_leaves(void) {
+    struct pollfd door = {RUNNER_DOOR_FD, POLLRDHUP, 0};
+    return poll(&door, 1, 0) > 0 ? "has lost its trainer" : "has left";
+}
+
 static void tend(struct member *own) {
     const double now = clock_read(&own->clock);
     link_flush(&own->link);
@@ -148,10 +154,8 @@ static void *keep_seat(void *argument) {
         pthread_mutex_lock(&own->lock);
         /* A daemon that is only stopping has left the job, and its seat, for the next one. */
         unwanted |= events[3].revents != 0;
-        if (unwanted && own->control->description.ended)
-            leave(own, "has left");
-        else if (events[2].revents)
-            leave(own, "has lost its trainer");
+        if ((unwanted && own->control->description.ended) || events[2].revents)
+            leave(own, why_it_leaves());
         if ((own->waiting || own->engine) && !unwanted)
             atomic_fetch_add(&own->control->heartbeat, 1);
     }
@@ -196,7 +200,7 @@ void member_stop(struct member *own) {
     if (!own)
         return;
     own->stopping = true;
-    member_leave(own, "has left");
+    member_leave(own, why_it_leaves());
     pthread_join(own->thread, NULL);
     close(own->wake);
     free(own->verdict);

@@ -41,6 +41,32 @@ def test_a_dead_trainer_ends_the_job_at_once(launch, victim, message):
     assert ranks.run(evaluate, "optimizer.completed_steps", only=others) == [2, 2]
 
 
+def test_a_runner_that_hears_late_of_its_trainers_death_says_so_too(launch, start_nodes):
+    nodes = start_nodes(2)
+    ranks = launch(nodes)
+    ranks.run(make, config=parallel(peer_timeout="1h"))
+    os.kill(runner := runner_of(nodes[1]), signal.SIGSTOP)
+    try:
+        ranks[1].kill()
+        wait_until(lambda: not nodes[1].ask("jobs"), "the job's end")
+    finally:
+        os.kill(runner, signal.SIGCONT)
+    assert_lost(ranks.outcomes(train, 1, only=[0]), "rank 1 has lost its trainer")
+
+
+def test_the_last_rank_can_still_save(launch, tmp_path):
+    ranks = launch(2)
+    ranks.run(make, **SGD)
+    ranks.run(train, 2)
+    ranks.run(evaluate, "optimizer.close()", only=[1])
+    assert_lost(ranks.outcomes(train, 3, only=[0]), "rank 1 has left")
+    ranks.run(evaluate, "optimizer.load_state_dict(optimizer.state_dict())", only=[0])
+    ranks.run(evaluate, f"optimizer.checkpoint({str(tmp_path)!r}).wait() and None", only=[0])
+    ranks.run(make, only=[1], config={}, **SGD)
+    ranks.run(evaluate, f"optimizer.restore({str(tmp_path)!r})", only=[1])
+    assert_replicas(ranks.run(weights), alone([range(2)] * 2, **SGD))
+
+
 def test_survivors_go_on_down_to_min_ranks(launch):
     ranks = launch(4)
     ranks.run(make, config=parallel(min_ranks=2), **SGD)
@@ -96,16 +122,20 @@ def test_a_slow_rank_is_not_a_dead_one(launch):
     assert_replicas([*ranks.run(train, 1, only=[1]), ranks[0].outcome()], alone([[0, 1]], **SGD))
 
 
-def make_impatiently(scope):
-    """Only once the ranks have met, however long that took."""
-    make(scope, config=parallel())
-    return make(scope, config=parallel(step_timeout=2))
+def meet_impatiently(launch):
+    """The step_timeout also bounds the first meeting, for which a busy machine may need more."""
+    for seconds in 1, 4, 16:
+        ranks = launch(2)
+        ranks.run(make)  # so that what follows is quick
+        if ranks.outcomes(make, config=parallel(step_timeout=seconds)) == [0, 0]:
+            return ranks, seconds
+        ranks.kill()
+    pytest.fail("the ranks never met")
 
 
 def test_a_rank_that_never_comes_is_named(launch):
-    ranks = launch(2)
-    ranks.run(make_impatiently)
-    message = r"rank 1 did not come within fault_tolerance\.step_timeout \(2 s\)"
+    ranks, seconds = meet_impatiently(launch)
+    message = rf"rank 1 did not come within fault_tolerance\.step_timeout \({seconds} s\)"
     assert_lost(ranks.outcomes(train, 1, only=[0]), message)
     assert_lost(ranks.outcomes(train, 1, only=[1]), message)
     assert_lost(ranks.outcomes(make, config=parallel(step_timeout=1), only=[0]), "rank 1 made no")

@@ -49,6 +49,11 @@ def is_busy(runner):
     return (runner / "syscall").read_text().split()[1:2] not in ([], ["0x3"])
 
 
+def threads_of(node):
+    [job] = node.ask("jobs")
+    return len(os.listdir(f"/proc/{job['runner_pid']}/task"))
+
+
 def leave_in_doubt(ranks, nodes, point):
     """Rank 1's runner dies in step 2, and its daemon starts no other until rank 0 has gone."""
     [job] = nodes[1].ask("jobs")
@@ -62,8 +67,11 @@ def leave_in_doubt(ranks, nodes, point):
         wait_until(lambda: not nodes[1].crash.exists(), "the crash")
         if point == "voted":
             assert isinstance(ranks[0].outcome(), list)
+        threads = threads_of(nodes[0])
         ranks[0].kill()
         wait_until(lambda: nodes[0].ask("jobs")[0]["state"] == "detached", "rank 0 to be missed")
+        if point == "voted":  # or else its coordinator could yet tell rank 1 of the verdict
+            wait_until(lambda: threads_of(nodes[0]) < threads, "rank 0 to give up its seat")
     finally:
         nodes[1].process.send_signal(signal.SIGCONT)
     assert isinstance(ranks[1].outcome(), gradd.PeerLostError)
