@@ -49,7 +49,8 @@ void team_forget(struct team *team) {
     struct team_record *record = &control_of(team)->team;
     team_stop(team);
     record->roll = (struct roll){0};
-    record->synced = record->over = 0;
+    record->synced = 0;
+    record->over = false;
 }
 
 static void start_exchange(struct team *team) {
@@ -195,12 +196,12 @@ static gradd_code connect_engine(struct team *team, char address[INET6_ADDRSTRLE
     const struct engine_type *type = &gloo_engine;
     const struct engine_options options = {control_of(team)->team.rank, team->membership.count,
                                            address, config->peer_timeout};
+    if (*config->interface)
+        TRY(use_interface(config->interface, address, error));
     const size_t size = sizeof(uint64_t) + options.count * type->greeting_size;
     AUTO_FREE uint64_t *brought = malloc(size);
     if (!brought)
         return FAIL_NO_MEMORY(error);
-    if (*config->interface)
-        TRY(use_interface(config->interface, address, error));
     char *greetings = (char *)(brought + 1);
     TRY(end_exchange(team, type->open(&options, &team->engine, greetings, error), error));
     TRY(meet(team, TO_FORM, 0, brought, size, error));
