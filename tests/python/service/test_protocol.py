@@ -156,6 +156,7 @@ def test_restore_and_written_state_continue_a_job_exactly(new_session):
         loss_scale=2**15,
         good_updates=1,
         accumulated_steps=1,
+        world_size=1,
     )
     second = fill(new_session().open(config=config))
     for (number, name), data in first.contents().items():
