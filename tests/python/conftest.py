@@ -1,8 +1,13 @@
 import contextlib
+import os
 
 import pytest
 
 from daemons import Daemon
+
+# Before grpcio is imported. Its fork handlers restart its threads in a child that is about to exec,
+# and now and then crash it. No test uses a channel across a fork.
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 
 
 @pytest.fixture(scope="session")
