@@ -92,8 +92,13 @@ struct sparse_config {
 
 enum strategy { STRATEGY_SINGLE, STRATEGY_DATA_PARALLEL };
 
+enum algorithm { ALGORITHM_AUTO, ALGORITHM_DIRECT, ALGORITHM_RING, ALGORITHM_TREE };
+
 struct team_config {
     uint64_t strategy;
+    uint64_t sharding, load_balancing;
+    uint64_t hierarchical; /* communication.strategy */
+    uint64_t algorithm;
     uint64_t bucket_mb;
     char interface[16];
     double peer_timeout, step_timeout;

@@ -66,6 +66,7 @@ enum home {
 
 struct tensor_record {
     uint64_t elements;
+    uint64_t held_first, held_count; /* the elements whose state this rank has (holding.h) */
     uint64_t offset[BUFFER_COUNT]; /* from the start of the extent's span in the buffer's region */
     uint32_t extent;
     uint32_t group;
@@ -239,6 +240,17 @@ static inline bool buffer_is_rare(enum buffer buffer) {
            buffer == BUFFER_RESIDUAL;
 }
 
+/* It has only the tensor's held elements. */
+static inline bool buffer_is_held(enum buffer buffer) {
+    return buffer == BUFFER_REDUCED || buffer == BUFFER_MASTER || buffer >= BUFFER_SLOT;
+}
+
+/* The elements of the tensor that an array has. */
+static inline struct range buffer_range(const struct tensor_record *tensor, enum buffer buffer) {
+    return buffer_is_held(buffer) ? (struct range){tensor->held_first, tensor->held_count}
+                                  : (struct range){0, tensor->elements};
+}
+
 static inline bool buffer_is_for_accumulation(enum buffer buffer) {
     return buffer == BUFFER_ACCUMULATED || buffer == BUFFER_ACCUMULATOR;
 }
@@ -279,8 +291,8 @@ static inline uint64_t buffer_length(enum buffer buffer, uint64_t elements) {
     return buffer >= BUFFER_SCALES ? divide_up(elements, STATE_BLOCK) : elements;
 }
 
-/* The byte of an array at which the tensor's element `element` lies, if that starts a block, as
- * every slice and chunk does. It is also the size of that many elements from such a place on. */
+/* The bytes that so many of the tensor's elements take in an array, from the start of a block on,
+ * where every slice and chunk starts. */
 static inline uint64_t buffer_offset(const struct tensor_record *tensor, enum buffer buffer,
                                      uint64_t element) {
     return buffer_length(buffer, element) * buffer_element_size(tensor, buffer);
@@ -296,7 +308,8 @@ static inline uint64_t buffer_size(const struct tensor_record *tensor, enum buff
         return pattern_history_size(tensor->elements);
     if (buffer == BUFFER_PAYLOAD)
         return payload_room(tensor) + divide_up(tensor->elements, 8);
-    return buffer_offset(tensor, buffer, buffer_is_count(buffer) ? 1 : tensor->elements);
+    return buffer_offset(tensor, buffer,
+                         buffer_is_count(buffer) ? 1 : buffer_range(tensor, buffer).count);
 }
 
 static inline bool buffer_in(unsigned mask, enum buffer buffer) { return mask >> buffer & 1; }

@@ -7,6 +7,7 @@
 #include <stdbool.h>
 
 #include "common/bounds.h"
+#include "common/holding.h"
 
 enum { TEAM_SECRET_SIZE = 16 };
 
@@ -16,7 +17,12 @@ struct team_place {
     char address[INET6_ADDRSTRLEN];
     uint16_t port;
     uint8_t secret[TEAM_SECRET_SIZE];
+    uint32_t apart; /* it shares no state with the other ranks of its node */
+    uint64_t node;  /* the same for the ranks of one daemon */
 };
+
+/* How far a job's holding is settled. Until it is, the job holds everything. */
+enum { HOLDING_OPEN, HOLDING_WANTED, HOLDING_SETTLED };
 
 /* What the coordinator keeps, so that a new runner can be it. */
 struct roll {
@@ -35,6 +41,11 @@ struct team_record {
     struct roll roll;
     uint32_t rank, world_size; /* among those that are left */
     uint32_t synced;           /* the tensors whose weights have been rank 0's */
+    /* Join settles it, as it is wanted if that suits the others. A job with tensors keeps it. */
+    struct holding holding;
+    uint32_t holding_is;
+    /* The last step's weights may not have reached every member, so it has not been answered. */
+    _Atomic uint32_t spreading;
     _Atomic uint64_t bytes_sent;
     /* The job's `decision` is ready to be carried out, and the team may have committed it. */
     _Atomic uint32_t prepared;
@@ -44,3 +55,8 @@ struct team_record {
     char ending[1020];          /* why */
     uint8_t marks[MAX_TENSORS]; /* of all ranks together */
 };
+
+static inline struct holding team_holding(const struct team_record *record) {
+    return record->holding_is == HOLDING_SETTLED ? record->holding
+                                                 : (struct holding){0, WHOLE_HOLDING};
+}

@@ -192,6 +192,9 @@ typedef struct gradd_buffer {
     uint64_t offset;        /* of `data` in that file */
     gradd_mapping *mapping; /* what keeps `data` or `device_data` mapped */
     void *device_data;      /* instead of `data`, for weights and gradients in a GPU's pool */
+    /* The tensor's elements whose state this rank holds: all, unless it shares the state with other
+     * ranks. Masters and the rule's state have only these. */
+    uint64_t held_first, held_count;
     uint64_t reserved[4];
 } gradd_buffer;
 
@@ -367,6 +370,7 @@ typedef struct gradd_team {
     bool loopback;       /* every rank is on this node, so nothing listens beyond it */
     uint16_t port;       /* this and the next are set by gradd_job_host() */
     uint8_t secret[16];
+    bool apart; /* it keeps state of its own, as if no other rank were on its node */
     uint64_t reserved[8];
 } gradd_team;
 

@@ -91,6 +91,8 @@ gradd_code layout_find(const struct layout *layout, uint32_t tensor, const char 
             .fd = layout->fds[buffer->region],
             .offset = buffer->offset,
             .mapping = mapping,
+            .held_first = buffers->held_first,
+            .held_count = buffers->held_count,
         };
         return GRADD_OK;
     }

@@ -27,6 +27,7 @@ gradd_code gradd_job_join(gradd_job *job, const gradd_team *team, gradd_error *e
     message.world_size = team->world_size;
     message.address = (char *)(team->address ? team->address : "");
     message.port = team->port;
+    message.apart = team->apart;
     message.secret = (ProtobufCBinaryData){sizeof team->secret, (uint8_t *)team->secret};
     return EXCHANGE(job, JOIN, join, &message, RESTORED, error);
 }

@@ -80,9 +80,13 @@ static unsigned slots_needed(const struct catalog *catalog, struct groups groups
 }
 
 static struct tensor_record describe(const struct catalog *catalog, struct groups groups,
-                                     const struct tensor_spec *spec) {
+                                     const struct tensor_spec *spec, struct berth berth) {
+    const struct range held = catalog->reduces ? holding_range(catalog->holding, berth)
+                                               : (struct range){0, spec->elements};
     struct tensor_record record = {
         .elements = spec->elements,
+        .held_first = held.first,
+        .held_count = held.count,
         .extent = catalog->extent_count,
         .group = spec->group,
         .dtype = spec->dtype,
@@ -164,8 +168,12 @@ gradd_code catalog_stage(struct catalog *catalog, struct groups groups, enum hom
     if (count == 0)
         return GRADD_OK;
     TRY(catalog_make_room(catalog, count, error));
+    struct berth berth = {0};
+    for (uint32_t i = 0; i < count; i++)
+        berth.total += specs[i].elements;
     for (uint32_t i = 0; i < count; i++) {
-        const struct tensor_record record = describe(catalog, groups, &specs[i]);
+        berth = (struct berth){berth.before + berth.elements, specs[i].elements, berth.total};
+        const struct tensor_record record = describe(catalog, groups, &specs[i], berth);
         const gradd_code code =
             catalog_stage_record(catalog, &record, specs[i].label.name, bytes, error);
         if (code != GRADD_OK) {

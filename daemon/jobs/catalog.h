@@ -34,6 +34,7 @@ struct catalog {
     bool accumulates, reduces, sifts, tracks_patterns;
     bool streamed; /* the trainer cannot have filled a buffer unseen */
     uint64_t segment_elements;
+    struct holding holding; /* for the next declaration, if it `reduces` */
 
     struct tensor *tensors; /* `count`, then those of `staged` */
     uint32_t count, group_count, extent_count;

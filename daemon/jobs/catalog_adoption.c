@@ -43,6 +43,10 @@ static bool record_is_sound(const struct catalog *catalog, const struct tensor_r
         record->state != catalog->state || record->placed >> BUFFER_COUNT ||
         record->in_use & ~record->placed)
         return false;
+    if (record->held_first % CHUNK_ELEMENTS ||
+        !is_within(record->held_first, record->held_count, record->elements) ||
+        (!catalog->reduces && record->held_count != record->elements))
+        return false;
     const unsigned slots = record->in_use >> BUFFER_SLOT & ((1U << RULE_MAX_SLOTS) - 1);
     if (record->state == STATE_INT8 && (unsigned)record->in_use >> BUFFER_SCALES != slots)
         return false;

@@ -54,6 +54,7 @@ static void finish_declare(struct job *job, bool succeeded, const void *data, si
 static gradd_code stage(struct job *job, const struct declaration *declaration, enum home home,
                         gradd_error *error) {
     uint64_t bytes;
+    job->catalog.holding = team_holding(&job->control->team);
     TRY(catalog_stage(&job->catalog, declaration->groups, home, declaration->specs,
                       declaration->count, &bytes, error));
     if (bytes && !job->catalog.count)

@@ -36,6 +36,7 @@ struct jobs {
     uint32_t count;
     uint32_t holding; /* the jobs that have not both ended and been released */
     uint64_t opened;
+    uint64_t node; /* tells this daemon's ranks from others'; random, from the first Join on */
     bool closing;
     struct gc gc;
 };

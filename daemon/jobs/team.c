@@ -72,7 +72,11 @@ gradd_code job_join(struct job *job, const struct team_place *place, struct wait
                         place->world_size);
         if ((place->rank == 0) != (record->hosting != 0))
             return FAIL(error, GRADD_FAILED_PRECONDITION, "rank 0, and no other, sends Host first");
+        uint64_t *node = &job->jobs->node;
+        if (!*node && getrandom(node, sizeof *node, 0) != sizeof *node)
+            return FAIL(error, GRADD_INTERNAL, "cannot get random bytes: %m");
         record->place = *place;
+        record->place.node = *node;
         record->joined = true;
     }
     job_send(job, &(struct command){.kind = COMMAND_JOIN}, NULL, finish_meeting, waiter);

@@ -294,7 +294,8 @@ gradd_code check_join(const Gradd__V1__Join *message, struct team_place *out, gr
                     "cannot join at \"%.64s\", port %u; give rank 0's address in numbers, with the "
                     "port and the secret that it got from Host",
                     message->address, message->port);
-    *out = (struct team_place){message->rank, message->world_size, .port = (uint16_t)message->port};
+    *out = (struct team_place){message->rank, message->world_size, .port = (uint16_t)message->port,
+                               .apart = message->apart != 0};
     (void)snprintf(out->address, sizeof out->address, "%s", message->address);
     memcpy(out->secret, message->secret.data, TEAM_SECRET_SIZE);
     return GRADD_OK;

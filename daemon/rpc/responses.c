@@ -242,6 +242,8 @@ static void describe_layout(const struct catalog *catalog, uint32_t number, stru
     gradd__v1__tensor_layout__init(&out->message);
     out->message.tensor = number;
     out->message.buffers = out->list;
+    out->message.held_first = tensor->held_first;
+    out->message.held_count = tensor->held_count;
     for (enum buffer buffer = 0; buffer < BUFFER_COUNT; buffer++) {
         if (!buffer_in(tensor->placed, buffer))
             continue;

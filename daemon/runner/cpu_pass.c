@@ -60,8 +60,10 @@ static struct span bytes_of(const struct cpu_pass *pass, struct unit unit, enum 
     const struct tensor_record *tensor = unit.piece->part->tensor;
     if (unit.piece->part->as_rows)
         rows_narrow(pass, unit.piece, &unit.first, &unit.count);
-    return (struct span){buffer_offset(tensor, buffer, unit.piece->slice->first + unit.first),
-                         buffer_offset(tensor, buffer, unit.count)};
+    const uint64_t element = unit.piece->slice->first + unit.first;
+    return (struct span){
+        buffer_offset(tensor, buffer, element - buffer_range(tensor, buffer).first),
+        buffer_offset(tensor, buffer, unit.count)};
 }
 
 static bool writes(const struct cpu_pass *pass, enum buffer buffer) {

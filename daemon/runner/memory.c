@@ -151,13 +151,23 @@ struct buffers memory_buffers(const struct memory *memory, const struct slice *s
     return buffers;
 }
 
+struct slice memory_held(const struct memory *memory, const struct slice *slice) {
+    const struct tensor_record *tensor = &memory->control->tensors[slice->tensor];
+    const struct range held = range_overlap((struct range){slice->first, slice->count},
+                                            buffer_range(tensor, BUFFER_SLOT));
+    const uint64_t skipped = excess(held.first, slice->first);
+    return (struct slice){slice->tensor, slice->segment, slice->first + skipped, held.count,
+                          slice->place + skipped};
+}
+
 void memory_start_slice(struct memory *memory, const struct slice *slice, struct workers *workers) {
     const struct tensor_record *tensor = &memory->control->tensors[slice->tensor];
+    const struct slice held = memory_held(memory, slice);
     for (enum buffer buffer = BUFFER_SLOT; buffer < BUFFER_COUNT; buffer++) {
-        struct fill fill = {memory->pager, memory_at(memory, tensor, buffer, slice->first),
+        struct fill fill = {memory->pager, memory_at(memory, tensor, buffer, held.first),
                             memory_first_pattern(memory, tensor, buffer)};
         if (fill.start && fill.pattern)
-            workers_run(workers, buffer_offset(tensor, buffer, slice->count), 4 * MIB, fill_bytes,
+            workers_run(workers, buffer_offset(tensor, buffer, held.count), 4 * MIB, fill_bytes,
                         &fill);
     }
 }

@@ -60,12 +60,18 @@ void memory_fill(void *start, uint32_t pattern, uint64_t size);
 
 struct buffers memory_buffers(const struct memory *memory, const struct slice *slice);
 
-/* The only way to a buffer's bytes: the address of one element, or null if it is not in use. Arrays
- * of the state may be spilled, and so must be held through the pager. */
+/* The part of a slice whose state this rank holds. It may be empty. */
+struct slice memory_held(const struct memory *memory, const struct slice *slice);
+
+/* The only way to a buffer's bytes: the address of one of the tensor's elements, or null if it is
+ * not in use. An element that is not held stands for the nearer end of those that are. Arrays of
+ * the state may be spilled, and so must be held through the pager. */
 static inline void *memory_at(const struct memory *memory, const struct tensor_record *tensor,
                               enum buffer buffer, uint64_t element) {
     if (!buffer_in(tensor->in_use, buffer))
         return NULL;
+    if (buffer_is_held(buffer))
+        element = min_u64(excess(element, tensor->held_first), tensor->held_count);
     return (char *)memory->extents[tensor->extent][buffer_region(buffer)] + tensor->offset[buffer] +
            buffer_offset(tensor, buffer, element);
 }

@@ -53,7 +53,9 @@ static gradd_code inspect(const struct stepper *stepper, double *sum, gradd_erro
     return GRADD_OK;
 }
 
-static void clear_master(struct device *device, const struct slice *slice) {
+static void clear_master(struct device *device, const struct slice *whole) {
+    const struct slice held = memory_held(device->memory, whole);
+    const struct slice *slice = &held;
     const struct tensor_record *tensor = &device->memory->control->tensors[slice->tensor];
     const uint64_t size = slice->count * master_size(tensor->dtype);
     if (slice->segment < device->resident) /* the slice's padding has room for the rounding */

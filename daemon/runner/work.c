@@ -35,6 +35,7 @@ gradd_code work_reserve(struct work *work, gradd_error *error) {
     if (!take_pages(commit->counts, cuts->count.tensors * sizeof *commit->counts) ||
         !take_pages(commit->journals, claims * sizeof *commit->journals) ||
         !resize(&work->parts, cuts->count.tensors, sizeof *work->parts) ||
+        !resize(&work->held, cuts->count.slices, sizeof *work->held) ||
         !resize(&work->on_cpu.all, cuts->count.slices, sizeof(struct piece)) ||
         !resize(&work->on_gpu.all, cuts->count.slices, sizeof(struct piece)) ||
         !resize(&work->rows_on_gpu.all, cuts->count.slices, sizeof(struct piece)) ||
@@ -86,7 +87,15 @@ gradd_code work_save_counts(const struct work *work, gradd_error *error) {
 
 static void add_pieces(struct work *work, const struct part *part, uint32_t tensor,
                        uint32_t resident) {
-    FOR_EACH_SLICE_OF_TENSOR (slice, &work->memory->cuts, tensor) {
+    const struct cuts *cuts = &work->memory->cuts;
+    FOR_EACH_SLICE_OF_TENSOR (whole, cuts, tensor) {
+        const struct slice *slice = whole;
+        if (part->reduced) {
+            work->held[whole - cuts->slices] = memory_held(work->memory, whole);
+            slice = &work->held[whole - cuts->slices];
+        }
+        if (!slice->count)
+            continue;
         struct pieces *on_gpu = part->as_rows ? &work->rows_on_gpu : &work->on_gpu;
         struct pieces *list = slice->segment < resident ? on_gpu : &work->on_cpu;
         double *sums = work->chunk_sums + work->chunk_count;

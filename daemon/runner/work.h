@@ -25,9 +25,9 @@ struct part {
 
 struct piece {
     const struct part *part;
-    const struct slice *slice;
-    uint64_t first_chunk; /* the chunks of the pieces before it in its list */
-    double *sums;         /* its place in `chunk_sums` */
+    const struct slice *slice; /* of a part that is `reduced`, only what this rank holds */
+    uint64_t first_chunk;      /* the chunks of the pieces before it in its list */
+    double *sums;              /* its place in `chunk_sums` */
 };
 
 struct pieces {
@@ -41,6 +41,7 @@ struct work {
     const struct memory *memory;
     struct part *parts;
     uint32_t part_count;
+    struct slice *held; /* by slice */
     struct pieces on_cpu, on_gpu;
     struct pieces rows_on_gpu;   /* of the parts `as_rows`, which `on_gpu` leaves out */
     uint64_t chunk_count;        /* of all three */

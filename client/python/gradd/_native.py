@@ -89,6 +89,8 @@ class Buffer(ctypes.Structure):
         ("offset", c_uint64),
         ("mapping", c_void_p),
         ("device_data", c_void_p),
+        ("held_first", c_uint64),
+        ("held_count", c_uint64),
         ("reserved", c_uint64 * 4),
     )
 
@@ -213,6 +215,7 @@ class Team(ctypes.Structure):
         ("loopback", c_bool),
         ("port", ctypes.c_uint16),
         ("secret", ctypes.c_uint8 * 16),
+        ("apart", c_bool),
         ("reserved", c_uint64 * 8),
     )
 
