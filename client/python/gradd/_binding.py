@@ -11,6 +11,7 @@ from ._errors import InvalidArgumentError
 from ._job import Declaration, Job
 from ._memory import SCALAR, TRAINABLE, Buffer, Layout
 from ._rows import Rows
+from ._shards import local, which_shard
 
 MASTERS = {torch.bfloat16: "master_remainder", torch.float16: "master"}
 COUNTS = ("step", "accumulated")
@@ -27,15 +28,16 @@ def is_placeholder(gradient: torch.Tensor) -> bool:
 
 def describe(parameter: torch.Tensor, name: str, group: int) -> Declaration:
     """What to declare for a parameter, or the reason why gradd cannot train it."""
-    if type(parameter.data) is not torch.Tensor or parameter.layout is not torch.strided:
-        problem = f"is a {type(parameter.data).__name__} with layout {parameter.layout}"
+    own = local(parameter)
+    if type(own.data) is not torch.Tensor or own.layout is not torch.strided:
+        problem = f"is a {type(own.data).__name__} with layout {own.layout}"
     elif parameter.is_meta:
         problem = f"is on {parameter.device}"
     else:
         gradient_dtype = _gradient_dtype(parameter)
         if parameter.dtype in TRAINABLE and gradient_dtype in TRAINABLE:
-            layout, gpu = Layout.like(parameter), _cuda.index(parameter)
-            return Declaration(name, layout, parameter.dtype, gradient_dtype, group, gpu)
+            layout, gpu, shard = Layout.like(own), _cuda.index(own), which_shard(parameter)
+            return Declaration(name, layout, own.dtype, gradient_dtype, group, gpu, shard)
         problem = f"is {parameter.dtype} with {gradient_dtype} gradients"
     raise InvalidArgumentError(
         f"parameter {name!r} {problem}, but gradd trains plain, dense tensors of float32, "
@@ -53,7 +55,7 @@ def _on_gradient(reference: "weakref.ref[Binding]") -> Any:
         if binding is not None and binding.is_newest() and parameter.grad is not None:
             if binding.job.before_gradient and (listener := binding.job.before_gradient()):
                 listener()
-            if binding.takes_dense:
+            if binding.takes_dense and not binding.declared.shard:  # FSDP has yet to finish it
                 binding.offer_gradient(parameter.grad)
 
     return hook
@@ -87,6 +89,11 @@ class Binding(abc.ABC):
             hook = parameter.register_post_accumulate_grad_hook(_on_gradient(weakref.ref(self)))
             weakref.finalize(self, hook.remove).atexit = False
 
+    @property
+    def tensor(self) -> torch.Tensor:
+        """The parameter, or a DTensor's shard, which FSDP may replace at any time."""
+        return local(self.parameter)
+
     def is_newest(self) -> bool:
         return _newest.get(id(self.parameter), self) is self
 
@@ -118,12 +125,12 @@ class Binding(abc.ABC):
 
     def fits_in_place(self) -> bool:
         """A quick `fits`, for weights that have not moved."""
-        parameter = self.parameter
+        tensor = self.tensor
         return (
-            parameter.dtype is self.declared.dtype
-            and _gradient_dtype(parameter) is self.declared.gradient_dtype
-            and parameter.shape == self.declared.layout.shape
-            and parameter.stride() == self.stride
+            tensor.dtype is self.declared.dtype
+            and _gradient_dtype(self.parameter) is self.declared.gradient_dtype
+            and tensor.shape == self.declared.layout.shape
+            and tensor.stride() == self.stride
         )
 
     def drop_stale_master(self) -> None:
@@ -168,8 +175,8 @@ class Binding(abc.ABC):
     def load_weights(self) -> None:
         """Give the parameter the job's weights, whose low bits then belong to it."""
         weights = self.buffer("weights")
-        if self.parameter.data_ptr() != weights.address:
-            self.parameter.data.copy_(weights.view())
+        if self.tensor.data_ptr() != weights.address:
+            self.tensor.data.copy_(weights.view())
         torch.autograd.graph.increment_version(self.parameter)
         self.version = self.parameter._version
         self.master_is_loaded = True

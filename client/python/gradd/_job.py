@@ -44,6 +44,7 @@ class Declaration:
     gradient_dtype: torch.dtype
     group: int
     gpu: int | None
+    shard: str = ""
 
     @property
     def native_name(self) -> bytes:
@@ -85,6 +86,15 @@ def read_config(config: Config | None) -> bytes:
     if b"\0" in text or not text:
         raise InvalidArgumentError(f"{config} is empty or not text; pass a JSON file's path")
     return text
+
+
+def setting(config: bytes, *path: str) -> Any:
+    """What an accepted config gives, or None. The keys are in lower case, without ``_``."""
+    found = json.loads(config or "{}")
+    for wanted in path:
+        pairs = found.items() if isinstance(found, dict) else ()
+        found = {key.lower().replace("_", "").replace("-", ""): it for key, it in pairs}.get(wanted)
+    return found
 
 
 def _catch_signals(caught: list[BaseException], watch: Suspensions) -> Generator[int, object, None]:

@@ -35,7 +35,7 @@ class OffloadedBinding(Binding):
         self._placeholder: torch.Tensor | None = None
         self._adds = False
         # A placeholder of one element could be written like a real gradient.
-        self._releases = job.gpu.release_gradients and parameter.numel() > 1
+        self._releases = job.gpu.release_gradients and parameter.numel() > 1 and not declared.shard
         if self._releases and parameter.requires_grad and parameter.is_leaf:
             hook = parameter.register_hook(_before_gradient(weakref.ref(self)))
             weakref.finalize(self, hook.remove).atexit = False
@@ -52,10 +52,10 @@ class OffloadedBinding(Binding):
         return copy.copy_(tensor.detach())
 
     def move_in(self) -> None:
-        self.buffer("weights").view().copy_(self.parameter.detach())
+        self.buffer("weights").view().copy_(self.tensor.detach())
 
     def save_weights(self) -> torch.Tensor | None:
-        kept, present = self.buffer("weights").view(), self.parameter.detach().cpu()
+        kept, present = self.buffer("weights").view(), self.tensor.detach().cpu()
         if same_bits(kept, present):
             return None
         # libgradd remembers what the last step left here, and would not send those bits again.
@@ -65,8 +65,8 @@ class OffloadedBinding(Binding):
 
     def bring_weights(self) -> None:
         self._moved = self._weights_in_use is not None and not self.copied
-        weights = self._weights_in_use = self._as_declared(self.parameter)
-        self.copied = weights is not self.parameter
+        weights = self._weights_in_use = self._as_declared(self.tensor)
+        self.copied = weights is not self.tensor
         self.weights_address = weights.data_ptr()
         self.job.bind(self.number, self.weights_address, 0)
 
@@ -75,7 +75,7 @@ class OffloadedBinding(Binding):
 
     def return_weights(self) -> None:
         assert self._weights_in_use is not None
-        self.parameter.data.copy_(self._weights_in_use)
+        self.tensor.data.copy_(self._weights_in_use)
 
     def _is_released(self, gradient: torch.Tensor) -> bool:
         return gradient is self._placeholder and is_placeholder(gradient)

@@ -10,7 +10,7 @@ import torch
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
-from . import _resume, _state_dict
+from . import _resume, _state_dict, _whole_norm
 from ._activations import Reminder
 from ._checkpoints import Checkpoint, Directory
 from ._continuity import Continuity
@@ -152,6 +152,7 @@ class Optimizer(torch.optim.Optimizer):
         gathered = self._session.parameters.gather(self.param_groups)
         self._session.team.sync_new()
         self._session.team.warn_of_ddp()
+        _whole_norm.prepare(self._session, self._config, clips=self._max_grad_norm is not None)
         return gathered
 
     @overload

@@ -54,6 +54,7 @@ def draw(session: Session, groups: list[Group], arguments: list[Group]) -> dict[
                 DTYPE_NAMES[each.gradient_dtype],
                 each.group,
                 each.gpu,
+                *filter(None, [each.shard]),
             ]
             for each in parameters.declared
         ],
@@ -133,6 +134,11 @@ class Outline:
         if is_lazy(parameter) or parameter.is_meta:
             raise InvalidArgumentError(f"{was.name!r} has no memory yet")
         now = describe(parameter, was.name, was.group)
+        if now.shard != was.shard or (now.shard and now.layout.shape != was.layout.shape):
+            raise InvalidArgumentError(
+                f"this rank has {now.shard or 'all'} of {was.name!r}, but it had "
+                f"{was.shard or 'all'} (only torch.distributed.checkpoint cuts shards anew)"
+            )
         if self.converted:  # the script will convert the model again, and the first step checks it
             return
         if (now.dtype, now.gradient_dtype) != (was.dtype, was.gradient_dtype):

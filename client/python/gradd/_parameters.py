@@ -17,6 +17,7 @@ from ._native import MAX_DECLARED
 from ._offloaded import OffloadedBinding
 from ._rows import Rows
 from ._rule import Group
+from ._shards import local_gradient
 from ._shared import SharedBinding
 
 
@@ -37,6 +38,7 @@ class Parameters:
         self.bindings: dict[int, Binding] = {}  # by the id of the parameter, which each keeps alive
         self.declared: list[Declaration] = []  # by the number of the tensor
         self.batches: list[tuple[int, int | None]] = []  # each one's size and GPU
+        self.has_shards = False
         self._kinds: list[type[Binding]] = []
         self._in_step: list[Binding] = []
         self._warned = False
@@ -99,6 +101,11 @@ class Parameters:
         self, batch: list[Declaration], gpu: int | None, *, may_fall_back: bool = True
     ) -> int:
         """Add tensors that have no parameter yet, and return the first one's number."""
+        if self._job.progress.replica and (cut := [each for each in batch if each.shard]):
+            raise InvalidArgumentError(
+                f"parameter {cut[0].name!r} is {cut[0].shard}, whose gradient FSDP or DTensor has "
+                'exchanged already; leave the strategy at "single", or the model unwrapped'
+            )
         first = len(self.declared)
         try:
             self._job.declare(batch, gpu, then=lambda: self._note_declared(batch, gpu))
@@ -111,6 +118,7 @@ class Parameters:
 
     def _note_declared(self, batch: list[Declaration], gpu: int | None) -> None:
         self.declared += batch
+        self.has_shards |= any(each.shard for each in batch)
         self.batches.append((len(batch), gpu))
         shared = gpu is None or self._job.gpu.pooled
         self._kinds += [SharedBinding if shared else OffloadedBinding] * len(batch)
@@ -146,7 +154,7 @@ class Parameters:
         """Whether every parameter still has the shape, dtypes, group and GPU as declared."""
         bound = ((index, self.find(parameter)) for index, _, parameter in named(groups))
         return all(
-            own.group == index and own.fits() and own.declared.gpu == _cuda.index(own.parameter)
+            own.group == index and own.fits() and own.declared.gpu == _cuda.index(own.tensor)
             for index, own in bound
             if own
         )
@@ -178,6 +186,7 @@ class Parameters:
                 # Anything may have been moved or replaced since the last step, without a word.
                 if not (
                     binding.group == index
+                    and not binding.declared.shard
                     and not gradient.is_sparse  # it has no address, and any strides
                     and gradient.stride() == binding.stride
                     and gradient.data_ptr() == binding.gradient_address
@@ -185,6 +194,7 @@ class Parameters:
                     and parameter.stride() == binding.stride
                 ):
                     self._bring_weights(binding, index)
+                    gradient = local_gradient(parameter)
                     if gradient.is_sparse:
                         rows[binding.number] = binding.rows_of(gradient)
                     elif binding.takes_dense:  # or else the daemon refuses the step
@@ -236,7 +246,7 @@ class Parameters:
         self._bring_weights(binding, binding.group)
 
     def _bring_weights(self, binding: Binding, group: int) -> None:
-        in_place = binding.parameter.data_ptr() == binding.weights_address
+        in_place = binding.tensor.data_ptr() == binding.weights_address
         if in_place and binding.group == group and binding.fits_in_place():
             return
         self._check_fit(binding, group)
@@ -250,7 +260,7 @@ class Parameters:
         dense = [  # strided views can interleave without touching
             (own.data_ptr(), own.nbytes, binding.declared.name)
             for binding in self.bindings.values()
-            if (own := binding.parameter).numel() and Layout.like(own).describes(own)
+            if (own := binding.tensor).numel() and Layout.like(own).describes(own)
         ]
         for (start, size, name), (later, _, other) in itertools.pairwise(sorted(dense)):
             if later < start + size:
@@ -262,7 +272,8 @@ class Parameters:
     def _check_moved_weights(self) -> None:
         self._refuse_overlaps()
         self._may_overlap = False
-        if copied := [each.declared.name for each in self._in_step if each.copied]:
+        declared = (each.declared for each in self._in_step if each.copied)
+        if copied := [each.name for each in declared if not each.shard]:  # FSDP pads those
             reason = "shares memory with another tensor or process, or has new strides or device"
             self._warn_of_copying(copied[0], reason)
 

@@ -65,13 +65,13 @@ class Provisional:
     def release(self) -> None:
         """Give the model memory that does not keep the job's alive."""
         for binding, address in self._lent.items():
-            if binding.parameter.data_ptr() == address:
+            if binding.tensor.data_ptr() == address:
                 binding.parameter.data = binding.parameter.detach().clone()
         self._lent.clear()
 
 
 def _is_intact(binding: Binding, address: int | None) -> bool:
-    weights, buffer = binding.parameter.detach(), binding.buffer("weights")
+    weights, buffer = binding.tensor.detach(), binding.buffer("weights")
     if not buffer.size:
         return True
     in_view = weights.data_ptr() == address and buffer.layout.describes(weights)

@@ -1,21 +1,12 @@
 """What a named job resumes from."""
 
-import json
 import os
 from dataclasses import dataclass
-from typing import Any
 
 from . import _native, _record
 from ._checkpoints import Directory
 from ._errors import InvalidArgumentError, NotFoundError, log
-from ._job import Job
-
-
-def _setting(settings: Any, wanted: str) -> Any:
-    for key, value in settings.items() if isinstance(settings, dict) else ():
-        if key.lower().replace("_", "").replace("-", "") == wanted:
-            return value
-    return None
+from ._job import Job, setting
 
 
 @dataclass(frozen=True)
@@ -49,7 +40,7 @@ def find(job: Job, config: bytes, *, must: bool) -> Source | None:
         with job.record() as record:
             return Source(bytes(record or b""))
     where = "the daemon does not have it, and it has no fault_tolerance.checkpoint_dir"
-    if _setting(_setting(json.loads(config or "{}"), "faulttolerance"), "checkpointdir"):
+    if setting(config, "faulttolerance", "checkpointdir"):
         try:
             return find_checkpoint(job, None)
         except NotFoundError as cause:

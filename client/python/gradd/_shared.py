@@ -23,35 +23,36 @@ class SharedBinding(Binding):
             self.gradient_address = self._gradient.buffer.address
 
     def move_in(self) -> None:
-        if not self._weights.take(self.parameter, foreign=True):
-            self._weights.fill(self.parameter)
+        if not self._weights.take(self.tensor, foreign=True):
+            self._weights.fill(self.tensor)
 
     def borrow(self, view: torch.Tensor) -> bool:
-        return self._weights.stand_in(self.parameter, view)
+        # FSDP has views of its own, from which a shard must never be parted.
+        return not self.declared.shard and self._weights.stand_in(self.tensor, view)
 
     def settle_weights(self, *, changed: bool) -> None:
-        if not self._weights.holds(self.parameter):
-            self._weights.take(self.parameter, foreign=True, copy=changed)
+        if not self._weights.holds(self.tensor):
+            self._weights.take(self.tensor, foreign=True, copy=changed)
         super().settle_weights(changed=changed)
 
     def save_weights(self) -> None:
-        if not self._weights.holds(self.parameter):
-            self._weights.fill(self.parameter)
+        if not self._weights.holds(self.tensor):
+            self._weights.fill(self.tensor)
 
     def bring_weights(self) -> None:
-        if self._weights.holds(self.parameter):
+        if self._weights.holds(self.tensor):
             self.copied = False
             return
         self._moved = not self.copied
-        self.copied = not self._weights.take(self.parameter, foreign=True)
+        self.copied = not self._weights.take(self.tensor, foreign=True)
         if self.copied:
-            self._weights.fill(self.parameter)
+            self._weights.fill(self.tensor)
 
     def may_overlap(self) -> bool:
         return self.copied
 
     def return_weights(self) -> None:
-        self.parameter.data.copy_(self._weights.buffer.view())
+        self.tensor.data.copy_(self._weights.buffer.view())
 
     def _take(self, gradient: torch.Tensor) -> bool:
         return self._gradient.take(gradient, thrifty=self.job.short_of_ram)
@@ -79,6 +80,6 @@ class SharedBinding(Binding):
         return super().rows_of(gradient)
 
     def release(self) -> None:
-        self._weights.give_back(self.parameter)
-        if self.takes_dense:
+        self._weights.give_back(self.tensor)
+        if self.takes_dense and not self.declared.shard:
             self._gradient.give_back(self.parameter.grad)

@@ -9,6 +9,7 @@ import torch
 from ._binding import COUNTS
 from ._errors import Error
 from ._session import Session
+from ._shards import spread_like
 from ._store import Store
 
 if TYPE_CHECKING:
@@ -146,7 +147,9 @@ class _Entry(MutableMapping[str, Any]):
         self._store.snapshots.freeze()  # the caller may write to it
         buffer = self._binding.buffer(name)
         view = self._store.mirrors.view(self._binding, name) if buffer.is_coded else buffer.view()
-        return view if name in COUNTS else self._session.job.lend(view)
+        return (
+            view if name in COUNTS else spread_like(self._session.job.lend(view), self._parameter)
+        )
 
     def __setitem__(self, name: str, value: Any) -> None:
         if self._store.is_reserved(name):

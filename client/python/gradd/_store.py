@@ -12,6 +12,7 @@ from ._errors import InvalidArgumentError
 from ._memory import same_bits
 from ._parameters import Parameters
 from ._rule import Rule
+from ._shards import is_cut_like, is_dtensor, local, local_state, spread_like
 from ._snapshots import Snapshots
 
 _ACCUMULATION = ("accumulator", "accumulated")
@@ -116,6 +117,12 @@ class Store:
         views = self.snapshots.take(job, [buffer for _, _, buffer in arrays]) if arrays else []
         for (entry, name, _), view in zip(arrays, views, strict=True):
             entry[name] = view
+        for key in filter(is_dtensor, entries):
+            for name in entries[key].keys() - COUNTS:
+                own = entries[key][name]  # neither Gloo nor NCCL can gather int16
+                entries[key][name] = spread_like(
+                    own.int() if own.dtype is torch.int16 else own, key
+                )
         for key in entries.keys() & self.extras.keys():
             extra = self.extras[key]
             entries[key] = entries[key] | dict(extra) if isinstance(key, torch.Tensor) else extra
@@ -128,6 +135,8 @@ class Store:
     def check(self, binding: Binding, entry: Mapping[str, Any], *, merge: bool) -> None:
         """Refuse an entry that `write` could not take."""
         where = f"the state for parameter {binding.declared.name!r}"
+        parameter = binding.parameter
+        shape = tuple(parameter.shape) if is_dtensor(parameter) else binding.declared.layout.shape
         for name, value in entry.items():
             if value is None or not self.is_reserved(name):
                 continue
@@ -136,14 +145,19 @@ class Store:
                     raise InvalidArgumentError(f"{where} has {name} = {value!r}, not a count")
             elif not (
                 isinstance(value, torch.Tensor)
-                and value.shape == binding.declared.layout.shape
+                and value.shape == shape
                 and value.layout in (torch.strided, torch.sparse_coo)
                 and not (value.is_complex() or value.is_meta)
             ):
                 found = tuple(value.shape) if torch.is_tensor(value) else type(value).__name__
                 raise InvalidArgumentError(
-                    f"{where} has {name} of {found}, not a real tensor of shape "
-                    f"{binding.declared.layout.shape}; is it from another model?"
+                    f"{where} has {name} of {found}, not a real tensor of shape {shape}; is it "
+                    "from another model?"
+                )
+            elif not is_cut_like(value, parameter):
+                raise InvalidArgumentError(
+                    f"{where} has {name} as a DTensor that is cut in another way than the "
+                    "parameter; load its full_tensor()"
                 )
         if foreign := self._foreign_slots.intersection(entry):
             raise InvalidArgumentError(
@@ -164,7 +178,7 @@ class Store:
         values = {name: _as_dense(value) for name, value in entry.items()}
         if not self._lists_step and (not merge or values.keys() & self._slots.keys()):
             held = [values[name] for name in self._slots if values.get(name) is not None]
-            started = any(v.any() or binding.job.progress.completed_updates for v in held)
+            started = any(local(v).any() or binding.job.progress.completed_updates for v in held)
             values["step"] = int(started)
         beside = self._beside_slots(binding)
         accumulation = _ACCUMULATION if binding.find("accumulated") else ()
@@ -174,6 +188,8 @@ class Store:
             if name not in COUNTS and values.get(name) is None and binding.job.state_is_unplaced:
                 continue
             buffer, value = binding.buffer(name), values.get(name)
+            if value is not None and name not in COUNTS:
+                value = local_state(value, binding.parameter)
             if buffer.is_coded:
                 start = torch.tensor(self._start, dtype=torch.float32, device="cpu")
                 yield name, Codes(binding, name), start if value is None else value
@@ -182,6 +198,8 @@ class Store:
             if name in COUNTS:
                 yield name, live, live.new_full((), 0 if value is None else float(value))
                 continue
+            if value is not None and (value.dtype, live.dtype) == (torch.int32, torch.int16):
+                value = value.short()
             # torch.optim casts what it loads, which turns the low bits of weights into noise.
             if value is None or (name == binding.master and value.dtype != live.dtype):
                 fresh = self._start if name in self._slots else 0

@@ -9,6 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from . import _tree
 from ._errors import InvalidArgumentError
+from ._shards import local
 
 _EXTRA = "_extra_state"
 
@@ -54,7 +55,7 @@ class Buffers(Tracked):
 
     def _parameters(self) -> dict[str, torch.Tensor]:
         named = () if self._is_trained else self.target.named_parameters()
-        return {name: parameter.detach() for name, parameter in named if not is_lazy(parameter)}
+        return {name: local(each).detach() for name, each in named if not is_lazy(each)}
 
     def _buffers(self) -> dict[str, torch.Tensor]:
         return {
@@ -77,7 +78,7 @@ class Buffers(Tracked):
             prefix, dot, name = key.rpartition(".")
             module = self._modules[prefix + dot]
             if (parameter := module._parameters.get(name)) is not None:
-                parameter.detach().copy_(value)
+                local(parameter).detach().copy_(value)
                 continue
             held = module._buffers.get(name)
             if held is None or is_lazy(held):
