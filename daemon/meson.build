@@ -80,6 +80,7 @@ daemon_parts = declare_dependency(
     'runner/team/facts.c',
     'runner/team/link.c',
     'runner/team/member.c',
+    'runner/team/offers.c',
     'runner/team/team.c',
     'runner/trainer.c',
     'runner/work.c',

@@ -1,5 +1,6 @@
 #include "daemon/runner/trainer.h"
 
+#include <errno.h>
 #include <poll.h>
 
 #include "common/channel.h"
@@ -13,11 +14,28 @@ gradd_code trainer_prepare(struct trainer *trainer, gradd_error *error) {
     return GRADD_OK;
 }
 
+static int proof = -1;
+
+int trainer_read_door(struct announcement *out) {
+    for (;;) {
+        int fds[MAX_PASSED_FDS];
+        size_t count;
+        const ssize_t size = socket_receive(RUNNER_DOOR_FD, out, sizeof *out, fds, &count);
+        for (size_t i = 0; i < count; i++) {
+            cleanup_close(&proof);
+            proof = fds[i];
+        }
+        if (size <= 0)
+            return size < 0 && errno == EAGAIN ? 0 : -1;
+        if ((size_t)size >= announcement_size(1))
+            return (int)(((size_t)size - announcement_size(0)) / sizeof *out->tensors);
+    }
+}
+
 int trainer_take_proof(void) {
-    int proof = -1;
-    for (int next; socket_receive_fds(RUNNER_DOOR_FD, &next, 1); proof = next)
-        cleanup_close(&proof);
-    return proof;
+    for (struct announcement late; trainer_read_door(&late) > 0;)
+        continue;
+    return take_fd(&proof);
 }
 
 gradd_code trainer_send(const int *blocks, gradd_error *error) {

@@ -1,6 +1,7 @@
-/* A GPU job's trainer, as its runner sees it: the door, and their signals. */
+/* A job's trainer, as its runner sees it: the door, and a GPU job's signals. */
 #pragma once
 
+#include "common/announcement.h"
 #include "common/job_memory.h"
 #include "common/signals.h"
 
@@ -10,8 +11,12 @@ struct trainer {
     struct signals *signals;
 };
 
-/* Maps the signals. The main thread only, like the next two. */
+/* Maps the signals. The main thread only, like the next three. */
 gradd_code trainer_prepare(struct trainer *trainer, gradd_error *error);
+
+/* Reads the door up to the next announcement, and returns the number of its tensors: 0 if there is
+ * none yet, and -1 if the trainer has gone. */
+int trainer_read_door(struct announcement *out);
 
 /* The last file that has come through the door, which the caller closes; -1 if none has. */
 int trainer_take_proof(void);

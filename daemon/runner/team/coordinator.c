@@ -8,6 +8,7 @@
 
 #include "common/util.h"
 #include "daemon/runner/team/link.h"
+#include "daemon/runner/team/offers.h"
 
 /* Connections that have yet to say who they are. The oldest makes way for a new one. */
 enum { STRANGERS = MAX_RANKS };
@@ -34,6 +35,7 @@ struct coordinator {
     struct membership membership;
     gradd_error ending;
     struct seat seats[MAX_RANKS];
+    struct offers offers;
     struct link strangers[STRANGERS];
     unsigned accepted;
 };
@@ -49,8 +51,10 @@ static void dismiss(struct link *link, const char *why) {
 }
 
 static void forget_arrivals(struct coordinator *own) {
-    for (struct seat *seat = own->seats; seat < own->seats + own->place.world_size; seat++)
-        seat->arrived = false;
+    for (uint32_t rank = 0; rank < own->place.world_size; rank++) {
+        own->seats[rank].arrived = false;
+        offers_withdraw(&own->offers, rank);
+    }
     if (own->roll->epoch)
         own->waiting_since = 0;
 }
@@ -66,6 +70,7 @@ static void regroup(struct coordinator *own) {
     }
     membership->agreed = own->roll->agreed;
     membership->epoch = whole ? ++own->roll->epoch : 0;
+    own->offers.rounds = 0;
     forget_arrivals(own);
     FOR_EACH_MEMBER (rank, own)
         link_send(&own->seats[rank].link, MESSAGE_MEMBERSHIP, membership, sizeof *membership);
@@ -138,6 +143,15 @@ static void arrive(struct coordinator *own, uint32_t rank, const char *data, uin
     conclude_if_whole(own);
 }
 
+static void call_round_if_any(struct coordinator *own) {
+    size_t size;
+    AUTO_FREE void *round =
+        offers_match(&own->offers, own->membership.ranks, own->membership.count, &size);
+    if (round)
+        FOR_EACH_MEMBER (rank, own)
+            link_send(&own->seats[rank].link, MESSAGE_ROUND, round, size);
+}
+
 static void hear(struct coordinator *own, uint32_t rank, struct message message) {
     uint64_t epoch = 0;
     if (message.size >= sizeof epoch)
@@ -145,6 +159,12 @@ static void hear(struct coordinator *own, uint32_t rank, struct message message)
     const bool current = epoch && epoch == own->membership.epoch;
     if (message.kind == MESSAGE_ARRIVAL && current) {
         arrive(own, rank, message.data + sizeof epoch, message.size - sizeof epoch);
+    } else if (message.kind == MESSAGE_OFFER && current) {
+        offers_take(&own->offers, rank, message.data, message.size);
+        call_round_if_any(own);
+    } else if (message.kind == MESSAGE_WITHDRAWAL && current) {
+        offers_withdraw(&own->offers, rank);
+        link_send(&own->seats[rank].link, MESSAGE_WITHDRAWAL, NULL, 0);
     } else if (message.kind == MESSAGE_FAILURE && current) {
         regroup(own);
     } else if (message.kind == MESSAGE_LEAVING) {
@@ -361,6 +381,7 @@ void coordinator_stop(struct coordinator *own) {
     for (unsigned i = 0; i < MAX_RANKS; i++) {
         link_close(&own->seats[i].link);
         free(own->seats[i].brought);
+        offers_withdraw(&own->offers, i);
     }
     for (unsigned i = 0; i < STRANGERS; i++)
         link_close(&own->strangers[i]);

@@ -23,6 +23,9 @@ enum message_kind {
     MESSAGE_LEAVING,    /* why, as text that follows "rank N" */
     MESSAGE_MEMBERSHIP, /* struct membership */
     MESSAGE_VERDICT,    /* for each member, a 64-bit size and that many bytes, padded to 8 */
+    MESSAGE_OFFER,      /* these three are in offers.h */
+    MESSAGE_ROUND,
+    MESSAGE_WITHDRAWAL, /* the epoch; and back, once no round can follow */
 };
 
 struct hello {

@@ -10,12 +10,18 @@
 
 #include "common/channel.h"
 
+struct round {
+    struct round *next;
+    size_t size;
+    char data[];
+};
+
 struct member {
     struct job_control *control;
     struct team_place place;
     double timeout;
     pthread_t thread;
-    int wake;
+    int wake, bell;
     atomic_bool stopping;
     struct clock clock;
     double heard_at, beaten_at, dialled_at;
@@ -30,12 +36,38 @@ struct member {
     bool informed; /* a membership has come over this link */
     bool waiting, concluded, leaving;
     gradd_error ending;
+
+    struct round *rounds; /* that have been called, and not begun */
+    round_function *run_round;
+    void *round_context;
+    bool speculating; /* on an offer that no step waits for */
+    bool withdrawing;
 };
 
 static void call_off(struct member *own) {
     own->membership.epoch = 0;
     if (own->engine)
         own->engine->type->abort(own->engine);
+    while (own->rounds) {
+        AUTO_FREE struct round *round = own->rounds;
+        own->rounds = round->next;
+    }
+    if (own->speculating)
+        eventfd_write(own->bell, 1);
+    own->speculating = own->withdrawing = false;
+}
+
+static void queue_round(struct member *own, struct message message) {
+    struct round **last = &own->rounds;
+    while (*last)
+        last = &(*last)->next;
+    if (!(*last = malloc(sizeof **last + message.size))) {
+        own->link.broken = true;
+        return;
+    }
+    **last = (struct round){.size = message.size};
+    memcpy((*last)->data, message.data, message.size);
+    eventfd_write(own->bell, 1);
 }
 
 static void end(struct member *own, int length, const char *why) {
@@ -61,6 +93,10 @@ static void hear(struct member *own, struct message message) {
         own->informed = true;
         own->membership.count = min_u64(own->membership.count, MAX_RANKS);
         own->membership.outer_address[INET6_ADDRSTRLEN - 1] = '\0';
+    } else if (message.kind == MESSAGE_ROUND && own->membership.epoch) {
+        queue_round(own, message);
+    } else if (message.kind == MESSAGE_WITHDRAWAL) {
+        own->withdrawing = false;
     } else if (message.kind == MESSAGE_VERDICT && !own->concluded) {
         char *verdict = realloc(own->verdict, message.size + 1);
         if (verdict)
@@ -156,6 +192,8 @@ static void *keep_seat(void *argument) {
         unwanted |= events[3].revents != 0;
         if ((unwanted && own->control->description.ended) || events[2].revents)
             leave(own, why_it_leaves());
+        if (unwanted && own->speculating) /* it has little time, and may owe a checkpoint */
+            call_off(own);
         if ((own->waiting || own->engine) && !unwanted)
             atomic_fetch_add(&own->control->heartbeat, 1);
     }
@@ -167,7 +205,8 @@ static void *keep_seat(void *argument) {
 gradd_code member_start(struct job_control *control, const struct team_config *config,
                         struct member **out, gradd_error *error) {
     AUTO_CLOSE int wake = eventfd(0, EFD_CLOEXEC);
-    struct member *own = wake < 0 ? NULL : malloc(sizeof *own);
+    AUTO_CLOSE int bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    struct member *own = wake < 0 || bell < 0 ? NULL : malloc(sizeof *own);
     if (!own)
         return FAIL_NO_MEMORY(error);
     *own = (struct member){
@@ -175,6 +214,7 @@ gradd_code member_start(struct job_control *control, const struct team_config *c
         control->team.place,
         config->peer_timeout,
         .wake = wake,
+        .bell = bell,
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .changed = PTHREAD_COND_INITIALIZER,
         .link.fd = -1,
@@ -185,6 +225,7 @@ gradd_code member_start(struct job_control *control, const struct team_config *c
         return FAIL(error, GRADD_RESOURCE_EXHAUSTED, "cannot start a thread: %m; see `ulimit -u`");
     }
     take_fd(&wake);
+    take_fd(&bell);
     *out = own;
     return GRADD_OK;
 }
@@ -202,7 +243,9 @@ void member_stop(struct member *own) {
     own->stopping = true;
     member_leave(own, why_it_leaves());
     pthread_join(own->thread, NULL);
+    call_off(own);
     close(own->wake);
+    close(own->bell);
     free(own->verdict);
     free(own);
 }
@@ -266,6 +309,60 @@ void member_report_failure(struct member *own, uint64_t epoch) {
     pthread_mutex_unlock(&own->lock);
 }
 
+static void flush(struct member *own) {
+    link_flush(&own->link);
+    if (link_events(&own->link) & POLLOUT)
+        eventfd_write(own->wake, 1);
+}
+
+void member_offer(struct member *own, const struct offer *offer, round_function *run,
+                  void *context) {
+    const size_t size = sizeof *offer + (offer->final ? 0 : tensor_bits_size(offer->tensor_count));
+    pthread_mutex_lock(&own->lock);
+    own->run_round = run;
+    own->round_context = context;
+    own->speculating = offer->epoch == own->membership.epoch && !offer->final;
+    if (offer->epoch == own->membership.epoch) {
+        link_begin(&own->link, MESSAGE_OFFER, size);
+        link_add(&own->link, offer, size);
+        flush(own);
+    } else {
+        eventfd_write(own->bell, 1);
+    }
+    pthread_mutex_unlock(&own->lock);
+}
+
+int member_bell(const struct member *own) { return own->bell; }
+
+/* With the lock, which it lets go of meanwhile, and for good if it fails. */
+static gradd_code have_rounds(struct member *own, gradd_error *error) {
+    while (own->rounds && own->run_round) {
+        AUTO_FREE struct round *round = own->rounds;
+        own->rounds = round->next;
+        pthread_mutex_unlock(&own->lock);
+        TRY(own->run_round(own->round_context, round->data, round->size, error));
+        pthread_mutex_lock(&own->lock);
+        own->speculating = false;
+    }
+    return GRADD_OK;
+}
+
+gradd_code member_attend(struct member *own, uint64_t epoch, bool withdrawing, gradd_error *error) {
+    pthread_mutex_lock(&own->lock);
+    eventfd_read(own->bell, &(eventfd_t){0});
+    if (withdrawing && own->speculating && !own->rounds) {
+        own->withdrawing = true;
+        link_begin(&own->link, MESSAGE_WITHDRAWAL, sizeof epoch);
+        link_add(&own->link, &epoch, sizeof epoch);
+        flush(own);
+        while (own->withdrawing)
+            await_news(own);
+    }
+    TRY(have_rounds(own, error));
+    own->speculating &= !withdrawing;
+    return conclude(own, epoch == own->membership.epoch, error);
+}
+
 static gradd_code read_verdict(const struct member *own, uint32_t count, struct verdict *out,
                                gradd_error *error) {
     uint64_t at = 0;
@@ -291,12 +388,13 @@ gradd_code member_meet(struct member *own, uint64_t epoch, const void *data, siz
         link_begin(&own->link, MESSAGE_ARRIVAL, sizeof epoch + size);
         link_add(&own->link, &epoch, sizeof epoch);
         link_add(&own->link, data, size);
-        link_flush(&own->link);
-        if (link_events(&own->link) & POLLOUT)
-            eventfd_write(own->wake, 1);
+        flush(own);
     }
-    while (!own->concluded && epoch == own->membership.epoch)
-        await_news(own);
+    for (;; await_news(own)) {
+        TRY(have_rounds(own, error));
+        if (own->concluded || epoch != own->membership.epoch)
+            break;
+    }
     TRY(conclude(own, own->concluded, error));
     return read_verdict(own, count, out, error);
 }

@@ -6,6 +6,7 @@
 #include "common/job_memory.h"
 #include "daemon/runner/exchange/engine.h"
 #include "daemon/runner/team/link.h"
+#include "daemon/runner/team/offers.h"
 
 /* The membership has changed, or an exchange has failed: form anew, and start again. It never
  * leaves the runner. */
@@ -42,6 +43,20 @@ void member_guard(struct member *own, uint64_t epoch, struct engine *engine);
 
 /* Ends the epoch for all. */
 void member_report_failure(struct member *own, uint64_t epoch);
+
+/* Carries out a round (offers.h). */
+typedef gradd_code round_function(void *context, const void *round, size_t size,
+                                  gradd_error *error);
+
+/* `run` is called for the rounds that follow, from member_attend() or member_meet(). */
+void member_offer(struct member *own, const struct offer *offer, round_function *run,
+                  void *context);
+
+/* It can be read when a round has been called, or the epoch has ended. */
+int member_bell(const struct member *own);
+
+/* Has the rounds that have been called. If `withdrawing`, no other comes until the next offer. */
+gradd_code member_attend(struct member *own, uint64_t epoch, bool withdrawing, gradd_error *error);
 
 /* Every member that stays connected gets the verdict, or none does. It is valid until the next
  * meeting. */
