@@ -15,6 +15,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "python/dropin"))
 from posing import SIMULATED, pose
 
 from daemons import Daemon
+from threads import one_thread  # noqa: F401
 
 
 def pytest_collection_modifyitems(items):
@@ -49,10 +50,7 @@ def daemon(gpu_daemon, monkeypatch):
     monkeypatch.setenv("GRADD_SOCKET", gpu_daemon.socket)
     if SIMULATED:
         pose(monkeypatch.setattr)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield gpu_daemon
-    torch.set_num_threads(threads)
+    return gpu_daemon
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import os
 import pytest
 
 from daemons import Daemon
+from threads import one_thread  # noqa: F401
 
 # Before grpcio is imported. Its fork handlers restart its threads in a child that is about to exec,
 # and now and then crash it. No test uses a channel across a fork.

@@ -1,16 +1,7 @@
 import contextlib
 
 import pytest
-import torch
 from nodes import Node
-
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture

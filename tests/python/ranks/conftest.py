@@ -1,18 +1,9 @@
 import contextlib
 
 import pytest
-import torch
 from launcher import Ranks
 
 from daemons import Daemon
-
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture
