@@ -8,6 +8,26 @@ else
   gpu_args = ['-DGRADD_WITHOUT_CUDA']
 endif
 
+# Only NCCL's header is needed: the toolkit's or the system's, or else one under NCCL_HOME.
+nccl_headers = cuda_headers
+have_nccl = have_cuda and cc.check_header('nccl.h', dependencies: nccl_headers)
+nccl_home = run_command('sh', '-c', 'echo "$NCCL_HOME"', check: true).stdout().strip()
+if have_cuda and not have_nccl and nccl_home != ''
+  nccl_headers = declare_dependency(
+    compile_args: '-isystem' + nccl_home / 'include',
+    dependencies: cuda_headers,
+  )
+  have_nccl = cc.check_header('nccl.h', dependencies: nccl_headers)
+endif
+summary('NCCL', have_nccl, bool_yn: true)
+if have_nccl
+  gpu_sources += 'communicator.c'
+  gpu_needs += nccl_headers
+else
+  gpu_sources += 'communicator_absent.c'
+  gpu_args += '-DGRADD_WITHOUT_NCCL'
+endif
+
 gpu = declare_dependency(
   link_with: static_library(
     'gpu',

@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # ./dev gpu-check and its bundle. Expects scripts/setup.sh.
 
-: "${root:?}" "${builds:?}" "${prefix:?}" "${venv:?}" "${simulator:?}"
+: "${root:?}" "${builds:?}" "${prefix:?}" "${venv:?}" "${simulator:?}" "${nccl_simulator:?}"
 bundle=$builds/gpu-check.tar.gz
 bundle_name=gradd-gpu-check
 
@@ -28,7 +28,7 @@ stage_bundle() (
     cp "$prefix"/bin/{gradd,gradctl} "$into/bin"
     cp "$prefix/lib/libgradd.so.0" "$into/lib"
     cp "${programs[@]}" "$into/programs"
-    cp "$simulator" "$into/sim"
+    cp "$simulator" "$nccl_simulator" "$into/sim"
     copy_libraries "$into/lib" "$into"/{bin,lib,programs,sim}/*
     # LD_LIBRARY_PATH would hand these libraries to Python too. RPATH, unlike RUNPATH, wins over it.
     find "$into" -type f -exec patchelf --force-rpath --set-rpath "\$ORIGIN/../lib" {} \;

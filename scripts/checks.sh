@@ -12,18 +12,19 @@ formatted_sources() {
     find daemon kernels tests -name '*.cu' -o -name '*.cuh' -o -name '*.cc' -o -name '*.hh' | sort
 }
 
-# The flag by which the build finds the CUDA toolkit's headers; nothing if it has none.
-cuda_flag() {
-    sed -n '/gpu\/driver\.c"/s/.* \(-isystem[^ ]*\) .*/\1/p' "$builds/release/compile_commands.json"
+# The flags by which the build finds CUDA's and NCCL's headers; nothing if it has no toolkit.
+cuda_flags() {
+    sed -n '/gpu\/driver\.c"/p' "$builds/release/compile_commands.json" | tr ' ' '\n' |
+        sed -n '/^-isystem/p'
 }
 
 # Without the toolkit, whatever includes its headers cannot be compiled.
 compilable_sources() {
-    if [[ -n $(cuda_flag) ]]; then
+    if [[ -n $(cuda_flags) ]]; then
         c_sources
     else
         c_sources | grep -Ev '^(gpu|tests/gpu|tests/sim)/'
-        printf '%s\n' gpu/absent.c gpu/gpu.h
+        printf '%s\n' gpu/*absent.c gpu/communicator.h gpu/gpu.h
     fi
 }
 
@@ -50,10 +51,10 @@ run_linters() {
 # Each header must compile alone. Those of one instruction set are covered by their variant.
 check_headers() {
     local cuda
-    cuda=$(cuda_flag)
+    mapfile -t cuda < <(cuda_flags)
     compilable_sources | grep '\.h$' | grep -v '^kernels/vec/' |
         xargs -P "$(nproc)" -n 8 cc -fsyntax-only -w -Werror=implicit-function-declaration \
-            -D_GNU_SOURCE -I. -Iclient/include -I"$builds/release" ${cuda:+"$cuda"}
+            -D_GNU_SOURCE -I. -Iclient/include -I"$builds/release" "${cuda[@]}"
 }
 
 build_for_tests() {

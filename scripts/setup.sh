@@ -9,6 +9,7 @@ wheels=$cache/cuda
 builds=$root/.build
 prefix=$builds/prefix
 simulator=$builds/release/tests/sim/libcuda.so.1
+nccl_simulator=$builds/release/tests/sim/libnccl.so.2
 
 build_packages=(build-essential meson ninja-build pkg-config python3-dev python3-venv libgrpc-dev
     libc-ares-dev zlib1g-dev libprotobuf-c-dev protobuf-c-compiler libuv1-dev libjansson-dev
@@ -75,6 +76,15 @@ install_nvcc() {
     cp "$root/requirements-cuda.txt" "$wheels/installed"
 }
 
+# For a toolkit without NCCL's header: the wheel beside NVIDIA's compiler, or else torch's.
+nccl_wheel() {
+    local home
+    for home in "$wheels"/nvidia/nccl "$venv"/lib/python*/site-packages/nvidia/nccl; do
+        [[ ! -f $home/include/nccl.h ]] || break
+    done
+    echo "$home"
+}
+
 # Runs a command, and shows its output only if it fails.
 quietly() {
     local output
@@ -91,6 +101,7 @@ build() {
     if [[ -z $(own_nvcc) && -f $wheels/installed ]]; then
         local -x CUDA_HOME=$wheels/nvidia/cu13
     fi
+    local -x NCCL_HOME=${NCCL_HOME:-$(nccl_wheel)}
     options="$root $(own_nvcc || true) $*"
     # Options and absolute paths are baked into a build, so a change of either starts it afresh.
     if [[ $(cat "$directory/options" 2>/dev/null) != "$options" ]]; then
@@ -128,8 +139,9 @@ prepare() {
 prepare_with_cuda() {
     local needs_cuda=yes
     prepare "$@"
-    if [[ ! -f $simulator ]]; then
-        echo "dev: nvcc does not work; see $builds/release/meson-logs/meson-log.txt" >&2
+    if [[ ! -f $simulator || ! -f $nccl_simulator ]]; then
+        echo "dev: nvcc does not work, or there is no nccl.h (set NCCL_HOME); see" \
+            "$builds/release/meson-logs/meson-log.txt" >&2
         rm "$builds/release/options" # so that the next run looks again
         return 1
     fi

@@ -215,7 +215,7 @@ static void find_places(struct trainer *trainer, uint32_t first) {
 }
 
 void trainer_adopt(struct trainer *trainer, const struct shape *model, bool on_gpu) {
-    gradd_tensor tensors[MOST_TENSORS];
+    gradd_tensor tensors[MOST_TENSORS] = {0};
     const uint32_t count = describe(model, tensors);
     must(gradd_job_declare(trainer->twin, tensors, count, &error));
     const uint32_t first = trainer->count;

@@ -37,6 +37,7 @@ void controls_read(void) {
     controls.slowdown = number("GRADD_SIM_SLOWDOWN", 1);
     controls.driver_version = (int)number("GRADD_SIM_DRIVER_VERSION", CUDA_VERSION);
     controls.major = (int)number("GRADD_SIM_MAJOR", 9);
+    controls.node = (int)number("GRADD_SIM_NODE", 0);
     controls.ignore_waits = number("GRADD_SIM_IGNORE_WAITS", 0) != 0;
     const char *failure = getenv("GRADD_SIM_FAIL");
     (void)snprintf(standing_order.text, sizeof standing_order.text, "%s", failure ? failure : "");

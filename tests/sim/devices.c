@@ -98,14 +98,21 @@ CUresult cuDeviceGetName(char *name, int len, CUdevice dev) {
     return CUDA_SUCCESS;
 }
 
+CUuuid device_uuid(int index) {
+    CUuuid uuid;
+    const char *text = uuids[index] + strlen("GPU");
+    for (size_t i = 0; i < sizeof uuid.bytes; i++, text += 2) {
+        text += *text == '-';
+        uuid.bytes[i] = (char)strtol((char[]){text[0], text[1], '\0'}, NULL, 16);
+    }
+    uuid.bytes[sizeof uuid.bytes - 1] = (char)(controls.node * DEVICES + index);
+    return uuid;
+}
+
 CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice dev) {
     ENTER(NEEDS_INIT);
     PROPAGATE(check_query(uuid, dev));
-    const char *text = uuids[device_index(dev)] + strlen("GPU");
-    for (size_t i = 0; i < sizeof uuid->bytes; i++, text += 2) {
-        text += *text == '-';
-        uuid->bytes[i] = (char)strtol((char[]){text[0], text[1], '\0'}, NULL, 16);
-    }
+    *uuid = device_uuid(device_index(dev));
     return CUDA_SUCCESS;
 }
 

@@ -26,6 +26,7 @@ sim = shared_library(
   'errors.c',
   'fiber.c',
   'grid.c',
+  'guests.c',
   'modules.c',
   'pins.c',
   'queue.c',
@@ -48,6 +49,21 @@ sim = shared_library(
   override_options: sim_options,
 )
 
+if have_nccl
+  sim_nccl = shared_library(
+    'nccl',
+    'nccl/collectives.c',
+    'nccl/communicators.c',
+    'nccl/rounds.c',
+    soversion: '2',
+    link_with: sim,
+    include_directories: root,
+    dependencies: nccl_headers,
+    gnu_symbol_visibility: 'hidden',
+    override_options: sim_options,
+  )
+endif
+
 # For test(on_sim, args: [sim_directory, PROGRAM], depends: sim).
 on_sim = find_program('run.sh')
 sim_directory = meson.current_build_dir()
@@ -68,3 +84,20 @@ test(
   suite: 'gpu',
   timeout: 120,
 )
+
+if have_nccl
+  test(
+    'strict_nccl',
+    on_sim,
+    args: [
+      sim_directory,
+      executable(
+        'test_strict_nccl',
+        'nccl/test_strict.c',
+        link_with: sim_nccl,
+        dependencies: [nccl_headers, gpu, cmocka],
+      ),
+    ],
+    suite: 'gpu',
+  )
+endif

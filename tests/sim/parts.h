@@ -11,6 +11,7 @@
 
 #include "common/util.h"
 #include "tests/sim/grid.h"
+#include "tests/sim/guests.h"
 
 enum { DEVICES = 2, GRANULE_BITS = 21, GRANULE = 1 << GRANULE_BITS };
 
@@ -51,7 +52,7 @@ struct controls {
     uint64_t memory_bytes;
     uint64_t seed;
     double slowdown;
-    int driver_version, major;
+    int driver_version, major, node;
     bool seeded, ignore_waits, posing;
 };
 extern struct controls controls;
@@ -101,6 +102,7 @@ bool error_is_sticky(CUresult result);
 /* A device has the same index in every process. Both of these give -1 for one that is hidden. */
 int device_index(CUdevice ordinal);
 CUdevice device_ordinal(int index);
+CUuuid device_uuid(int index);
 
 /* ---- contexts.c ---- */
 
@@ -178,6 +180,10 @@ struct work {
         struct launch launch;
         CUevent event;
     };
+    struct {
+        struct guest_kernel kernel; /* its `advance` is null once it is done */
+        void *to, *from;
+    } guest;
     void *data; /* freed with the work */
 };
 
@@ -195,8 +201,9 @@ static inline bool point_passed(struct point point) {
 
 /* Returns the point at which the work is done. */
 struct point queue_add(CUstream stream, struct work work);
-/* Runs one piece of the work that the point depends on, if any is left. */
-void queue_advance(struct point point);
+/* Runs one piece of the work that the point depends on. False if none is left, or if a guest's
+ * kernel is still waiting. */
+bool queue_advance(struct point point);
 /* Runs all that the point depends on, and nothing else. */
 void queue_reach(struct point point);
 void queue_drain(CUcontext context);

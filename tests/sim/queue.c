@@ -45,7 +45,18 @@ struct point queue_add(CUstream stream, struct work work) {
     return end_of(stream);
 }
 
-static bool can_run(CUstream stream) { return stream->first && point_passed(stream->first->after); }
+static bool is_next(CUstream stream) { return stream->first && point_passed(stream->first->after); }
+
+static bool can_run(CUstream stream) {
+    if (!is_next(stream))
+        return false;
+    struct work *work = stream->first;
+    struct guest_kernel *kernel = &work->guest.kernel;
+    if (kernel->advance && (health() != CUDA_SUCCESS ||
+                            kernel->advance(kernel->context, work->guest.to, work->guest.from)))
+        kernel->advance = NULL;
+    return !kernel->advance;
+}
 
 static void run_first(CUstream stream) {
     struct work *work = stream->first;
@@ -62,18 +73,22 @@ static void run_first(CUstream stream) {
     free(work);
 }
 
-void queue_advance(struct point point) {
+bool queue_advance(struct point point) {
     if (point_passed(point))
-        return;
+        return false;
     CUstream stream = point.stream;
-    while (!can_run(stream))
+    while (!is_next(stream))
         stream = stream->first->after.stream;
+    if (!can_run(stream))
+        return false;
     run_first(stream);
+    return true;
 }
 
 void queue_reach(struct point point) {
     while (!point_passed(point))
-        queue_advance(point);
+        if (!queue_advance(point))
+            usleep(1000);
 }
 
 void queue_drain(CUcontext context) {

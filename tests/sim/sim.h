@@ -4,6 +4,7 @@
  *
  * A process reads these variables at its first call:
  *   GRADD_SIM_DIR             Required. Processes that name one directory share two devices.
+ *   GRADD_SIM_NODE            Gives the devices other UUIDs, as another directory's should have.
  *   GRADD_SIM_MEMORY_MB       Of each device; 1024 by default. A context takes none of it.
  *   GRADD_SIM_SEED            Without it, work runs as late as it can: when a synchronisation
  *                             needs it, or bit by bit from the second cuEventQuery on. With it,

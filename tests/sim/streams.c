@@ -91,8 +91,8 @@ CUresult cuEventQuery(CUevent hEvent) {
     REQUIRE(object_is(hEvent, KIND_EVENT), CUDA_ERROR_INVALID_HANDLE);
     if (point_passed(hEvent->record))
         return CUDA_SUCCESS;
-    for (unsigned i = 0; i < hEvent->queries; i++)
-        queue_advance(hEvent->record);
+    for (unsigned i = 0; i < hEvent->queries && queue_advance(hEvent->record); i++)
+        continue;
     hEvent->queries++;
     PROPAGATE(health());
     return point_passed(hEvent->record) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
