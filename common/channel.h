@@ -42,8 +42,9 @@ enum command_kind {
     COMMAND_WRITE_ROWS, /* into that room; followed by `copy.size` bytes */
     COMMAND_HOST,       /* these two go by the team record */
     COMMAND_JOIN,
-    COMMAND_SYNC,    /* from the tensor `extent` on */
-    COMMAND_NOTHING, /* only replies */
+    COMMAND_SYNC,
+    COMMAND_CATCH_UP, /* with `load` */
+    COMMAND_NOTHING,  /* only replies */
 };
 
 struct start_command {
@@ -86,7 +87,17 @@ struct move_command {
 struct load_command {
     struct span record;
     uint32_t record_only;
-    uint32_t own; /* for COMMAND_FIND */
+};
+
+/* As Find in gradd.proto. */
+struct find_command {
+    uint32_t own;
+    uint64_t least_steps, below_steps;
+};
+
+struct sync_command {
+    uint32_t first_tensor;
+    uint64_t number;
 };
 
 struct found_checkpoint {
@@ -108,6 +119,8 @@ struct command {
         struct span span;
         struct row_room row_room;
         struct load_command load;
+        struct find_command find;
+        struct sync_command sync;
     };
     uint32_t unasked; /* gradd's own, so it shows nothing about the trainer */
 };

@@ -169,6 +169,8 @@ static const struct setting job_rows[] = {
      FIELD(job_config, team.bucket_mb, 1, 1024)},
     {"communication.interface", &setting_text, NULL,
      "the network interface that gradients go through", FIELD(job_config, team.interface, 0, 15)},
+    {"communication.port_range", &setting_ports, NULL, "the TCP ports that the ranks listen on",
+     FIELD(job_config, team.ports, 1, UINT16_MAX)},
     FIXED("memory.parameter_sharding", "[false]"),
     FIXED("communication.strategy", "[\"all_reduce\"]"),
     FIXED("communication.gpu_strategy", "[\"direct\"]"),
@@ -179,7 +181,6 @@ static const struct setting job_rows[] = {
     FIXED("communication.outer_lr", NULL),
     FIXED("communication.outer_momentum", NULL),
     FIXED("communication.load_balancing", NULL),
-    FIXED("communication.port_range", NULL),
     FIXED("gpu.use_tensor_cores", "[true]"),
     FIXED("gpu.tile_size", "[16]"),
 };
@@ -216,6 +217,10 @@ static gradd_code check_job(const void *config, gradd_error *error) {
     if (job->checkpoint_interval && !*job->checkpoint_dir)
         return FAIL(error, GRADD_INVALID_ARGUMENT,
                     "fault_tolerance.checkpoint_interval needs a checkpoint_dir; give one");
+    if (job_is_replica(job) && job->checkpoint_interval % job->accumulation_steps)
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "within an accumulation window each rank has only its own sums, so make "
+                    "fault_tolerance.checkpoint_interval a multiple of accumulation_steps");
     if (job->team.min_ranks && !job_is_replica(job))
         return FAIL(error, GRADD_INVALID_ARGUMENT,
                     "fault_tolerance.min_ranks needs the strategy \"data_parallel\"; set that");

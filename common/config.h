@@ -94,6 +94,10 @@ enum strategy { STRATEGY_SINGLE, STRATEGY_DATA_PARALLEL };
 
 enum algorithm { ALGORITHM_AUTO, ALGORITHM_DIRECT, ALGORITHM_RING, ALGORITHM_TREE };
 
+struct port_range {
+    uint16_t first, last; /* both 0 for any */
+};
+
 struct team_config {
     uint64_t strategy;
     uint64_t sharding, load_balancing;
@@ -101,6 +105,7 @@ struct team_config {
     uint64_t algorithm;
     uint64_t bucket_mb;
     char interface[16];
+    struct port_range ports;
     double peer_timeout, step_timeout;
     uint64_t min_ranks; /* 0 for all */
 };

@@ -114,6 +114,8 @@ struct progress {
     uint32_t accumulated_overflow;
     uint32_t resumable;    /* a step or a checkpoint left it so, and nothing was loaded since */
     uint32_t extent_count; /* the job's, at that time */
+    uint32_t author;       /* the rank whose trainer made the record */
+    uint64_t run;          /* the `history` of the first step since it began or was loaded; or 0 */
     uint64_t history;      /* tells a step that a team committed from any other; or 0 */
     struct span record;    /* the trainer's bytes in the state region that belong to this step */
 };

@@ -40,6 +40,7 @@ extern const struct setting_type setting_loss_scale; /* double */
 extern const struct setting_type setting_choice;     /* uint64_t: its place in `words` */
 extern const struct setting_type setting_share;  /* double; -1 for the one word, if it has one */
 extern const struct setting_type setting_number; /* double */
+extern const struct setting_type setting_ports;  /* struct port_range */
 extern const struct setting_type setting_levels; /* struct level_list */
 extern const struct setting_type setting_quotas; /* struct quota_list */
 /* A setting that cannot be changed in this version. It has no field, and accepts only the values

@@ -169,6 +169,32 @@ static gradd_code read_number(const struct setting *row, const json_t *value, co
     return GRADD_OK;
 }
 
+static gradd_code read_ports(const struct setting *row, const json_t *value, const char *path,
+                             void *field, gradd_error *error) {
+    const char *text = json_is_string(value) ? json_string_value(value) : "";
+    const char *dash = strchr(text, '-');
+    double first = 0;
+    double last = 0;
+    const bool is_pair = dash ? parse_number(text, (size_t)(dash - text), &first) &&
+                                    parse_number(dash + 1, strlen(dash + 1), &last)
+                              : json_array_size(value) == 2 &&
+                                    as_number(json_array_get(value, 0), &first) &&
+                                    as_number(json_array_get(value, 1), &last);
+    if (!text_same_word(text, "any") &&
+        !(is_pair && row->least <= first && first <= last && last <= row->most &&
+          first == floor(first) && last == floor(last)))
+        return setting_refuse(path, value,
+                              "\"any\", or a first and a last port like \"29600-29700\"", error);
+    *(struct port_range *)field = (struct port_range){(uint16_t)first, (uint16_t)last};
+    return GRADD_OK;
+}
+
+static json_t *write_ports(const struct setting *row, const void *field) {
+    (void)row;
+    const struct port_range *ports = field;
+    return ports->first ? json_sprintf("%u-%u", ports->first, ports->last) : json_string("any");
+}
+
 static bool means_the_same(const json_t *value, const json_t *accepted) {
     double number;
     if (json_is_number(accepted))
@@ -260,4 +286,5 @@ const struct setting_type setting_loss_scale = {read_loss_scale, write_loss_scal
 const struct setting_type setting_choice = {read_choice, write_choice};
 const struct setting_type setting_share = {read_share, write_share};
 const struct setting_type setting_number = {read_number, write_number};
+const struct setting_type setting_ports = {read_ports, write_ports};
 const struct setting_type setting_fixed = {read_fixed, write_fixed};

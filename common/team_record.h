@@ -18,6 +18,7 @@ struct team_place {
     uint16_t port;
     uint8_t secret[TEAM_SECRET_SIZE];
     uint32_t apart; /* it shares no state with the other ranks of its node */
+    uint32_t late;  /* it asks to be let into a team that is training */
     uint64_t node;  /* the same for the ranks of one daemon */
 };
 
@@ -29,6 +30,26 @@ struct roll {
     uint64_t epoch;  /* rises with each membership; 0 until all have come */
     uint64_t agreed; /* the last word that every member brought to a meeting */
     bool left_out[MAX_RANKS];
+};
+
+/* How the members' jobs stand to each other, as this one last saw it. See Standing in gradd.proto.
+ */
+struct outlook {
+    uint32_t situation; /* a gradd_situation */
+    uint32_t behind, donor;
+    uint64_t newest_steps, record_size;
+};
+
+/* A member's record that has been fetched, for the state to follow. */
+struct fetched {
+    uint64_t completed_steps, history;
+    uint64_t offset, size;
+    uint32_t author, valid;
+};
+
+/* The last meeting of a Join or a Sync. If the team has agreed on `vote`, that request is done. */
+struct pledge {
+    uint64_t request, vote;
 };
 
 struct team_record {
@@ -51,6 +72,10 @@ struct team_record {
     _Atomic uint32_t prepared;
     uint64_t vote;            /* what it brought to that meeting */
     uint64_t gradients_print; /* if not 0, what they were when the trainer got them back */
+    uint32_t welcomed;        /* its Join is done */
+    struct pledge pledge;
+    struct outlook outlook;
+    struct fetched fetched;
     _Atomic uint32_t over;
     char ending[1020];          /* why */
     uint8_t marks[MAX_TENSORS]; /* of all ranks together */

@@ -138,6 +138,8 @@ typedef struct gradd_job_options {
     /* You call gradd_job_fetch_state() before you touch the state, so it may be on disk while the
      * job trains. Without this, or `stream`, a job that does not fit the host is refused. */
     bool movable_state;
+    /* For a renumbered rank: a job to resume instead, which trades names with that of `name`. */
+    const char *former_name;
     uint64_t reserved[8];
 } gradd_job_options;
 
@@ -371,6 +373,7 @@ typedef struct gradd_team {
     uint16_t port;       /* this and the next are set by gradd_job_host() */
     uint8_t secret[16];
     bool apart; /* it keeps state of its own, as if no other rank were on its node */
+    bool late;  /* the others are training without it: catch up, and do not sync */
     uint64_t reserved[8];
 } gradd_team;
 
@@ -380,6 +383,34 @@ gradd_code gradd_job_join(gradd_job *job, const gradd_team *team, gradd_error *e
 /* Checks that the ranks are at the same step. With the strategy data_parallel it also checks their
  * tensors, and gives all rank 0's weights from `first_tensor` on; repeat it after a declaration. */
 gradd_code gradd_job_sync(gradd_job *job, uint32_t first_tensor, gradd_error *error);
+
+typedef enum gradd_situation {
+    GRADD_FRESH,     /* every rank's job is new */
+    GRADD_LEVEL,     /* every job has the newest step */
+    GRADD_UNEVEN,    /* some lack it, and can get it from the others */
+    GRADD_GAP,       /* a part of its state is gone: open new jobs, and load a checkpoint */
+    GRADD_LEFTOVERS, /* no job is resumable, and some are not new: open new jobs */
+} gradd_situation;
+
+typedef struct gradd_standing {
+    gradd_situation situation;
+    uint64_t newest_steps;
+    bool resumable; /* a resumed job is not, if its first step was in doubt and not committed */
+    bool behind;    /* it lacks the newest step */
+    uint32_t donor; /* the rank whose record it should take */
+    uint64_t record_size;        /* of that; 0 if it has the right one */
+    double held_begin, held_end; /* its part of the state, from 0 to 1 */
+    uint64_t reserved[8];
+} gradd_standing;
+
+/* Brought up to date in place by gradd_job_join() and the next two calls. */
+const gradd_standing *gradd_job_standing(const gradd_job *job);
+
+/* With data_parallel, between joining and syncing: if the job is `behind`, or has a `record_size`,
+ * get that record; it is valid until the next call on the job. Then declare the tensors as they
+ * were, and catch up, which replaces the record and, if behind, the weights, state and progress. */
+gradd_code gradd_job_fetch_record(gradd_job *job, const void **record, gradd_error *error);
+gradd_code gradd_job_catch_up(gradd_job *job, gradd_error *error);
 
 /* ---- Checkpoints (docs/checkpoints.md). A null `directory` is the job's checkpoint_dir. ---- */
 
@@ -416,6 +447,11 @@ typedef struct gradd_found {
  * tensors yet. GRADD_NOT_FOUND means that there is none, whole or not. */
 gradd_code gradd_job_find_checkpoint(gradd_job *job, const char *directory, gradd_found *out,
                                      gradd_error *error);
+
+/* For ranks that look for a common step. It passes over those of step `below` and later, unless
+ * that is 0, and reads no file if there is none of step `least` or later. */
+gradd_code gradd_job_find_checkpoint_between(gradd_job *job, const char *directory, uint64_t least,
+                                             uint64_t below, gradd_found *out, gradd_error *error);
 
 /* Replaces the weights, state, progress and record, all or none. The job must have the checkpoint's
  * rule and tensors, and groups that need all of its state. */

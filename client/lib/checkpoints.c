@@ -33,9 +33,8 @@ void records_free(struct records *records) {
     records->window = NULL;
 }
 
-/* The half of the room that does not hold the committed record. */
-static gradd_code find_room(gradd_job *job, uint64_t size, Gradd__V1__Span *out,
-                            gradd_error *error) {
+gradd_code records_find_room(gradd_job *job, uint64_t size, Gradd__V1__Span *out,
+                             gradd_error *error) {
     gradd__v1__span__init(out);
     if (!size)
         return GRADD_OK;
@@ -57,7 +56,7 @@ static gradd_code find_room(gradd_job *job, uint64_t size, Gradd__V1__Span *out,
 
 gradd_code records_write(gradd_job *job, const void *record, uint64_t size, Gradd__V1__Span *out,
                          gradd_error *error) {
-    TRY(find_room(job, record ? size : 0, out, error));
+    TRY(records_find_room(job, record ? size : 0, out, error));
     if (out->size)
         memcpy(mapping_at(job->records.window, out->offset), record, size);
     return GRADD_OK;
@@ -121,7 +120,7 @@ gradd_code gradd_job_await_checkpoint(gradd_job *job, bool wait, gradd_error *er
 
 static gradd_code load(gradd_job *job, const gradd_found *found, bool record_only,
                        Gradd__V1__Span *span, gradd_error *error) {
-    TRY(find_room(job, found->record_size, span, error));
+    TRY(records_find_room(job, found->record_size, span, error));
     Gradd__V1__Load message = GRADD__V1__LOAD__INIT;
     message.path = (char *)found->path;
     message.record = span;
@@ -131,11 +130,18 @@ static gradd_code load(gradd_job *job, const gradd_found *found, bool record_onl
 
 gradd_code gradd_job_find_checkpoint(gradd_job *job, const char *directory, gradd_found *out,
                                      gradd_error *error) {
+    return gradd_job_find_checkpoint_between(job, directory, 0, 0, out, error);
+}
+
+gradd_code gradd_job_find_checkpoint_between(gradd_job *job, const char *directory, uint64_t least,
+                                             uint64_t below, gradd_found *out, gradd_error *error) {
     TRY(job_check_usable(job, error));
     char path[PATH_MAX];
     TRY(absolute(directory, path, error));
     Gradd__V1__Find message = GRADD__V1__FIND__INIT;
     message.directory = path;
+    message.least_steps = least;
+    message.below_steps = below;
     TRY(EXCHANGE(job, FIND, find, &message, FOUND, error));
     const Gradd__V1__Found *found = job->response->found;
     *out =

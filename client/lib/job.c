@@ -20,6 +20,7 @@ static gradd_code take_progress(gradd_job *job, const Gradd__V1__Progress *progr
     out->good_updates = progress->good_updates;
     out->accumulated_steps = progress->accumulated_steps;
     out->accumulated_overflow = progress->accumulated_overflow;
+    job_take_standing(job, progress->standing);
     const Gradd__V1__Span *record = progress->record;
     job->records.committed =
         record ? (struct span){record->offset, record->size} : (struct span){0};
@@ -154,6 +155,7 @@ static gradd_code open_job(gradd_job *job, const gradd_job_options *options, gra
     TRY(check_reserved(options->reserved, COUNT_OF(options->reserved), error));
     Gradd__V1__Open message = GRADD__V1__OPEN__INIT;
     message.name = or_empty(options->name);
+    message.former_name = or_empty(options->former_name);
     message.rule = or_empty(options->rule);
     job->manager.alone = strcmp(message.rule, "none") == 0;
     message.config = or_empty(options->config);

@@ -29,6 +29,8 @@ struct gradd_job {
     uint32_t *numbers;                  /* 0, 1, 2, ...: the list of every tensor */
     uint32_t *reloaded, reloaded_count; /* with room for every tensor */
     gradd_progress progress;
+    gradd_standing standing;
+    uint64_t syncs;
 
     struct records records;
     struct row_outbox outbox;
@@ -90,6 +92,9 @@ gradd_code job_recover(gradd_job *job, gradd_error *error);
 
 /* Makes the window cover this span too. */
 gradd_code records_reach(gradd_job *job, struct span span, gradd_error *error);
+/* The half of the room that does not hold the committed record. */
+gradd_code records_find_room(gradd_job *job, uint64_t size, Gradd__V1__Span *out,
+                             gradd_error *error);
 /* Copies a record, which may be null, to where it harms no other. */
 gradd_code records_write(gradd_job *job, const void *record, uint64_t size, Gradd__V1__Span *out,
                          gradd_error *error);
@@ -97,6 +102,11 @@ void records_free(struct records *records);
 
 /* Accepts null. */
 void job_take_checkpoints(gradd_job *job, const Gradd__V1__Checkpoints *message);
+
+/* ---- team.c ---- */
+
+/* Accepts null. */
+void job_take_standing(gradd_job *job, const Gradd__V1__Standing *message);
 
 /* ---- scratch.c ---- */
 

@@ -28,6 +28,7 @@ gradd_code gradd_job_join(gradd_job *job, const gradd_team *team, gradd_error *e
     message.address = (char *)(team->address ? team->address : "");
     message.port = team->port;
     message.apart = team->apart;
+    message.late = team->late;
     message.secret = (ProtobufCBinaryData){sizeof team->secret, (uint8_t *)team->secret};
     return EXCHANGE(job, JOIN, join, &message, RESTORED, error);
 }
@@ -36,5 +37,53 @@ gradd_code gradd_job_sync(gradd_job *job, uint32_t first_tensor, gradd_error *er
     TRY(job_check_usable(job, error));
     Gradd__V1__Sync message = GRADD__V1__SYNC__INIT;
     message.first_tensor = first_tensor;
+    message.number = ++job->syncs;
     return EXCHANGE(job, SYNC, sync, &message, RESTORED, error);
+}
+
+void job_take_standing(gradd_job *job, const Gradd__V1__Standing *message) {
+    if (!message)
+        return;
+    job->standing = (gradd_standing){
+        .situation = (gradd_situation)message->situation,
+        .newest_steps = message->newest_steps,
+        .resumable = message->resumable,
+        .behind = message->behind,
+        .donor = message->donor,
+        .record_size = message->record_size,
+        .held_begin = message->held_begin,
+        .held_end = message->held_end,
+    };
+}
+
+const gradd_standing *gradd_job_standing(const gradd_job *job) { return &job->standing; }
+
+static gradd_code catch_up(gradd_job *job, bool record_only, Gradd__V1__Span *span,
+                           gradd_error *error) {
+    TRY(records_find_room(job, job->standing.record_size, span, error));
+    Gradd__V1__CatchUp message = GRADD__V1__CATCH_UP__INIT;
+    message.record = span;
+    message.record_only = record_only;
+    return EXCHANGE(job, CATCH_UP, catch_up, &message, RESTORED, error);
+}
+
+gradd_code gradd_job_fetch_record(gradd_job *job, const void **record, gradd_error *error) {
+    TRY(job_check_usable(job, error));
+    Gradd__V1__Span span;
+    do /* the donor changes when a rank is lost, or has loaded a checkpoint since */
+        TRY(catch_up(job, true, &span, error));
+    while (span.size != job->standing.record_size);
+    *record = span.size ? mapping_at(job->records.window, span.offset) : NULL;
+    return GRADD_OK;
+}
+
+gradd_code gradd_job_catch_up(gradd_job *job, gradd_error *error) {
+    TRY(job_check_usable(job, error));
+    if (job->standing.behind) {
+        TRY(gradd_job_fetch_state(job, error));
+        if (job->link)
+            link_distrust_weights(job->link);
+        job->reloaded_count = 0;
+    }
+    return catch_up(job, false, &(Gradd__V1__Span){0}, error);
 }

@@ -6,6 +6,7 @@
 
 #include "common/signals.h"
 #include "common/text.h"
+#include "daemon/jobs/team.h"
 #include "daemon/log.h"
 
 /* Room for a checkpoint's own name and its files'. */
@@ -79,6 +80,7 @@ gradd_code job_checkpoint(struct job *job, const char *directory, struct span re
                           struct waiter *waiter, gradd_error *error) {
     TRY(job_check_record(job, record, error));
     TRY(job_check_declared(job, error));
+    TRY(job_check_team_checkpoint(job, error));
     TRY(write_path(job, directory, error));
     job_grant_checkpoint_buffer(job);
     job_send(job, &(struct command){COMMAND_CHECKPOINT, .load = {.record = record}}, NULL, NULL,
@@ -108,11 +110,11 @@ void job_log_last_checkpoint(struct job *job) {
               job->config.checkpoint_dir);
 }
 
-gradd_code job_find_checkpoint(struct job *job, const char *directory, struct waiter *waiter,
-                               gradd_error *error) {
+gradd_code job_find_checkpoint(struct job *job, const char *directory, struct find_command find,
+                               struct waiter *waiter, gradd_error *error) {
     TRY(write_path(job, directory, error));
-    job_send(job, &(struct command){COMMAND_FIND, .load = {.own = !*directory}}, NULL, NULL,
-             waiter);
+    find.own = !*directory;
+    job_send(job, &(struct command){COMMAND_FIND, .find = find}, NULL, NULL, waiter);
     return GRADD_OK;
 }
 
@@ -143,8 +145,8 @@ gradd_code job_load_checkpoint(struct job *job, const char *path, struct span re
                         "the job's state may be on the GPU; fetch it first (Place, with on_host)");
     }
     TRY(write_path(job, path, error));
-    job_send(job, &(struct command){COMMAND_LOAD, .load = {record, record_only, false}}, NULL,
-             finish_load, waiter);
+    job_send(job, &(struct command){COMMAND_LOAD, .load = {record, record_only}}, NULL, finish_load,
+             waiter);
     return GRADD_OK;
 }
 

@@ -16,8 +16,8 @@ gradd_code job_checkpoint(struct job *job, const char *directory, struct span re
                           struct waiter *waiter, gradd_error *error);
 void job_await_checkpoint(struct job *job, bool wait, struct waiter *waiter);
 /* The waiter gets what the runner says is a struct found_checkpoint. */
-gradd_code job_find_checkpoint(struct job *job, const char *directory, struct waiter *waiter,
-                               gradd_error *error);
+gradd_code job_find_checkpoint(struct job *job, const char *directory, struct find_command find,
+                               struct waiter *waiter, gradd_error *error);
 gradd_code job_load_checkpoint(struct job *job, const char *path, struct span record,
                                bool record_only, struct waiter *waiter, gradd_error *error);
 

@@ -96,7 +96,8 @@ struct job {
 
 /* Checked values. */
 struct job_spec {
-    const char *name; /* empty for an unnamed job */
+    const char *name;        /* empty for an unnamed job */
+    const char *former_name; /* may be null or empty */
     const struct rule *rule;
     struct job_config config;
     bool streamed, start_afresh;

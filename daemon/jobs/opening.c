@@ -173,6 +173,33 @@ static gradd_code is_taken(const struct job *job, gradd_error *error) {
                 job->name, job->owner.pid);
 }
 
+/* A first step that is in doubt may have been committed, which only the other ranks can tell. */
+static bool can_resume(const struct job *job) {
+    return job->fate.code == GRADD_OK && (job->progress.resumable || job->control->team.prepared);
+}
+
+static void rename_job(struct job *job, const char name[MAX_JOB_NAME + 1]) {
+    log_event("job \"%s\" of user %u is now \"%s\"", job->name, job->owner.uid, name);
+    memcpy(job->name, name, sizeof job->name);
+    if (job->fate.code == GRADD_OK)
+        memcpy(job->control->description.name, name, sizeof job->name);
+}
+
+/* `other` has the wanted name, and may be null. */
+static gradd_code resume_renamed(struct job *job, struct job *other, const struct caller *caller,
+                                 const struct job_spec *spec, struct waiter *waiter,
+                                 struct job **out, gradd_error *error) {
+    TRY(resume(job, caller, spec, waiter, out, error));
+    if (!*out) /* it is on its way back from the disk */
+        return GRADD_OK;
+    char name[sizeof job->name] = "";
+    (void)snprintf(name, sizeof name, "%s", spec->name);
+    if (other)
+        rename_job(other, job->name);
+    rename_job(job, name);
+    return GRADD_OK;
+}
+
 gradd_code job_open(struct jobs *jobs, const struct caller *caller, const struct job_spec *spec,
                     struct waiter *waiter, struct job **out, gradd_error *error) {
     *out = NULL;
@@ -181,7 +208,11 @@ gradd_code job_open(struct jobs *jobs, const struct caller *caller, const struct
         return is_taken(old, error);
     if (old && (old->attached || old->starting)) /* its last step may still be running */
         return await_news(old, waiter);
-    if (old && old->fate.code == GRADD_OK && old->progress.resumable && !spec->start_afresh)
+    struct job *former = jobs_find(jobs, caller->uid, spec->former_name, NULL);
+    if (former && former != old && former->named && !former->attached && !former->starting &&
+        can_resume(former) && !spec->start_afresh)
+        return resume_renamed(former, old, caller, spec, waiter, out, error);
+    if (old && can_resume(old) && !spec->start_afresh)
         return resume(old, caller, spec, waiter, out, error);
     if (old && old->failed_unseen && !spec->start_afresh && !*spec->config.checkpoint_dir) {
         old->failed_unseen = false; /* or the script would start from nothing without a word */

@@ -1,9 +1,11 @@
 #include "daemon/jobs/team.h"
 
+#include <inttypes.h>
 #include <string.h>
 #include <sys/random.h>
 
 #include "common/text.h"
+#include "daemon/jobs/checkpoints.h"
 #include "daemon/log.h"
 
 static gradd_code check_may_join(const struct job *job, uint32_t world_size, gradd_error *error) {
@@ -57,6 +59,9 @@ static void finish_meeting(struct job *job, bool succeeded, const void *data, si
     if (succeeded && job->command.kind == COMMAND_JOIN)
         log_event("job \"%s\" of user %u is rank %u of %u", job->name, job->owner.uid,
                   job->control->team.rank, job->control->team.world_size);
+    if (succeeded && job->command.kind == COMMAND_CATCH_UP && !job->command.load.record_only)
+        log_event("job \"%s\" of user %u has caught up with the other ranks at step %" PRIu64,
+                  job->name, job->owner.uid, job->progress.completed_steps);
 }
 
 gradd_code job_join(struct job *job, const struct team_place *place, struct waiter *waiter,
@@ -70,6 +75,10 @@ gradd_code job_join(struct job *job, const struct team_place *place, struct wait
             return FAIL(error, GRADD_INVALID_ARGUMENT,
                         "there is no rank %u among %u, numbered from 0", place->rank,
                         place->world_size);
+        if (place->late && !(place->rank && job->config.team.min_ranks))
+            return FAIL(error, GRADD_INVALID_ARGUMENT,
+                        "only a job with fault_tolerance.min_ranks lets a rank in late, and never "
+                        "rank 0; start all ranks again");
         if ((place->rank == 0) != (record->hosting != 0))
             return FAIL(error, GRADD_FAILED_PRECONDITION, "rank 0, and no other, sends Host first");
         uint64_t *node = &job->jobs->node;
@@ -83,14 +92,30 @@ gradd_code job_join(struct job *job, const struct team_place *place, struct wait
     return GRADD_OK;
 }
 
-gradd_code job_sync(struct job *job, uint32_t first_tensor, struct waiter *waiter,
+gradd_code job_sync(struct job *job, struct sync_command sync, struct waiter *waiter,
                     gradd_error *error) {
     if (!job->control->team.joined)
         return FAIL(error, GRADD_FAILED_PRECONDITION, "job \"%s\" has no ranks; send Join first",
                     job->name);
     TRY(job_check_team(job, error));
-    job_send(job, &(struct command){COMMAND_SYNC, .extent = first_tensor}, NULL, finish_meeting,
-             waiter);
+    job_send(job, &(struct command){COMMAND_SYNC, .sync = sync}, NULL, finish_meeting, waiter);
+    return GRADD_OK;
+}
+
+gradd_code job_catch_up(struct job *job, struct span record, bool record_only,
+                        struct waiter *waiter, gradd_error *error) {
+    if (!job->control->team.joined || !job_is_replica(&job->config))
+        return FAIL(error, GRADD_FAILED_PRECONDITION,
+                    "only a rank with the strategy data_parallel can catch up; send Join first");
+    TRY(job_check_team(job, error));
+    TRY(job_check_record(job, record, error));
+    if (!record_only)
+        TRY(job_check_declared(job, error));
+    if (!record_only && job->control->team.outlook.behind && !residence_is_fetched(job))
+        return FAIL(error, GRADD_FAILED_PRECONDITION,
+                    "the job's state may be on the GPU; fetch it first (Place, with on_host)");
+    job_send(job, &(struct command){COMMAND_CATCH_UP, .load = {record, record_only}}, NULL,
+             finish_meeting, waiter);
     return GRADD_OK;
 }
 
@@ -117,6 +142,20 @@ gradd_code job_check_team_declaration(struct job *job, const struct declaration 
     if (*declaration->gpu.uuid && (job->control->team.joined || job_is_replica(&job->config)))
         return FAIL(error, GRADD_UNIMPLEMENTED,
                     "the ranks of a job exchange and commit only what is in host memory");
+    return GRADD_OK;
+}
+
+gradd_code job_check_team_checkpoint(const struct job *job, gradd_error *error) {
+    const struct team_record *record = &job->control->team;
+    if (job->control->checkpoints.half_loaded)
+        return FAIL(error, GRADD_FAILED_PRECONDITION,
+                    "job \"%s\" has got only a part of the other ranks' state; start it again",
+                    job->name);
+    if (job_is_replica(&job->config) && record->joined && record->world_size > 1 &&
+        job->progress.accumulated_steps)
+        return FAIL(error, GRADD_FAILED_PRECONDITION,
+                    "within an accumulation window each rank has only its own sums; save after a "
+                    "step that updates, when opt.last_step.updated is true");
     return GRADD_OK;
 }
 

@@ -8,8 +8,10 @@ gradd_code job_host(struct job *job, uint32_t world_size, bool loopback, struct 
                     gradd_error *error);
 gradd_code job_join(struct job *job, const struct team_place *place, struct waiter *waiter,
                     gradd_error *error);
-gradd_code job_sync(struct job *job, uint32_t first_tensor, struct waiter *waiter,
+gradd_code job_sync(struct job *job, struct sync_command sync, struct waiter *waiter,
                     gradd_error *error);
+gradd_code job_catch_up(struct job *job, struct span record, bool record_only,
+                        struct waiter *waiter, gradd_error *error);
 
 /* What its runner holds for the exchange, which is charged with the job's first tensors. */
 static inline uint64_t job_exchange_bytes(const struct job *job) {
@@ -25,5 +27,6 @@ gradd_code job_check_team(struct job *job, gradd_error *error);
 /* Refuse what a team cannot do. */
 gradd_code job_check_team_declaration(struct job *job, const struct declaration *declaration,
                                       gradd_error *error);
+gradd_code job_check_team_checkpoint(const struct job *job, gradd_error *error);
 gradd_code job_check_team_step(const struct job *job, const struct step_spec *step,
                                gradd_error *error);

@@ -44,12 +44,15 @@ static gradd_code check_manager(struct job_spec *spec, gradd_error *error) {
 gradd_code check_open(const Gradd__V1__Open *message, struct job_spec *out, gradd_error *error) {
     *out = (struct job_spec){
         .name = message->name,
+        .former_name = message->former_name,
         .rule = job_rule_find(message->rule),
         .streamed = !message->share_memory,
         .start_afresh = message->start_afresh,
         .movable = message->movable_state || !message->share_memory,
     };
     TRY(job_check_name(message->name, error));
+    if (*message->former_name && !*message->name)
+        return FAIL(error, GRADD_INVALID_ARGUMENT, "a job with a former_name needs a name too");
     if (!out->rule) {
         char known[256] = "";
         for (size_t i = 0; rule_at(i); i++)
@@ -296,6 +299,7 @@ gradd_code check_join(const Gradd__V1__Join *message, struct team_place *out, gr
                     message->address, message->port);
     *out = (struct team_place){message->rank, message->world_size, .port = (uint16_t)message->port,
                                .apart = message->apart != 0};
+    out->late = message->late;
     (void)snprintf(out->address, sizeof out->address, "%s", message->address);
     memcpy(out->secret, message->secret.data, TEAM_SECRET_SIZE);
     return GRADD_OK;

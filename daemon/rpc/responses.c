@@ -84,6 +84,23 @@ void respond_restored(struct call *call, const struct job *job) {
     RESPOND(call, RESTORED, restored, &progress);
 }
 
+void respond_standing(struct call *call, const struct job *job) {
+    const struct team_record *team = &job->control->team;
+    Gradd__V1__Standing standing = GRADD__V1__STANDING__INIT;
+    standing.situation = (Gradd__V1__Situation)team->outlook.situation;
+    standing.newest_steps = team->outlook.newest_steps;
+    standing.resumable = job->progress.resumable != 0;
+    standing.behind = team->outlook.behind != 0;
+    standing.record_size = team->outlook.record_size;
+    standing.donor = team->outlook.donor;
+    standing.held_begin = (double)team_holding(team).begin / WHOLE_HOLDING;
+    standing.held_end = (double)team_holding(team).end / WHOLE_HOLDING;
+    Gradd__V1__Span record;
+    Gradd__V1__Progress progress = progress_message(job, &job->progress, &record);
+    progress.standing = &standing;
+    RESPOND(call, RESTORED, restored, &progress);
+}
+
 void respond_placed(struct call *call, const struct job *job) {
     Gradd__V1__Placed message = GRADD__V1__PLACED__INIT;
     message.resident = job->residence.resident;

@@ -10,6 +10,7 @@ void respond_done(struct call *call);
 void respond_data(struct call *call, const void *data, size_t size);
 void respond_opened(struct call *call, const struct job *job);
 void respond_restored(struct call *call, const struct job *job);
+void respond_standing(struct call *call, const struct job *job);
 void respond_placed(struct call *call, const struct job *job);
 void respond_unplaced(struct call *call);
 void respond_reserved(struct call *call, const struct job *job);

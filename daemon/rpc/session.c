@@ -75,6 +75,8 @@ static void respond(struct session *session, const void *data, size_t size) {
     case GRADD__V1__REQUEST__KIND_HOST:
         return respond_hosted(call, session->job);
     case GRADD__V1__REQUEST__KIND_JOIN:
+    case GRADD__V1__REQUEST__KIND_CATCH_UP:
+        return respond_standing(call, session->job);
     case GRADD__V1__REQUEST__KIND_SYNC:
     case GRADD__V1__REQUEST__KIND_RESTORE:
     case GRADD__V1__REQUEST__KIND_LOAD:
@@ -236,7 +238,10 @@ static gradd_code dispatch(struct session *session, gradd_error *error) {
         job_await_checkpoint(job, request->await_checkpoint->wait, waiter);
         return GRADD_OK;
     case GRADD__V1__REQUEST__KIND_FIND:
-        return job_find_checkpoint(job, request->find->directory, waiter, error);
+        return job_find_checkpoint(job, request->find->directory,
+                                   (struct find_command){.least_steps = request->find->least_steps,
+                                                         .below_steps = request->find->below_steps},
+                                   waiter, error);
     case GRADD__V1__REQUEST__KIND_LOAD:
         return job_load_checkpoint(job, request->load->path, check_span(request->load->record),
                                    request->load->record_only, waiter, error);
@@ -250,7 +255,12 @@ static gradd_code dispatch(struct session *session, gradd_error *error) {
     case GRADD__V1__REQUEST__KIND_JOIN:
         return join(session, request->join, error);
     case GRADD__V1__REQUEST__KIND_SYNC:
-        return job_sync(job, request->sync->first_tensor, waiter, error);
+        return job_sync(job,
+                        (struct sync_command){request->sync->first_tensor, request->sync->number},
+                        waiter, error);
+    case GRADD__V1__REQUEST__KIND_CATCH_UP:
+        return job_catch_up(job, check_span(request->catch_up->record),
+                            request->catch_up->record_only, waiter, error);
     default:
         return restore(session, request->restore, error);
     }

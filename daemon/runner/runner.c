@@ -129,10 +129,10 @@ static gradd_code step(gradd_error *error) {
     return GRADD_OK;
 }
 
-static bool find(bool own) {
+static bool find(struct find_command wanted) {
     gradd_error error;
     struct found_checkpoint found = {0};
-    const gradd_code code = checkpoint_find(&device, memory.control->path, own, &found, &error);
+    const gradd_code code = checkpoint_find(&device, memory.control->path, wanted, &found, &error);
     return code == GRADD_OK ? reply(code, &found, sizeof found) : report(code, &error);
 }
 
@@ -262,7 +262,7 @@ static bool serve(const struct command *command) {
             checkpoint_wait();
         return reply(GRADD_OK, NULL, 0);
     case COMMAND_FIND:
-        return find(load->own);
+        return find(command->find);
     case COMMAND_LOAD:
         return report(
             checkpoint_load(&device, memory.control->path, load->record, load->record_only, &error),
@@ -292,7 +292,7 @@ static bool serve(const struct command *command) {
     case COMMAND_JOIN:
         return report(stepper_join(&stepper, &error), &error);
     case COMMAND_SYNC:
-        return report(stepper_sync(&stepper, command->extent, &error), &error);
+        return report(stepper_sync(&stepper, command->sync.first_tensor, &error), &error);
     case COMMAND_TO_GPU:
         return move_to_gpu(&command->move);
     case COMMAND_TO_HOST:

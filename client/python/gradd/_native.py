@@ -63,6 +63,7 @@ class JobOptions(ctypes.Structure):
         ("offload", c_int),
         ("start_afresh", c_bool),
         ("movable_state", c_bool),
+        ("former_name", c_char_p),
         ("reserved", c_uint64 * 8),
     )
 
@@ -216,6 +217,24 @@ class Team(ctypes.Structure):
         ("port", ctypes.c_uint16),
         ("secret", ctypes.c_uint8 * 16),
         ("apart", c_bool),
+        ("late", c_bool),
+        ("reserved", c_uint64 * 8),
+    )
+
+
+FRESH, LEVEL, UNEVEN, GAP, LEFTOVERS = range(5)
+
+
+class Standing(ctypes.Structure):
+    _fields_ = (
+        ("situation", c_int),
+        ("newest_steps", c_uint64),
+        ("resumable", c_bool),
+        ("behind", c_bool),
+        ("donor", c_uint32),
+        ("record_size", c_uint64),
+        ("held_begin", c_double),
+        ("held_end", c_double),
         ("reserved", c_uint64 * 8),
     )
 
@@ -290,6 +309,20 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "job_host": (c_int, _HANDLE, POINTER(Team), _FAILURE),
     "job_join": (c_int, _HANDLE, POINTER(Team), _FAILURE),
     "job_sync": (c_int, _HANDLE, c_uint32, _FAILURE),
+    "job_standing": (POINTER(Standing), _HANDLE),
+    "job_fetch_record": (c_int, _HANDLE, _OUT, _FAILURE),
+    "job_catch_up": (c_int, _HANDLE, _FAILURE),
+    "job_find_checkpoint_between": (
+        c_int,
+        _HANDLE,
+        c_char_p,
+        c_uint64,
+        c_uint64,
+        POINTER(Found),
+        _FAILURE,
+    ),
+    "list_jobs": (c_int, _HANDLE, _OUT, _FAILURE),
+    "remove_job": (c_int, _HANDLE, c_char_p, _FAILURE),
     "job_process": (c_int, _HANDLE, POINTER(Gradient), POINTER(Processed), _FAILURE),
     "job_find_parameter": (c_int, _HANDLE, c_char_p, POINTER(c_uint32), _FAILURE),
     "codes_to_floats": (c_int, c_int, c_void_p, c_void_p, c_size_t, c_void_p, _FAILURE),

@@ -40,7 +40,7 @@ void checkpoint_wait(void);
 /* Finds the newest checkpoint that is whole, in `directory` or being it, by reading all of it. With
  * `own`, only those of a job of this name count. GRADD_NOT_FOUND if there is none at all; another
  * error, naming the file, if there are only damaged ones or one has a newer format. */
-gradd_code checkpoint_find(struct device *device, const char *directory, bool own,
+gradd_code checkpoint_find(struct device *device, const char *directory, struct find_command wanted,
                            struct found_checkpoint *out, gradd_error *error);
 
 /* Reads a checkpoint's record into `record`, a span of the state region of just its size. Unless

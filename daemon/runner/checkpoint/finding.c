@@ -41,12 +41,26 @@ static bool is_checkpoint(int directory) {
     return files >= 2;
 }
 
+/* By their names alone. Returns how many are left. */
+static size_t keep_wanted(struct entry *entries, size_t count, struct find_command wanted) {
+    size_t kept = 0;
+    bool any_is_new_enough = false;
+    for (size_t i = 0; i < count; i++) {
+        const uint64_t step = strtoull(strrchr(entries[i].name, '-') + 1, NULL, 10);
+        if (wanted.below_steps && step >= wanted.below_steps)
+            continue;
+        any_is_new_enough |= step >= wanted.least_steps;
+        entries[kept++] = entries[i];
+    }
+    return any_is_new_enough ? kept : 0;
+}
+
 static gradd_code none(const char *directory, gradd_error *error) {
     return FAIL(error, GRADD_NOT_FOUND, "there is no checkpoint to load in %.600s; check the path",
                 directory);
 }
 
-gradd_code checkpoint_find(struct device *device, const char *directory, bool own,
+gradd_code checkpoint_find(struct device *device, const char *directory, struct find_command wanted,
                            struct found_checkpoint *out, gradd_error *error) {
     checkpoint_wait();
     AUTO_CLOSE const int fd = open(directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
@@ -59,11 +73,12 @@ gradd_code checkpoint_find(struct device *device, const char *directory, bool ow
         return FAIL(error, code, "%s; check the path", error->message);
     }
     const bool is_itself = !count && is_checkpoint(fd);
+    count = keep_wanted(entries, count, wanted);
     gradd_error skipped = {.code = GRADD_OK};
     for (size_t i = 0; i < count + is_itself; i++) {
         (void)snprintf(out->path, sizeof out->path, "%s%s%s", directory, is_itself ? "" : "/",
                        is_itself ? "" : entries[i].name);
-        const gradd_code code = examine(device, own, out, error);
+        const gradd_code code = examine(device, wanted.own, out, error);
         memcpy(out->skipped, skipped.message, sizeof out->skipped);
         if (code == GRADD_OK || code == GRADD_UNIMPLEMENTED || code == GRADD_RESOURCE_EXHAUSTED)
             return code;

@@ -169,7 +169,7 @@ def test_defaults_are_filled_in(check):
             "step_timeout": 1800,
             "min_ranks": "all",
         },
-        "communication": {"bucket_mb": 4, "interface": ""},
+        "communication": {"bucket_mb": 4, "interface": "", "port_range": "any"},
         "memory": accumulation(1)["memory"]
         | activations(0, 1, "off")
         | {"memory_mapping": {"page_size": "off"}},
