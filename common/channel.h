@@ -25,7 +25,8 @@ enum command_kind {
     COMMAND_WRITE,  /* followed by `size` bytes */
     COMMAND_DECODE, /* likewise: a payload of `elements` of a gradient */
     COMMAND_READ,
-    COMMAND_STEP,    /* the request is in the control file */
+    COMMAND_READ_WHOLE, /* also from the ranks that hold the rest */
+    COMMAND_STEP,       /* the request is in the control file */
     COMMAND_TO_GPU,  /* makes the first segments resident; replies with a uint32_t: how many are */
     COMMAND_TO_HOST, /* puts all later segments on the host */
     COMMAND_ATTACH,  /* a new trainer; followed by its door, as a zero byte with SCM_RIGHTS */

@@ -124,7 +124,7 @@ struct progress {
  * done. */
 struct step_request {
     double max_grad_norm, gradient_scale;
-    uint32_t overflow;
+    uint32_t overflow, shards;
     struct span record;
     /* Of a Process: whether it keeps whole blocks, and the columns of a matrix or else 0. */
     uint32_t in_blocks;
@@ -133,7 +133,12 @@ struct step_request {
 };
 
 /* The bits of a tensor's `marks`. */
-enum { MARK_READY = 1, MARK_RELOADED = 2, MARK_ROWS = 4 /* with MARK_READY */ };
+enum {
+    MARK_READY = 1,
+    MARK_RELOADED = 2,
+    MARK_ROWS = 4, /* with MARK_READY */
+    MARK_COUNTED_ELSEWHERE = 8,
+};
 
 /* What the runner measured during its last command. */
 struct gpu_report {

@@ -237,6 +237,11 @@ gradd_code gradd_job_write(gradd_job *job, uint32_t tensor, const char *name, co
 gradd_code gradd_job_read(gradd_job *job, uint32_t tensor, const char *name, void *data,
                           uint64_t size, gradd_error *error);
 
+/* The same for state of which this rank may hold only a part: `size` is that for all of the
+ * tensor's elements. The ranks that hold the rest need make no call, but must not have left. */
+gradd_code gradd_job_read_whole(gradd_job *job, uint32_t tensor, const char *name, void *data,
+                                uint64_t size, gradd_error *error);
+
 enum { GRADD_CODE_BLOCK = 64 };
 
 /* With int8 state, a buffer such as "exp_avg" holds codes, and "exp_avg_scales" a byte for each
@@ -274,7 +279,11 @@ typedef struct gradd_step {
     void *stream;           /* a GPU job's: the CUstream whose work so far makes the gradients */
     const gradd_rows *rows; /* these tensors are stepped by their rows, listed in `ready` or not */
     size_t row_count;
-    uint64_t reserved[6];
+    /* Not null if the joined ranks have shards of one model, and so share the norm and any
+     * overflow: the tensors whose elements another rank adds to that norm. */
+    const uint32_t *counted_elsewhere;
+    size_t counted_elsewhere_count;
+    uint64_t reserved[4];
 } gradd_step;
 
 /* The tensor's 16-bit weights have been replaced: the next step drops the old ones' low bits. */

@@ -338,6 +338,9 @@ gradd_code gradd_job_step(gradd_job *job, const gradd_step *step, gradd_error *e
     message.overflow = step->overflow;
     message.n_reloaded = job->reloaded_count;
     message.reloaded = job->reloaded;
+    message.shards = step->counted_elsewhere != NULL;
+    message.n_counted_elsewhere = message.shards ? step->counted_elsewhere_count : 0;
+    message.counted_elsewhere = (uint32_t *)step->counted_elsewhere;
     TRY(rows_send(job, step, &message, error));
     Gradd__V1__Span record;
     TRY(records_write(job, step->record, step->record_size, &record, error));

@@ -60,9 +60,10 @@ gradd_code gradd_job_write(gradd_job *job, uint32_t tensor, const char *name, co
     return code;
 }
 
-gradd_code job_read_start(gradd_job *job, uint32_t tensor, const char *name, void *data,
-                          uint64_t size, gradd_error *error) {
+static gradd_code read_pieces(gradd_job *job, uint32_t tensor, const char *name, bool whole,
+                              void *data, uint64_t size, gradd_error *error) {
     Gradd__V1__Read message = GRADD__V1__READ__INIT;
+    message.whole = whole;
     message.tensor = tensor;
     message.buffer = (char *)name;
     for (; message.offset < size; message.offset += PIECE_BYTES) {
@@ -75,6 +76,17 @@ gradd_code job_read_start(gradd_job *job, uint32_t tensor, const char *name, voi
         memcpy((char *)data + message.offset, piece.data, piece.len);
     }
     return GRADD_OK;
+}
+
+gradd_code job_read_start(gradd_job *job, uint32_t tensor, const char *name, void *data,
+                          uint64_t size, gradd_error *error) {
+    return read_pieces(job, tensor, name, false, data, size, error);
+}
+
+gradd_code gradd_job_read_whole(gradd_job *job, uint32_t tensor, const char *name, void *data,
+                                uint64_t size, gradd_error *error) {
+    TRY(job_check_usable(job, error));
+    return read_pieces(job, tensor, name, true, data, size, error);
 }
 
 gradd_code gradd_job_read(gradd_job *job, uint32_t tensor, const char *name, void *data,

@@ -272,7 +272,13 @@ gradd_code catalog_locate(const struct catalog *catalog, struct place place, boo
     TRY(catalog_check_number(catalog, place.tensor, error));
     const struct tensor *tensor = &catalog->tensors[place.tensor];
     TRY(find_buffer(catalog, tensor, place.buffer, out, error));
-    const uint64_t size = buffer_size(&tensor->record, *out);
+    if (place.whole && (*out == BUFFER_REDUCED || !buffer_is_held(*out)))
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "no other rank holds the %s of \"%s\" for this one; leave `whole` out",
+                    place.buffer, tensor->name);
+    const uint64_t size = place.whole
+                              ? buffer_offset(&tensor->record, *out, tensor->record.elements)
+                              : buffer_size(&tensor->record, *out);
     const uint64_t element = buffer_element_size(&tensor->record, *out);
     const bool aligned = ((place.offset | place.size) & (element - 1)) == 0;
     if (place.offset > size || place.size > size - place.offset || !aligned)

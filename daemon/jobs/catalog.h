@@ -90,6 +90,7 @@ struct place {
     uint32_t tensor;
     const char *buffer;
     uint64_t offset, size;
+    bool whole; /* as if this rank held all of the state */
 };
 
 gradd_code catalog_locate(const struct catalog *catalog, struct place place, bool writing,

@@ -40,9 +40,9 @@ struct row_spec {
 struct step_spec {
     uint64_t number;
     struct groups groups;
-    const uint32_t *ready, *reloaded;
+    const uint32_t *ready, *reloaded, *counted_elsewhere;
     const struct row_spec *rows;
-    size_t ready_count, reloaded_count, row_count;
+    size_t ready_count, reloaded_count, counted_elsewhere_count, row_count;
     struct step_request request;
     bool hold_state;
 };

@@ -242,8 +242,10 @@ gradd_code check_step(const struct rule *rule, const Gradd__V1__Step *message,
         .ready_count = message->n_ready,
         .reloaded = message->reloaded,
         .reloaded_count = message->n_reloaded,
+        .counted_elsewhere = message->counted_elsewhere,
+        .counted_elsewhere_count = message->n_counted_elsewhere,
         .request = {message->max_grad_norm, message->gradient_scale, message->overflow,
-                    .record = check_span(message->record)},
+                    message->shards, .record = check_span(message->record)},
         .hold_state = message->hold_state,
     };
     if (!(message->max_grad_norm >= 0))

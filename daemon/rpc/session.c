@@ -215,11 +215,13 @@ static gradd_code dispatch(struct session *session, gradd_error *error) {
         if (write->rows)
             return write_rows(session, write, error);
         return (write->encoded ? job_write_payload : job_write)(
-            job, (struct place){write->tensor, write->buffer, write->offset, write->data.len},
+            job,
+            (struct place){write->tensor, write->buffer, write->offset, write->data.len, false},
             write->data.data, waiter, error);
     case GRADD__V1__REQUEST__KIND_READ:
-        return job_read(job, (struct place){read->tensor, read->buffer, read->offset, read->size},
-                        waiter, error);
+        return job_read(
+            job, (struct place){read->tensor, read->buffer, read->offset, read->size, read->whole},
+            waiter, error);
     case GRADD__V1__REQUEST__KIND_STEP:
         return step(session, request->step, error);
     case GRADD__V1__REQUEST__KIND_PROCESS:

@@ -121,7 +121,9 @@ class Step(ctypes.Structure):
         ("stream", c_void_p),
         ("rows", POINTER(Rows)),
         ("row_count", c_size_t),
-        ("reserved", c_uint64 * 6),
+        ("counted_elsewhere", c_void_p),
+        ("counted_elsewhere_count", c_size_t),
+        ("reserved", c_uint64 * 4),
     )
 
 
@@ -286,6 +288,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "job_set": (c_int, _HANDLE, c_uint32, c_char_p, c_double, _FAILURE),
     "job_declare": (c_int, _HANDLE, POINTER(Tensor), c_size_t, _FAILURE),
     "job_buffer": (c_int, _HANDLE, c_uint32, c_char_p, POINTER(Buffer), _FAILURE),
+    "job_read_whole": (c_int, _HANDLE, c_uint32, c_char_p, c_void_p, c_uint64, _FAILURE),
     "job_step": (c_int, _HANDLE, POINTER(Step), _FAILURE),
     "job_wait": (c_int, _HANDLE, _FAILURE),
     "job_progress": (POINTER(Progress), _HANDLE),

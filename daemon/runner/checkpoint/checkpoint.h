@@ -37,11 +37,16 @@ void checkpoint_drop_buffer(struct job_control *control);
 /* Returns once no checkpoint is being written. */
 void checkpoint_wait(void);
 
-/* Finds the newest checkpoint that is whole, in `directory` or being it, by reading all of it. With
- * `own`, only those of a job of this name count. GRADD_NOT_FOUND if there is none at all; another
- * error, naming the file, if there are only damaged ones or one has a newer format. */
+/* Finds the newest checkpoint that is whole, in `directory` or being it, by reading all of it, and
+ * what it needs of the other ranks' (set.h). With `own`, only those of a job of this name count.
+ * GRADD_NOT_FOUND if there is none at all; another error, naming the file, if there are only
+ * damaged ones or one has a newer format. */
 gradd_code checkpoint_find(struct device *device, const char *directory, struct find_command wanted,
                            struct found_checkpoint *out, gradd_error *error);
+
+/* Before a Join: asks for the shard that this rank last saved, since its checkpoint_dir may be on a
+ * disk that has no other. */
+void checkpoint_want_holding(const struct memory *memory);
 
 /* Reads a checkpoint's record into `record`, a span of the state region of just its size. Unless
  * `record_only` is set, it also replaces the job's weights, state and progress, for which the job

@@ -81,6 +81,7 @@ static bool parse_name(const char *name, struct entry *out) {
     if (!rest || *rest)
         return false;
     out->serial = strtoull(name + strlen(PREFIX), NULL, 10);
+    out->step = strtoull(strrchr(name, '-') + 1, NULL, 10);
     memcpy(out->name, name, (size_t)(rest - name) + 1);
     return true;
 }

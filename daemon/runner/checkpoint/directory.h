@@ -10,7 +10,7 @@
 enum { ENTRY_NAME_SIZE = 56 };
 
 struct entry {
-    uint64_t serial;
+    uint64_t serial, step;
     char name[ENTRY_NAME_SIZE];
 };
 

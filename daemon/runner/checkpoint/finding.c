@@ -7,29 +7,67 @@
 #include "daemon/runner/checkpoint/checkpoint.h"
 #include "daemon/runner/checkpoint/directory.h"
 #include "daemon/runner/checkpoint/input.h"
-#include "daemon/runner/checkpoint/saved.h"
+#include "daemon/runner/checkpoint/supply.h"
 
 static bool is_another_users(const char *path) {
     struct stat info;
     return stat(path, &info) == 0 && info.st_uid != geteuid();
 }
 
-/* Of `out->path`. GRADD_NOT_FOUND if it does not count. One whose manifest is damaged could be any
- * job's, so it does. */
-static gradd_code examine(struct device *device, bool own, struct found_checkpoint *out,
+struct search {
+    struct device *device;
+    int directory;
+    bool own;
+    uint32_t rank;
+    /* The set that was last looked at, and the one of it to load. */
+    uint64_t run, step;
+    struct entry chosen;
+};
+
+/* Replicas can go on from each other's checkpoints. */
+static bool is_own(const struct search *search, const struct manifest *manifest) {
+    const struct memory *memory = search->device->memory;
+    const char *job = memory->control->description.name;
+    return strcmp(manifest->job, job) == 0 ||
+           (job_is_replica(&memory->config) && set_is_of_job(manifest, job, search->rank));
+}
+
+static bool is_chosen(struct search *search, const struct manifest *manifest, const char *name) {
+    if (!manifest->author.run || manifest->author.rank == search->rank)
+        return true;
+    if (search->run != manifest->author.run || search->step != manifest->progress.completed_steps) {
+        AUTO_SET struct set set;
+        const struct sibling *chosen =
+            set_list(search->directory, manifest, &set) ? set_choose(&set, search->rank) : NULL;
+        if (!chosen)
+            return true;
+        search->run = manifest->author.run;
+        search->step = manifest->progress.completed_steps;
+        search->chosen = chosen->entry;
+    }
+    return strcmp(name, search->chosen.name) == 0;
+}
+
+/* Of `out->path`, which is the entry `name`, or else the directory itself. GRADD_NOT_FOUND if it
+ * does not count. One whose manifest is damaged could be any job's, so it does. */
+static gradd_code examine(struct search *search, const char *name, struct found_checkpoint *out,
                           gradd_error *error) {
-    AUTO_SAVED struct saved saved;
-    const gradd_code code = saved_open(&saved, device, out->path, error);
-    const char *job = saved.manifest.job;
-    if (own && (job ? strcmp(job, device->memory->control->description.name) != 0
-                    : code == GRADD_PERMISSION_DENIED && is_another_users(out->path)))
+    AUTO_SUPPLY struct supply supply;
+    const gradd_code code = supply_open(&supply, search->device, out->path, error);
+    struct saved *saved = &supply.base.saved;
+    if (search->own &&
+        (saved->manifest.job ? !is_own(search, &saved->manifest)
+                             : code == GRADD_PERMISSION_DENIED && is_another_users(out->path)))
         return GRADD_NOT_FOUND;
     if (code != GRADD_OK && access(out->path, F_OK) != 0 && errno == ENOENT)
         return GRADD_NOT_FOUND; /* pruned since it was listed */
     TRY(code);
-    TRY(saved_verify(&saved, false, error));
-    out->completed_steps = saved.manifest.progress.completed_steps;
-    out->record_size = saved.manifest.record.size;
+    if (name && !is_chosen(search, &saved->manifest, name))
+        return GRADD_NOT_FOUND;
+    TRY(saved_verify(saved, false, error));
+    TRY(supply_check(&supply, error));
+    out->completed_steps = saved->manifest.progress.completed_steps;
+    out->record_size = saved->manifest.record.size;
     return GRADD_OK;
 }
 
@@ -46,7 +84,7 @@ static size_t keep_wanted(struct entry *entries, size_t count, struct find_comma
     size_t kept = 0;
     bool any_is_new_enough = false;
     for (size_t i = 0; i < count; i++) {
-        const uint64_t step = strtoull(strrchr(entries[i].name, '-') + 1, NULL, 10);
+        const uint64_t step = entries[i].step;
         if (wanted.below_steps && step >= wanted.below_steps)
             continue;
         any_is_new_enough |= step >= wanted.least_steps;
@@ -74,11 +112,13 @@ gradd_code checkpoint_find(struct device *device, const char *directory, struct 
     }
     const bool is_itself = !count && is_checkpoint(fd);
     count = keep_wanted(entries, count, wanted);
+    const struct team_record *team = &device->memory->control->team;
+    struct search search = {device, fd, wanted.own, .rank = team->joined ? team->place.rank : 0};
     gradd_error skipped = {.code = GRADD_OK};
     for (size_t i = 0; i < count + is_itself; i++) {
         (void)snprintf(out->path, sizeof out->path, "%s%s%s", directory, is_itself ? "" : "/",
                        is_itself ? "" : entries[i].name);
-        const gradd_code code = examine(device, wanted.own, out, error);
+        const gradd_code code = examine(&search, is_itself ? NULL : entries[i].name, out, error);
         memcpy(out->skipped, skipped.message, sizeof out->skipped);
         if (code == GRADD_OK || code == GRADD_UNIMPLEMENTED || code == GRADD_RESOURCE_EXHAUSTED)
             return code;
@@ -92,4 +132,19 @@ gradd_code checkpoint_find(struct device *device, const char *directory, struct 
         error, skipped.code,
         "found no whole checkpoint: %.900s; restore a copy, or move it away to start afresh",
         skipped.message);
+}
+
+void checkpoint_want_holding(const struct memory *memory) {
+    const struct job_description *job = &memory->control->description;
+    struct team_record *team = &memory->control->team;
+    if (team->holding_is != HOLDING_OPEN || !job->named || !memory->config.team.sharding)
+        return;
+    AUTO_CLOSE const int fd =
+        open(memory->config.checkpoint_dir, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    struct author author;
+    if (fd >= 0 && set_newest_author(fd, job->name, &author) && author.sharded &&
+        author.world_size == team->place.world_size) {
+        team->holding = author.holding;
+        team->holding_is = HOLDING_WANTED;
+    }
 }

@@ -81,8 +81,10 @@ static bool add_entry(struct draft *draft, const char *key, const char *dtype, j
 static json_t *shape_of(const struct job_control *control, uint32_t index, enum buffer buffer) {
     if (buffer_is_count(buffer))
         return json_array();
-    if (buffer >= BUFFER_SCALES)
-        return json_pack("[I]", (json_int_t)buffer_size(&control->tensors[index], buffer));
+    const struct tensor_record *tensor = &control->tensors[index];
+    const uint64_t elements = buffer_range(tensor, buffer).count;
+    if (buffer >= BUFFER_SCALES || elements != tensor->elements)
+        return json_pack("[I]", (json_int_t)buffer_length(buffer, elements));
     const struct tensor_label *label = &control->labels[index];
     json_auto_t *shape = json_array();
     for (uint64_t i = 0; i < label->dimensions; i++)
@@ -91,24 +93,30 @@ static json_t *shape_of(const struct job_control *control, uint32_t index, enum 
     return json_incref(shape);
 }
 
-static bool add_buffer(struct draft *draft, uint32_t index, enum buffer buffer) {
+static bool add_array(struct draft *draft, uint32_t index, enum buffer buffer) {
     const struct device *device = draft->image->device;
     const struct memory *memory = device->memory;
     const struct tensor_record *tensor = &memory->control->tensors[index];
-    const bool is_count = buffer_is_count(buffer);
-    if (!add_entry(draft,
-                   manifest_key(draft->manifest, index, buffer_name(memory->rule, tensor, buffer)),
-                   buffer_dtype(tensor, buffer), shape_of(memory->control, index, buffer),
-                   buffer_size(tensor, buffer)))
-        return false;
-    if (tensor->home != HOME_POOL || is_count)
+    if (tensor->home != HOME_POOL || buffer_is_count(buffer))
         return add_source(draft, (struct source){.address = memory_at(memory, tensor, buffer, 0)},
                           buffer_size(tensor, buffer));
-    FOR_EACH_SLICE_OF_TENSOR (slice, &memory->cuts, index)
+    FOR_EACH_SLICE_OF_TENSOR (whole, &memory->cuts, index) {
+        const struct slice held = memory_held(memory, whole);
+        const struct slice *slice = buffer_is_held(buffer) ? &held : whole;
         if (!add_source(draft, pooled_source(device, slice, buffer),
                         buffer_offset(tensor, buffer, slice->count)))
             return false;
+    }
     return true;
+}
+
+static bool add_buffer(struct draft *draft, uint32_t index, enum buffer buffer) {
+    const struct memory *memory = draft->image->device->memory;
+    const struct tensor_record *tensor = &memory->control->tensors[index];
+    return add_entry(draft,
+                   manifest_key(draft->manifest, index, buffer_name(memory->rule, tensor, buffer)),
+                   buffer_dtype(tensor, buffer), shape_of(memory->control, index, buffer),
+                   buffer_size(tensor, buffer)) && add_array(draft, index, buffer);
 }
 
 /* The widest elements come first, so that all are aligned without the gaps that safetensors bans.
@@ -189,11 +197,10 @@ static const struct source *first_ending_after(const struct image *image, uint64
     return image->sources + low;
 }
 
-gradd_code image_copy_block(const struct image *image, uint64_t block, char *out,
-                            gradd_error *error) {
+static gradd_code copy(const struct image *image, struct span bytes, char *out, gradd_error *error) {
     const struct device *device = image->device;
-    const uint64_t begin = block * BLOCK_SIZE;
-    const uint64_t end = begin + BLOCK_SIZE;
+    const uint64_t begin = bytes.offset;
+    const uint64_t end = begin + bytes.size;
     bool downloaded = false;
     for (const struct source *source = first_ending_after(image, begin);
          source < image->sources + image->count && source->span.offset < end; source++) {
@@ -213,4 +220,17 @@ gradd_code image_copy_block(const struct image *image, uint64_t block, char *out
         return GRADD_OK;
     gpu_stream_finish(device->gpu, device->stream);
     return gpu_check(device->gpu, error);
+}
+
+gradd_code image_copy_block(const struct image *image, uint64_t block, char *out,
+                            gradd_error *error) {
+    return copy(image, (struct span){block * BLOCK_SIZE, BLOCK_SIZE}, out, error);
+}
+
+gradd_code image_read_array(struct device *device, uint32_t tensor, enum buffer buffer,
+                            struct span bytes, char *out, gradd_error *error) {
+    __attribute__((cleanup(image_free))) struct image image = {.device = device};
+    if (!add_array(&(struct draft){.image = &image}, tensor, buffer))
+        return FAIL_NO_MEMORY(error);
+    return copy(&image, bytes, out, error);
 }

@@ -27,6 +27,10 @@ static inline uint64_t image_blocks_through(const struct image *image, enum data
     return divide_up(image->files[file].offset + image->files[file].size, BLOCK_SIZE);
 }
 
+/* Bytes of one array of the state, wherever they are now. While the main thread does nothing else. */
+gradd_code image_read_array(struct device *device, uint32_t tensor, enum buffer buffer,
+                            struct span bytes, char *out, gradd_error *error);
+
 /* Any thread, but only the main one for a pooled job. Fails only if the GPU has. */
 gradd_code image_copy_block(const struct image *image, uint64_t block, char *out,
                             gradd_error *error);

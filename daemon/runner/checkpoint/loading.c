@@ -10,6 +10,7 @@
 #include "daemon/runner/checkpoint/directory.h"
 #include "daemon/runner/checkpoint/input.h"
 #include "daemon/runner/checkpoint/matching.h"
+#include "daemon/runner/checkpoint/supply.h"
 #include "daemon/runner/paging/pager.h"
 
 static gradd_code read_record(const struct saved *saved, struct span from, char *to,
@@ -61,12 +62,17 @@ static void replace_thresholds(const struct saved *saved) {
     }
 }
 
-static gradd_code replace_buffers(const struct saved *saved, const struct targets *targets,
-                                  gradd_error *error) {
+static gradd_code replace_buffers(const struct supply *supply, gradd_error *error) {
+    const struct saved *saved = &supply->base.saved;
     struct memory *memory = saved->device->memory;
     TRY(pager_refresh(memory->pager, error));
     for (enum data_file file = 0; file < DATA_FILES; file++)
-        TRY(saved_stream(saved, file, targets[file], error));
+        TRY(saved_stream(saved, file, supply->base.targets[file], error));
+    for (size_t i = 0; i < supply->set.count; i++) {
+        const struct supplier *other = &supply->others[i];
+        if (other->taken)
+            TRY(saved_stream(&other->saved, STATE_FILE, other->targets[STATE_FILE], error));
+    }
     for (uint32_t i = 0; i < job_tensor_count(memory->control); i++) {
         const struct tensor_record *tensor = &memory->control->tensors[i];
         for (enum buffer buffer = 0; buffer < BUFFER_COUNT; buffer++)
@@ -85,8 +91,8 @@ static bool is_own(const struct saved *saved) {
            strcmp(saved->manifest.job, memory->control->description.name) == 0;
 }
 
-static gradd_code replace_job(const struct saved *saved, const struct targets *targets,
-                              struct span record, gradd_error *error) {
+static gradd_code replace_job(const struct supply *supply, struct span record, gradd_error *error) {
+    const struct saved *saved = &supply->base.saved;
     const struct memory *memory = saved->device->memory;
     struct job_control *control = memory->control;
     struct progress progress = saved->manifest.progress;
@@ -94,13 +100,14 @@ static gradd_code replace_job(const struct saved *saved, const struct targets *t
         progress.loss_scale = control->progress.loss_scale;
     progress.extent_count = control->description.extent_count;
     progress.record = record;
+    progress.author = saved->manifest.author.rank;
 
     /* The fences keep the order that a successor relies on. */
     control->progress.resumable = false;
     atomic_signal_fence(memory_order_seq_cst);
     control->checkpoints.half_loaded = true;
     atomic_signal_fence(memory_order_seq_cst);
-    TRY(replace_buffers(saved, targets, error));
+    TRY(replace_buffers(supply, error));
     if (memory->config.sparse.enabled)
         replace_thresholds(saved);
     crash_point("loading-progress");
@@ -117,27 +124,21 @@ static gradd_code replace_job(const struct saved *saved, const struct targets *t
 
 static gradd_code load(struct device *device, const char *path, struct span record,
                        bool record_only, gradd_error *error) {
-    AUTO_SAVED struct saved saved;
-    TRY(saved_open(&saved, device, path, error));
+    AUTO_SUPPLY struct supply supply;
+    struct saved *saved = &supply.base.saved;
+    TRY(supply_open(&supply, device, path, error));
     if (!record_only)
-        TRY(match_job(&saved, error));
-    TRY(saved_verify(&saved, true, error));
-    TRY(load_record(&saved, record, error));
+        TRY(match_job(saved, error));
+    TRY(saved_verify(saved, true, error));
+    TRY(load_record(saved, record, error));
     if (record_only)
         return GRADD_OK;
     if (device->resident || (device->gpu && device->placed < device->memory->cuts.count.segments))
         return FAIL(error, GRADD_FAILED_PRECONDITION,
                     "the job's state is not on the host; fetch it first (Place, with on_host)");
-    struct targets targets[DATA_FILES] = {0};
-    gradd_code code = GRADD_OK;
-    for (enum data_file file = 0; file < DATA_FILES && code == GRADD_OK; file++)
-        code = match_file(&saved, file, &targets[file], error);
+    TRY(supply_plan(&supply, error));
     crash_point("loading-verified");
-    if (code == GRADD_OK)
-        code = replace_job(&saved, targets, record, error);
-    for (enum data_file file = 0; file < DATA_FILES; file++)
-        free(targets[file].all);
-    return code;
+    return replace_job(&supply, record, error);
 }
 
 gradd_code checkpoint_load(struct device *device, const char *path, struct span record,

@@ -78,8 +78,12 @@ static json_t *list_tensors(const struct memory *memory, uint32_t count) {
     json_auto_t *tensors = json_array();
     for (uint32_t i = 0; i < count; i++) {
         json_auto_t *tensor = manifest_describe_tensor(memory->control, i);
+        const struct tensor_record *record = &memory->control->tensors[i];
         double threshold;
         if (json_object_set_new(tensor, "buffers", list_buffers(memory, i, owners)) != 0 ||
+            (record->held_count != record->elements &&
+             json_object_set_new(tensor, "held", json_pack("[II]", (json_int_t)record->held_first,
+                                                           (json_int_t)record->held_count))) ||
             (memory->config.sparse.enabled &&
              sparse_own_threshold(&memory->control->sparse[i], &threshold) &&
              json_object_set_new(tensor, THRESHOLD_KEY, json_real(threshold)) != 0) ||
@@ -87,6 +91,20 @@ static json_t *list_tensors(const struct memory *memory, uint32_t count) {
             return NULL;
     }
     return json_incref(tensors);
+}
+
+static const struct author alone = {.world_size = 1, .holding = {0, WHOLE_HOLDING}};
+
+static struct author describe_author(const struct memory *memory) {
+    const struct team_record *team = &memory->control->team;
+    const struct team_place *place = &team->place;
+    if (place->world_size <= 1 && holds_all(team_holding(team)))
+        return alone;
+    /* After a load, and before the first step, the ranks have only their secret in common. */
+    const uint64_t history = memory->control->progress.history;
+    const uint64_t run = history ? history : XXH3_64bits(place->secret, TEAM_SECRET_SIZE) | 1;
+    return (struct author){place->rank, place->world_size, run, team_holding(team),
+                           memory->config.team.sharding != 0};
 }
 
 gradd_code manifest_describe(const struct memory *memory, uint32_t tensor_count,
@@ -98,6 +116,7 @@ gradd_code manifest_describe(const struct memory *memory, uint32_t tensor_count,
         .state = state_format_name((enum state_format)memory->config.state_format),
         .accumulation_steps = memory->config.accumulation_steps,
         .progress = memory->control->progress,
+        .author = describe_author(memory),
     };
     out->job = json_string_value(json_object_get(out->root, "job"));
     out->tensors = json_object_get(out->root, "tensors");
@@ -107,6 +126,26 @@ gradd_code manifest_describe(const struct memory *memory, uint32_t tensor_count,
 const char *manifest_key(const struct manifest *manifest, uint32_t tensor, const char *buffer) {
     const json_t *buffers = json_object_get(json_array_get(manifest->tensors, tensor), "buffers");
     return json_string_value(json_object_get(buffers, buffer));
+}
+
+struct range manifest_held(const struct manifest *manifest, uint32_t tensor, uint64_t elements) {
+    json_t *held = json_object_get(json_array_get(manifest->tensors, tensor), "held");
+    json_int_t first;
+    json_int_t count;
+    if (!held)
+        return (struct range){0, elements};
+    if (json_unpack(held, "[II!]", &first, &count) != 0 || first < 0 || count < 0)
+        return (struct range){0};
+    const uint64_t end = (uint64_t)first + (uint64_t)count;
+    const bool in_chunks = first % CHUNK_ELEMENTS == 0 && (end % CHUNK_ELEMENTS == 0 || end == elements);
+    return in_chunks && end <= elements ? range_between((uint64_t)first, end) : (struct range){0};
+}
+
+static json_t *pack_author(const struct author *author) {
+    return json_pack("{si si so s[ii] sb}", "rank", (int)author->rank, "world_size",
+                     (int)author->world_size, "run", json_sprintf("%016" PRIx64, author->run),
+                     "holding", (int)author->holding.begin, (int)author->holding.end, "sharded",
+                     (int)author->sharded);
 }
 
 static json_t *pack_digest(struct digest digest) {
@@ -125,9 +164,12 @@ static json_t *pack_progress(const struct progress *progress) {
 
 char *manifest_text(const struct manifest *manifest) {
     const bool small = strcmp(manifest->state, state_format_name(STATE_FP32)) != 0;
+    json_auto_t *team = manifest->author.run ? pack_author(&manifest->author) : NULL;
+    if (manifest->author.run && !team)
+        return NULL;
     json_auto_t *root = json_pack(
-        "{ss si ss ss ss* sI so s{so so} so sO}", "format", FORMAT_NAME, "version", FORMAT_VERSION,
-        "job", manifest->job, "rule", manifest->rule, "state", small ? manifest->state : NULL,
+        "{ss si ss sO* ss ss* sI so s{so so} so sO}", "format", FORMAT_NAME, "version", FORMAT_VERSION,
+        "job", manifest->job, "team", team, "rule", manifest->rule, "state", small ? manifest->state : NULL,
         "accumulation_steps", (json_int_t)manifest->accumulation_steps, "progress",
         pack_progress(&manifest->progress), "files", data_file_name(WEIGHTS_FILE),
         pack_digest(manifest->files[WEIGHTS_FILE]), data_file_name(STATE_FILE),
@@ -148,12 +190,38 @@ static bool unpack_count(const json_t *object, const char *key, uint64_t most, u
     return json_is_integer(value) && *out <= most;
 }
 
-static bool unpack_digest(const json_t *object, struct digest *out) {
-    const char *digits = json_string_value(json_object_get(object, "xxh3"));
+static bool unpack_hex(const json_t *object, const char *key, uint64_t *out) {
+    const char *digits = json_string_value(json_object_get(object, key));
     if (!digits || strlen(digits) != 16 || strspn(digits, "0123456789abcdef") != 16)
         return false;
-    out->checksum = strtoull(digits, NULL, 16);
-    return unpack_count(object, "size", INT64_MAX, &out->size);
+    *out = strtoull(digits, NULL, 16);
+    return true;
+}
+
+static bool unpack_digest(const json_t *object, struct digest *out) {
+    return unpack_hex(object, "xxh3", &out->checksum) &&
+           unpack_count(object, "size", INT64_MAX, &out->size);
+}
+
+static bool unpack_author(json_t *object, struct author *out) {
+    *out = alone;
+    if (!object)
+        return true;
+    uint64_t rank;
+    uint64_t size;
+    uint64_t run;
+    json_int_t begin;
+    json_int_t end;
+    int sharded;
+    if (!unpack_count(object, "world_size", MAX_RANKS, &size) ||
+        !unpack_count(object, "rank", MAX_RANKS, &rank) || rank >= size ||
+        !unpack_hex(object, "run", &run) ||
+        json_unpack(object, "{s[II!] sb}", "holding", &begin, &end, "sharded", &sharded) != 0 ||
+        begin < 0 || begin > end || end > WHOLE_HOLDING)
+        return false;
+    *out = (struct author){(uint32_t)rank, (uint32_t)size, run, {(uint32_t)begin, (uint32_t)end},
+                           sharded != 0};
+    return true;
 }
 
 /* The same bounds as gradd puts on any progress that it is given. */
@@ -184,6 +252,8 @@ static const char *unpack(struct manifest *out) {
         return "version";
     if (!(out->job = json_string_value(json_object_get(root, "job"))))
         return "job";
+    if (!unpack_author(json_object_get(root, "team"), &out->author))
+        return "team";
     if (!(out->rule = json_string_value(json_object_get(root, "rule"))))
         return "rule";
     const json_t *state = json_object_get(root, "state");

@@ -34,6 +34,14 @@ struct digest {
     uint64_t size, checksum;
 };
 
+/* The rank that wrote a checkpoint. One without a team is rank 0 of 1, and holds everything. */
+struct author {
+    uint32_t rank, world_size;
+    uint64_t run; /* the same for all ranks' checkpoints of that step; 0 without a team */
+    struct holding holding;
+    bool sharded; /* memory.parameter_sharding */
+};
+
 struct manifest {
     json_t *root; /* owns the rest */
     const char *job, *rule;
@@ -42,6 +50,7 @@ struct manifest {
     uint64_t accumulation_steps;
     struct progress progress; /* only the counts and the loss scale */
     struct digest files[DATA_FILES], record;
+    struct author author;
 };
 
 static inline void manifest_free(struct manifest *manifest) {
@@ -59,6 +68,9 @@ gradd_code manifest_describe(const struct memory *memory, uint32_t tensor_count,
 
 /* A buffer's key in its file, or null. */
 const char *manifest_key(const struct manifest *manifest, uint32_t tensor, const char *buffer);
+
+/* The elements whose state it has, of a tensor of that many. None if that makes no sense. */
+struct range manifest_held(const struct manifest *manifest, uint32_t tensor, uint64_t elements);
 
 /* The file's text, to be freed. Null without memory. */
 char *manifest_text(const struct manifest *manifest);

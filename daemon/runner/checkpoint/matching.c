@@ -136,23 +136,31 @@ static gradd_code locate(const struct header *header, const char *key, const cha
 }
 
 static gradd_code add_target(const struct header *header, uint32_t index, enum buffer buffer,
-                             struct targets *targets, gradd_error *error) {
+  struct share share, struct targets *targets, gradd_error *error) {
     const struct device *device = header->saved->device;
     const struct memory *memory = device->memory;
     const struct tensor_record *tensor = &memory->control->tensors[index];
     if (buffer_file(buffer) != header->file || !buffer_is_saved(tensor, buffer))
         return GRADD_OK;
-    const char *key =
-        manifest_key(&header->saved->manifest, index, buffer_name(memory->rule, tensor, buffer));
-    if (!key)
+    const struct manifest *manifest = &header->saved->manifest;
+    const char *key = manifest_key(share.base, index, buffer_name(memory->rule, tensor, buffer));
+    const bool is_held = buffer_is_held(buffer);
+    const struct range taken = is_held && share.taken ? share.taken[index] : (struct range){0};
+    if (!key || (is_held ? !taken.count : manifest != share.base))
         return GRADD_OK;
+    const struct range stored = manifest_held(manifest, index, tensor->elements);
     struct target *target = &targets->all[targets->count];
-    TRY(locate(header, key, buffer_dtype(tensor, buffer), buffer_size(tensor, buffer),
+    TRY(locate(header, key, buffer_dtype(tensor, buffer),
+               is_held ? buffer_offset(tensor, buffer, stored.count) : buffer_size(tensor, buffer),
                &target->span, error));
+    if (is_held) {
+        target->span.offset += buffer_offset(tensor, buffer, taken.first - stored.first);
+        target->span.size = buffer_offset(tensor, buffer, taken.count);
+    }
     target->on_gpu = buffer == BUFFER_WEIGHTS && tensor->home == HOME_POOL;
     target->address = target->on_gpu ? device->shared[tensor->extent][REGION_WEIGHTS].base +
                                            tensor->offset[BUFFER_WEIGHTS]
-                                     : memory_at(memory, tensor, buffer, 0);
+                                     : memory_at(memory, tensor, buffer, taken.first);
     targets->count += target->span.size != 0;
     return GRADD_OK;
 }
@@ -163,7 +171,7 @@ static int compare_offsets(const void *first, const void *second) {
     return (a > b) - (a < b);
 }
 
-gradd_code match_file(const struct saved *saved, enum data_file file, struct targets *out,
+gradd_code match_file(const struct saved *saved, enum data_file file, struct share share, struct targets *out,
                       gradd_error *error) {
     const uint32_t count = job_tensor_count(saved->device->memory->control);
     *out = (struct targets){calloc((size_t)count * BUFFER_COUNT + 1, sizeof *out->all), 0};
@@ -173,7 +181,7 @@ gradd_code match_file(const struct saved *saved, enum data_file file, struct tar
     TRY(saved_header(saved, file, &header.entries, &header.start, error));
     for (uint32_t i = 0; i < count; i++)
         for (enum buffer buffer = 0; buffer < BUFFER_COUNT; buffer++)
-            TRY(add_target(&header, i, buffer, out, error));
+            TRY(add_target(&header, i, buffer, share, out, error));
     qsort(out->all, out->count, sizeof *out->all, compare_offsets);
     for (size_t i = 1; i < out->count; i++)
         if (out->all[i].span.offset < out->all[i - 1].span.offset + out->all[i - 1].span.size)

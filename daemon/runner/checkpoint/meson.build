@@ -9,5 +9,7 @@ checkpoint_sources = files(
   'output.c',
   'ring.c',
   'saved.c',
+  'set.c',
+  'supply.c',
   'writing.c',
 )

@@ -123,21 +123,38 @@ static bool has_settled(const struct identity *identity) {
     return age > SETTLING_SECONDS;
 }
 
+static gradd_code verify(const struct saved *saved, enum data_file file,
+                         const struct identity *found, bool remember, gradd_error *error) {
+    static struct identity verified[DATA_FILES + MAX_RANKS]; /* as many as one load can need */
+    static size_t oldest;
+    for (struct identity *each = verified; each < verified + COUNT_OF(verified); each++) {
+        if (memcmp(found, each, sizeof *each) != 0)
+            continue;
+        if (remember)
+            return GRADD_OK;
+        *each = (struct identity){0};
+    }
+    const bool settled = has_settled(found);
+    TRY(saved_stream(saved, file, (struct targets){0}, error));
+    if (settled)
+        verified[oldest++ % COUNT_OF(verified)] = *found;
+    return GRADD_OK;
+}
+
 gradd_code saved_verify(struct saved *saved, bool remember, gradd_error *error) {
-    static struct identity verified[DATA_FILES];
     struct identity found[DATA_FILES];
     for (enum data_file file = 0; file < DATA_FILES; file++)
         TRY(open_data_file(saved, file, &found[file], error));
-    for (enum data_file file = 0; file < DATA_FILES; file++) {
-        if (remember && memcmp(&found[file], &verified[file], sizeof *found) == 0)
-            continue;
-        const bool settled = has_settled(&found[file]);
-        verified[file] = (struct identity){0};
-        TRY(saved_stream(saved, file, (struct targets){0}, error));
-        if (settled)
-            verified[file] = found[file];
-    }
+    for (enum data_file file = 0; file < DATA_FILES; file++)
+        TRY(verify(saved, file, &found[file], remember, error));
     return GRADD_OK;
+}
+
+gradd_code saved_verify_file(struct saved *saved, enum data_file file, bool remember,
+                             gradd_error *error) {
+    struct identity found;
+    TRY(open_data_file(saved, file, &found, error));
+    return verify(saved, file, &found, remember, error);
 }
 
 gradd_code saved_header(const struct saved *saved, enum data_file file, json_t **out,

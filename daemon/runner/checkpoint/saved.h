@@ -18,9 +18,11 @@ gradd_code saved_open(struct saved *out, struct device *device, const char *path
 void saved_close(struct saved *saved);
 #define AUTO_SAVED __attribute__((cleanup(saved_close)))
 
-/* Opens the data files, and checks every byte. With `remember`, it spares those that were the last
- * to pass and have not changed since. The next two need it first. */
+/* Opens the data files, and checks every byte. With `remember`, it spares those that have passed
+ * lately and not changed since. A file's header and stream need it first. */
 gradd_code saved_verify(struct saved *saved, bool remember, gradd_error *error);
+gradd_code saved_verify_file(struct saved *saved, enum data_file file, bool remember,
+                             gradd_error *error);
 
 /* A data file's safetensors header, and where its data starts. */
 gradd_code saved_header(const struct saved *saved, enum data_file file, json_t **out,

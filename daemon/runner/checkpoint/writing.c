@@ -13,6 +13,7 @@
 #include "daemon/runner/checkpoint/input.h"
 #include "daemon/runner/checkpoint/output.h"
 #include "daemon/runner/checkpoint/ring.h"
+#include "daemon/runner/checkpoint/set.h"
 #include "daemon/runner/paging/pager.h"
 
 /* How long a trainer that sends no request has to amend its record, and how often that is read in
@@ -205,7 +206,7 @@ static gradd_code write_and_prune(gradd_error *error) {
     const bool own = directory_is(directory, config->checkpoint_dir);
     report_whole(&entry, own);
     if (own)
-        directory_prune(directory, current.manifest.job, &entry, config->checkpoints_kept,
+        directory_prune(directory, current.manifest.job, &entry, max_u64(config->checkpoints_kept, set_least_kept(directory, &current.manifest)),
                         show_progress);
     return GRADD_OK;
 }
@@ -301,6 +302,8 @@ static gradd_code begin(struct device *device, const char *directory, struct spa
                         enum checkpoint_cause cause, gradd_error *error) {
     struct job_control *control = device->memory->control;
     TRY(forget_last(error));
+    if (control->team.spreading)
+        return FAIL(error, GRADD_PEER_LOST, "the other ranks' weights of that step never came");
     TRY(pager_refresh(device->memory->pager, error));
     current.device = device;
     (void)snprintf(current.directory, sizeof current.directory, "%s", directory);

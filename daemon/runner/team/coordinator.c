@@ -152,6 +152,21 @@ static void call_round_if_any(struct coordinator *own) {
             link_send(&own->seats[rank].link, MESSAGE_ROUND, round, size);
 }
 
+/* If nobody is there to take it, the sender learns that from a membership. */
+static void pass_on(struct coordinator *own, uint32_t from, struct message message) {
+    struct envelope envelope = {UINT32_MAX, 0};
+    if (message.size >= sizeof envelope)
+        memcpy(&envelope, message.data, sizeof envelope);
+    if (envelope.rank >= own->place.world_size || own->roll->left_out[envelope.rank])
+        return;
+    struct link *link = &own->seats[envelope.rank].link;
+    envelope.rank = from;
+    link_begin(link, message.kind, message.size);
+    link_add(link, &envelope, sizeof envelope);
+    link_add(link, message.data + sizeof envelope, message.size - sizeof envelope);
+    link_flush(link);
+}
+
 static void hear(struct coordinator *own, uint32_t rank, struct message message) {
     uint64_t epoch = 0;
     if (message.size >= sizeof epoch)
@@ -167,6 +182,8 @@ static void hear(struct coordinator *own, uint32_t rank, struct message message)
         link_send(&own->seats[rank].link, MESSAGE_WITHDRAWAL, NULL, 0);
     } else if (message.kind == MESSAGE_FAILURE && current) {
         regroup(own);
+    } else if (message.kind == MESSAGE_QUESTION || message.kind == MESSAGE_ANSWER) {
+        pass_on(own, rank, message);
     } else if (message.kind == MESSAGE_LEAVING) {
         char why[800];
         (void)snprintf(why, sizeof why, "%.*s", (int)message.size, message.data);

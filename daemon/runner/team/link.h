@@ -26,6 +26,13 @@ enum message_kind {
     MESSAGE_OFFER,      /* these three are in offers.h */
     MESSAGE_ROUND,
     MESSAGE_WITHDRAWAL, /* the epoch; and back, once no round can follow */
+    MESSAGE_QUESTION,   /* these two: a struct envelope, and anything for one other member */
+    MESSAGE_ANSWER,
+};
+
+struct envelope {
+    uint32_t rank;   /* whom it is for, or from the coordinator on, whom it is from */
+    uint32_t number; /* the asker's, which the answer repeats */
 };
 
 struct hello {

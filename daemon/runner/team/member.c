@@ -42,6 +42,14 @@ struct member {
     void *round_context;
     bool speculating; /* on an offer that no step waits for */
     bool withdrawing;
+
+    answer_function *answer;
+    void *answer_context;
+    bool resting;
+    bool asking; /* the question of this number may yet be answered */
+    uint32_t questions;
+    char *answered;
+    size_t answered_size;
 };
 
 static void call_off(struct member *own) {
@@ -54,7 +62,7 @@ static void call_off(struct member *own) {
     }
     if (own->speculating)
         eventfd_write(own->bell, 1);
-    own->speculating = own->withdrawing = false;
+    own->speculating = own->withdrawing = own->asking = false;
 }
 
 static void queue_round(struct member *own, struct message message) {
@@ -83,6 +91,34 @@ static void end(struct member *own, int length, const char *why) {
     call_off(own);
 }
 
+static void send_enveloped(struct member *own, enum message_kind kind, struct envelope envelope,
+                           const void *data, size_t size) {
+    link_begin(&own->link, kind, sizeof envelope + size);
+    link_add(&own->link, &envelope, sizeof envelope);
+    link_add(&own->link, data, size);
+}
+
+static void open_envelope(struct member *own, struct message message) {
+    struct envelope envelope;
+    if (message.size < sizeof envelope)
+        return;
+    memcpy(&envelope, message.data, sizeof envelope);
+    const char *data = message.data + sizeof envelope;
+    const size_t size = message.size - sizeof envelope;
+    if (message.kind == MESSAGE_QUESTION) {
+        const bool at_rest = own->resting || own->waiting;
+        size_t length = 0;
+        AUTO_FREE void *answer =
+            own->answer ? own->answer(own->answer_context, data, size, at_rest, &length) : NULL;
+        send_enveloped(own, MESSAGE_ANSWER, envelope, answer, answer ? length : 0);
+        link_flush(&own->link);
+    } else if (own->asking && envelope.number == own->questions) {
+        own->asking = false;
+        if ((own->answered = malloc(size + 1)))
+            memcpy(own->answered, data, own->answered_size = size);
+    }
+}
+
 static void hear(struct member *own, struct message message) {
     own->heard_at = own->clock.now;
     if (message.kind == MESSAGE_ENDED) {
@@ -95,6 +131,8 @@ static void hear(struct member *own, struct message message) {
         own->membership.outer_address[INET6_ADDRSTRLEN - 1] = '\0';
     } else if (message.kind == MESSAGE_ROUND && own->membership.epoch) {
         queue_round(own, message);
+    } else if (message.kind == MESSAGE_QUESTION || message.kind == MESSAGE_ANSWER) {
+        open_envelope(own, message);
     } else if (message.kind == MESSAGE_WITHDRAWAL) {
         own->withdrawing = false;
     } else if (message.kind == MESSAGE_VERDICT && !own->concluded) {
@@ -361,6 +399,39 @@ gradd_code member_attend(struct member *own, uint64_t epoch, bool withdrawing, g
     TRY(have_rounds(own, error));
     own->speculating &= !withdrawing;
     return conclude(own, epoch == own->membership.epoch, error);
+}
+
+void member_rest(struct member *own, bool resting, answer_function *answer, void *context) {
+    pthread_mutex_lock(&own->lock);
+    own->resting = resting;
+    own->answer = answer;
+    own->answer_context = context;
+    pthread_mutex_unlock(&own->lock);
+}
+
+gradd_code member_ask(struct member *own, uint32_t rank, const void *question, size_t size,
+                      void **answer, size_t *length, gradd_error *error) {
+    pthread_mutex_lock(&own->lock);
+    while (own->ending.code == GRADD_OK && !own->informed)
+        await_news(own);
+    bool is_member = false;
+    for (uint32_t i = 0; i < own->membership.count; i++)
+        is_member |= own->membership.ranks[i] == rank;
+    if (own->ending.code == GRADD_OK && !is_member) {
+        pthread_mutex_unlock(&own->lock);
+        return FAIL(error, GRADD_NOT_FOUND, "rank %u has been left out", rank);
+    }
+    if ((own->asking = own->ending.code == GRADD_OK)) {
+        send_enveloped(own, MESSAGE_QUESTION, (struct envelope){rank, ++own->questions}, question,
+                       size);
+        flush(own);
+    }
+    while (own->asking)
+        await_news(own);
+    *answer = own->answered;
+    *length = own->answered ? own->answered_size : 0;
+    own->answered = NULL;
+    return conclude(own, *answer != NULL, error);
 }
 
 static gradd_code read_verdict(const struct member *own, uint32_t count, struct verdict *out,

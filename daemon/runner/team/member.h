@@ -58,6 +58,18 @@ int member_bell(const struct member *own);
 /* Has the rounds that have been called. If `withdrawing`, no other comes until the next offer. */
 gradd_code member_attend(struct member *own, uint64_t epoch, bool withdrawing, gradd_error *error);
 
+/* Answers another member's question, on the seat's thread. If `at_rest`, the main thread does
+ * nothing meanwhile. Returns `length` bytes to be freed; null says nothing. */
+typedef void *answer_function(void *context, const void *question, size_t size, bool at_rest,
+                              size_t *length);
+
+/* The main thread is at rest from here until it says otherwise, and in every wait of this file. */
+void member_rest(struct member *own, bool resting, answer_function *answer, void *context);
+
+/* Free the answer. GRADD_NOT_FOUND if that rank is no member; after TEAM_REGROUPS, just ask again. */
+gradd_code member_ask(struct member *own, uint32_t rank, const void *question, size_t size,
+                      void **answer, size_t *length, gradd_error *error);
+
 /* Every member that stays connected gets the verdict, or none does. It is valid until the next
  * meeting. */
 gradd_code member_meet(struct member *own, uint64_t epoch, const void *data, size_t size,
