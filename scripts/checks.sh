@@ -37,15 +37,38 @@ run_formatters() {
 
 run_linters() {
     cd "$root" || return
-    echo "dev: clang-format, shellcheck, ruff, mypy, clang-tidy" >&2
+    run_quick_linters
+    start_slow_linters
+    finish_slow_linters
+}
+
+run_quick_linters() {
+    echo "dev: clang-format, shellcheck, ruff" >&2
     formatted_sources | xargs clang-format --dry-run --Werror
     shellcheck --external-sources dev .ci/run scripts/*.sh scripts/gpu-check tests/sim/run.sh
     ruff check --quiet .
     ruff format --quiet --check .
-    mypy --no-error-summary
-    compilable_sources | grep '\.c$' |
-        quietly xargs -P "$(nproc)" -n 4 clang-tidy --quiet -p "$builds/release"
-    check_headers
+}
+
+# They take only the processor time that nothing else wants, of which builds and tests leave minutes.
+start_slow_linters() {
+    set -m # a process group of their own, which can be ended as one
+    (
+        chrt --idle --pid 0 "$BASHPID" || true # a sandbox may not allow it
+        mypy --no-error-summary
+        compilable_sources | grep '\.c$' |
+            quietly xargs -P "$(nproc)" -n 2 clang-tidy --quiet -p "$builds/release"
+        check_headers
+    ) </dev/null &
+    slow_linters=$!
+    set +m
+    trap 'kill -- "-$slow_linters" 2>/dev/null || true' EXIT
+}
+
+finish_slow_linters() {
+    echo "dev: mypy, clang-tidy" >&2
+    wait "$slow_linters"
+    trap - EXIT
 }
 
 # Each header must compile alone. Those of one instruction set are covered by their variant.
@@ -67,14 +90,19 @@ build_for_tests() {
 
 run_tests() {
     cd "$root" || return
+    if [[ $# -eq 0 ]]; then
+        run_quick_linters
+        start_slow_linters
+    fi
     locked build_for_tests >&2
     export GRADD_BUILD_SANITIZED=$builds/sanitized
     export GRADD_SIM_LIBRARY=$simulator
     [[ $(uname -m) == aarch64 ]] || export GRADD_BUILD_AARCH64=$builds/aarch64
-    if [[ $# -eq 0 ]]; then
-        run_linters
-        meson test -C "$builds/sanitized" --no-rebuild --print-errorlogs
-        set -- -n 2 --dist loadfile # one test needs 13 GB, so not more
+    if [[ $# -gt 0 ]]; then
+        python -m pytest -q "$@"
+        return
     fi
-    python -m pytest -q "$@"
+    meson test -C "$builds/sanitized" --no-rebuild --print-errorlogs
+    python -m pytest -q -n 2 --dist loadfile # one test needs 13 GB, so not more
+    finish_slow_linters
 }

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 import pytest
@@ -9,6 +10,12 @@ from threads import one_thread  # noqa: F401
 # Before grpcio is imported. Its fork handlers restart its threads in a child that is about to exec,
 # and now and then crash it. No test uses a channel across a fork.
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+
+
+def pytest_collection_finish():
+    """Or else every full collection would go through the million objects that imports have made."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

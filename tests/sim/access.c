@@ -4,7 +4,7 @@
 
 #include "tests/sim/parts.h"
 
-/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
+/* NOLINTBEGIN(bugprone-reserved-identifier) */
 
 /* From the linker: this library, which holds the kernels' stacks, constants and shared memory. */
 extern __attribute__((visibility("hidden"))) const char __ehdr_start[], _end[];
@@ -68,4 +68,4 @@ HOOK(__ubsan_handle_type_mismatch_v1, const void *site, uint64_t address) {
     grid_fault(CUDA_ERROR_MISALIGNED_ADDRESS, "uses the misaligned address", address);
 }
 
-/* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
+/* NOLINTEND(bugprone-reserved-identifier) */
