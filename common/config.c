@@ -171,8 +171,18 @@ static const struct setting job_rows[] = {
      "the network interface that gradients go through", FIELD(job_config, team.interface, 0, 15)},
     {"communication.port_range", &setting_ports, NULL, "the TCP ports that the ranks listen on",
      FIELD(job_config, team.ports, 1, UINT16_MAX)},
-    FIXED("memory.parameter_sharding", "[false]"),
-    FIXED("communication.strategy", "[\"all_reduce\"]"),
+    {"memory.parameter_sharding", &setting_choice, "false",
+     "split the state and the update among the nodes",
+     CHOICE(job_config, team.sharding, "[false, true]")},
+    {"communication.load_balancing", &setting_choice, "true",
+     "size the shards by each node's measured speed",
+     CHOICE(job_config, team.load_balancing, "[false, true]")},
+    {"communication.strategy", &setting_choice, "\"all_reduce\"",
+     "how the ranks' gradients come together",
+     CHOICE(job_config, team.hierarchical, "[\"all_reduce\", \"hierarchical\"]"),
+     .later_words = "[\"parameter_server\", \"gossip\"]"},
+    {"communication.algorithm", &setting_choice, "\"auto\"", "who sends to whom",
+     CHOICE(job_config, team.algorithm, "[\"auto\", \"direct\", \"ring\", \"tree\"]")},
     FIXED("communication.gpu_strategy", "[\"direct\"]"),
     FIXED("communication.compression.method", "[\"lossless\", \"none\"]"),
     FIXED("communication.compression.density", "[0.02]"),
@@ -180,7 +190,6 @@ static const struct setting job_rows[] = {
     FIXED("communication.local_steps", "[1]"),
     FIXED("communication.outer_lr", NULL),
     FIXED("communication.outer_momentum", NULL),
-    FIXED("communication.load_balancing", NULL),
     FIXED("gpu.use_tensor_cores", "[true]"),
     FIXED("gpu.tile_size", "[16]"),
 };
@@ -224,6 +233,13 @@ static gradd_code check_job(const void *config, gradd_error *error) {
     if (job->team.min_ranks && !job_is_replica(job))
         return FAIL(error, GRADD_INVALID_ARGUMENT,
                     "fault_tolerance.min_ranks needs the strategy \"data_parallel\"; set that");
+    if (job->team.sharding && !job_is_replica(job))
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "memory.parameter_sharding needs the strategy \"data_parallel\"; set that");
+    if (job->team.sharding && job->team.min_ranks)
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "fault_tolerance.min_ranks cannot go on without a lost node's shard; leave it "
+                    "or memory.parameter_sharding out");
     if (job->sparse.enabled && job_is_replica(job))
         return FAIL(
             error, GRADD_UNIMPLEMENTED,

@@ -65,6 +65,7 @@ struct team_record {
     /* Join settles it, as it is wanted if that suits the others. A job with tensors keeps it. */
     struct holding holding;
     uint32_t holding_is;
+    uint32_t will_spread; /* of the prepared step */
     /* The last step's weights may not have reached every member, so it has not been answered. */
     _Atomic uint32_t spreading;
     _Atomic uint64_t bytes_sent;
@@ -80,6 +81,11 @@ struct team_record {
     char ending[1020];          /* why */
     uint8_t marks[MAX_TENSORS]; /* of all ranks together */
 };
+
+/* Whether a step has begun that may yet be finished, so that the job is not as any step left it. */
+static inline bool team_is_in_step(const struct team_record *record) {
+    return record->prepared || record->spreading;
+}
 
 static inline struct holding team_holding(const struct team_record *record) {
     return record->holding_is == HOLDING_SETTLED ? record->holding

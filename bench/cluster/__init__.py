@@ -5,7 +5,7 @@ import os
 from ..cases import Cases
 from ..harness import Result
 
-_cases = Cases(__name__, "dense", "losses", "eight")
+_cases = Cases(__name__, "dense", "sharded", "losses", "eight")
 
 
 def run(only: str) -> Result:

@@ -171,14 +171,15 @@ gradd_code job_read(struct job *job, struct place place, struct waiter *waiter,
 }
 
 bool job_has_answer(const struct job *job, uint64_t number) {
-    return number && number == job->last_decision.after.completed_steps;
+    return number && number == job->last_decision.after.completed_steps &&
+           !job->control->team.spreading;
 }
 
 static void finish_step(struct job *job, bool succeeded, const void *data, size_t size) {
     (void)data;
     (void)size;
     if (!succeeded) {
-        if (!job->control->team.prepared) /* the step may yet be carried out */
+        if (!team_is_in_step(&job->control->team))
             undo_groups(job);
         return;
     }
@@ -209,11 +210,21 @@ static void write_marks(struct job *job, const struct step_spec *step) {
 
 gradd_code job_step(struct job *job, const struct step_spec *step, struct waiter *waiter,
                     bool *unplaced, gradd_error *error) {
+    if (job->control->team.spreading && step->number == job->control->progress.completed_steps) {
+        TRY(job_check_team(job, error));
+        *unplaced = false;
+        job->step_started = monotonic_seconds();
+        job_send(job, &(struct command){.kind = COMMAND_STEP}, NULL, finish_step, waiter);
+        return GRADD_OK;
+    }
     if (step->number != job->progress.completed_steps + 1)
         return FAIL(error, GRADD_FAILED_PRECONDITION,
                     "the next step of job \"%s\" is number %" PRIu64 ", not %" PRIu64, job->name,
                     job->progress.completed_steps + 1, step->number);
     TRY(job_check_team(job, error));
+    if (job->control->team.spreading)
+        return FAIL(error, GRADD_FAILED_PRECONDITION,
+                    "the last step of job \"%s\" has not been answered; send it again", job->name);
     TRY(job_check_team_step(job, step, error));
     const char *setting = gpu_required_by(&job->config.gpu);
     if (setting && job->residence.home == HOME_HOST)

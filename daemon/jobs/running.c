@@ -40,9 +40,11 @@ void job_send(struct job *job, const struct command *command, const void *payloa
         transmit(job);
 }
 
-/* Every command may be repeated, but for a step that the new runner has just finished. */
+/* Every command may be repeated, but for a step that the new runner has just finished. One whose
+ * weights are still on their way between the ranks is not finished. */
 static void go_on(struct job *job) {
     const bool finished = job->waiter && job->command.kind == COMMAND_STEP &&
+                          !job->control->team.spreading &&
                           job->control->progress.completed_steps != job->progress.completed_steps;
     if (job->waiter && !finished) {
         transmit(job);

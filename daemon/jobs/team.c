@@ -137,7 +137,7 @@ gradd_code job_check_team(struct job *job, gradd_error *error) {
 gradd_code job_check_team_declaration(struct job *job, const struct declaration *declaration,
                                       gradd_error *error) {
     /* A rank that has outlived its team can still save, which begins with a declaration. */
-    if (job->control->team.prepared)
+    if (team_is_in_step(&job->control->team))
         TRY(job_check_team(job, error));
     if (*declaration->gpu.uuid && (job->control->team.joined || job_is_replica(&job->config)))
         return FAIL(error, GRADD_UNIMPLEMENTED,

@@ -60,7 +60,8 @@ static bool report(gradd_code code, const gradd_error *error) {
 static void checkpoint_if_due(void) {
     const struct progress *progress = &memory.control->progress;
     const uint64_t interval = memory.config.checkpoint_interval;
-    if (interval && progress->resumable && progress->completed_steps % interval == 0 &&
+    if (interval && progress->resumable && !memory.control->team.spreading &&
+        progress->completed_steps % interval == 0 &&
         memory.control->checkpoints.saved_step != progress->completed_steps)
         checkpoint_start(&device, memory.config.checkpoint_dir, progress->record,
                          CHECKPOINT_AT_COMMIT);
@@ -101,6 +102,7 @@ static gradd_code start(const struct start_command *command, gradd_error *error)
     cpu.trainer = device.trainer = &trainer;
     device.work = cpu.work = &work;
     team.work = &work;
+    team.workers = &workers;
     team.isa = cpu.isa = command->isa;
     const unsigned threads = command->threads ? command->threads : min_u64(cpus, MAX_THREADS);
     TRY(workers_start(&workers, threads, memory.control, error));
@@ -139,7 +141,7 @@ static bool find(struct find_command wanted) {
 static void finish_checkpoints(void) {
     const struct job_control *control = memory.control;
     checkpoint_wait();
-    if (control->checkpoint_at_exit && control->progress.resumable &&
+    if (control->checkpoint_at_exit && control->progress.resumable && !control->team.spreading &&
         control->checkpoints.saved_step != control->progress.completed_steps) {
         checkpoint_start(&device, memory.config.checkpoint_dir, control->progress.record,
                          CHECKPOINT_AT_EXIT);

@@ -7,6 +7,8 @@
 #include "daemon/runner/rows/gpu.h"
 #include "daemon/runner/sparse/gpu.h"
 #include "daemon/runner/sparse/sifting.h"
+#include "daemon/runner/team/holdings.h"
+#include "daemon/runner/team/spreading.h"
 
 static gradd_code abandoned(bool decided, gradd_error *error) {
     if (decided)
@@ -94,6 +96,8 @@ static void set_committing(struct job_control *control, bool committing) {
 }
 
 static void commit(struct job_control *control) {
+    if (control->team.prepared)
+        control->team.spreading = control->team.will_spread;
     set_committing(control, true);
     atomic_store_explicit(&control->team.prepared, false, memory_order_relaxed);
 }
@@ -142,6 +146,8 @@ static gradd_code step(const struct stepper *stepper, gradd_error *error) {
     double sum_squares = 0;
     if (decide_needs_norm(&inputs))
         TRY(inspect(stepper, &sum_squares, error));
+    if (decide_needs_norm(&inputs) && job_is_replica(&inputs.config))
+        TRY(team_sum_squares(stepper->team, &sum_squares, error));
 
     control->decision = decide(&inputs, sum_squares);
     control->decision.after.resumable = true;
@@ -176,19 +182,27 @@ enum errand { ERRAND_STEP, ERRAND_JOIN, ERRAND_SYNC };
 
 static gradd_code attempt(const struct stepper *stepper, enum errand errand, uint32_t first_tensor,
                           gradd_error *error) {
+    const struct team_record *record = &stepper->device->memory->control->team;
+    if (errand == ERRAND_STEP && team_has_spread(stepper->team))
+        return GRADD_OK;
     bool committed;
     TRY(team_form(stepper->team, &committed, error));
     if (committed) {
         commit(stepper->device->memory->control);
         TRY(stepper_recover(stepper, error));
-        if (errand == ERRAND_STEP) /* it can only have been this one */
+        if (errand == ERRAND_STEP && !record->spreading) /* it can only have been this one */
             return GRADD_OK;
         TRY(team_form(stepper->team, &committed, error));
     }
-    if (errand == ERRAND_STEP)
-        return step(stepper, error);
-    return errand == ERRAND_JOIN ? team_join(stepper->team, error)
-                                 : team_sync(stepper->team, first_tensor, error);
+    if (errand == ERRAND_SYNC)
+        return team_sync(stepper->team, first_tensor, error);
+    if (errand == ERRAND_JOIN) {
+        TRY(team_join(stepper->team, error));
+        return team_divide(stepper->team, error);
+    }
+    if (!record->spreading)
+        TRY(step(stepper, error));
+    return record->spreading ? team_spread(stepper->team, error) : GRADD_OK;
 }
 
 static gradd_code with_team(const struct stepper *stepper, enum errand errand,
@@ -198,7 +212,9 @@ static gradd_code with_team(const struct stepper *stepper, enum errand errand,
         code = attempt(stepper, errand, first_tensor, error);
     while (code == TEAM_REGROUPS);
     team_note_doubt(stepper->team);
-    return code;
+    return errand == ERRAND_STEP && code != GRADD_OK && team_give_up_spread(stepper->team)
+               ? GRADD_OK
+               : code;
 }
 
 gradd_code stepper_join(const struct stepper *stepper, gradd_error *error) {

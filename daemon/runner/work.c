@@ -35,6 +35,7 @@ gradd_code work_reserve(struct work *work, gradd_error *error) {
     if (!take_pages(commit->counts, cuts->count.tensors * sizeof *commit->counts) ||
         !take_pages(commit->journals, claims * sizeof *commit->journals) ||
         !resize(&work->parts, cuts->count.tensors, sizeof *work->parts) ||
+        !resize(&work->load_parts, cuts->count.tensors, sizeof *work->load_parts) ||
         !resize(&work->held, cuts->count.slices, sizeof *work->held) ||
         !resize(&work->on_cpu.all, cuts->count.slices, sizeof(struct piece)) ||
         !resize(&work->on_gpu.all, cuts->count.slices, sizeof(struct piece)) ||

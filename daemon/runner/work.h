@@ -2,6 +2,7 @@
  * thread fills it in, and any thread may then read it. */
 #pragma once
 
+#include "daemon/runner/exchange/buckets.h"
 #include "daemon/runner/memory.h"
 #include "daemon/runner/rows/rows.h"
 #include "kernels/kernels.h"
@@ -41,7 +42,8 @@ struct work {
     const struct memory *memory;
     struct part *parts;
     uint32_t part_count;
-    struct slice *held; /* by slice */
+    struct slice *held;           /* by slice */
+    struct load_part *load_parts; /* room for one of each tensor */
     struct pieces on_cpu, on_gpu;
     struct pieces rows_on_gpu;   /* of the parts `as_rows`, which `on_gpu` leaves out */
     uint64_t chunk_count;        /* of all three */

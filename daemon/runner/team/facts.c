@@ -40,8 +40,13 @@ static void note_number(struct facts *facts, const char *subject, double value) 
 static bool is_shared_setting(const struct job_config *config, const char *key) {
     static const char *const always[] = {"strategy", "fault_tolerance.peer_timeout",
                                          "fault_tolerance.min_ranks"};
-    static const char *const of_replicas[] = {"precision.", "memory.gradient_accumulation.",
-                                              "communication.bucket_mb"};
+    static const char *const of_replicas[] = {"precision.",
+                                              "memory.gradient_accumulation.",
+                                              "memory.parameter_sharding",
+                                              "communication.bucket_mb",
+                                              "communication.strategy",
+                                              "communication.algorithm",
+                                              "communication.load_balancing"};
     bool shared = false;
     for (size_t i = 0; i < COUNT_OF(always); i++)
         shared |= strcmp(key, always[i]) == 0;
@@ -139,6 +144,8 @@ static void note_all(struct facts *facts, struct agenda agenda) {
         [TO_END_SYNC] = "a sync's end",
         [TO_EXCHANGE] = "an update",
         [TO_COMMIT] = "a step's end",
+        [TO_SPREAD] = "a step's weights",
+        [TO_END_SPREAD] = "the end of a step's weights",
     };
     const struct memory *memory = agenda.memory;
     note_text(facts, "what comes next", doings[agenda.occasion]);

@@ -5,7 +5,16 @@
 #include "daemon/runner/memory.h"
 
 /* Why the members meet. */
-enum occasion { TO_FORM, TO_JOIN, TO_SYNC, TO_END_SYNC, TO_EXCHANGE, TO_COMMIT };
+enum occasion {
+    TO_FORM,
+    TO_JOIN,
+    TO_SYNC,
+    TO_END_SYNC,
+    TO_EXCHANGE,
+    TO_COMMIT,
+    TO_SPREAD,
+    TO_END_SPREAD
+};
 
 /* Of a sync: the first tensor whose weights are sent. */
 struct agenda {

@@ -16,6 +16,7 @@
 /* Zero it, and set the members above the gap. */
 struct team {
     struct work *work;
+    struct workers *workers;
     enum isa isa;
 
     struct coordinator *coordinator; /* of rank 0 */
@@ -23,7 +24,8 @@ struct team {
     struct membership membership;    /* as last formed; its epoch is 0 before that */
     char address[INET6_ADDRSTRLEN];  /* its own in that membership */
     struct engine *engine;           /* of replicas */
-    struct reducer reducer;
+    struct exchange exchange;
+    bool routed; /* the exchange knows this membership's holdings */
     struct verdict verdict;
     uint32_t failures; /* of exchanges, since one last worked */
 };
@@ -50,6 +52,12 @@ gradd_code team_sync(struct team *team, uint32_t first_tensor, gradd_error *erro
  * gradient, and sets the overflow in `inputs` if any member has one. Before a window's last step,
  * it only learns which weights any member has reloaded. */
 gradd_code team_exchange(struct team *team, struct step_inputs *inputs, gradd_error *error);
+
+/* Sums these tensors' gradients for their holders, right after a meeting. */
+gradd_code team_reduce(struct team *team, const struct load *load, gradd_error *error);
+
+/* Makes a replica's sum over what it holds the sum over everything. */
+gradd_code team_sum_squares(struct team *team, double *sum, gradd_error *error);
 
 /* Returns GRADD_OK if the team has committed the job's decision. */
 gradd_code team_commit(struct team *team, gradd_error *error);

@@ -204,7 +204,7 @@ def test_a_checkpoint_loads_at_another_world_size(launch, tmp_path):
     ranks = launch(3)
     ranks.run(make, **SGD)
     ranks.run(train, 2)
-    ranks.run(evaluate, f"optimizer.checkpoint({str(tmp_path)!r}).wait() and None", only=[1])
+    ranks.run(evaluate, f"optimizer.checkpoint({str(tmp_path)!r}).wait() and None", only=[0])
     ranks = launch(2)
     ranks.run(make, **SGD)
     ranks.run(evaluate, f"optimizer.restore({str(tmp_path)!r})")

@@ -1,0 +1,53 @@
+/* Who sends to whom. What is exchanged is divided among lanes, one for each member that holds
+ * state. A lane's gradients are summed on their way up a tree to its root, and results go down
+ * another. Every algorithm is a shape of those trees. No I/O; every member works out the same
+ * routes. */
+#pragma once
+
+#include "common/config.h"
+#include "common/holding.h"
+
+/* The members of one membership. */
+struct roster {
+    uint32_t count;
+    uint64_t node[MAX_RANKS];
+    struct holding holding[MAX_RANKS];
+    bool idle[MAX_RANKS]; /* it takes no part */
+};
+
+enum { NOBODY = UINT16_MAX };
+
+/* By member. A root, and one that takes no part, has the parent NOBODY. */
+struct tree {
+    uint16_t parent[MAX_RANKS], children[MAX_RANKS];
+};
+
+struct lane {
+    struct holding holding;
+    struct tree up, down;
+};
+
+/* Zero it at first. */
+struct routes {
+    bool sums;    /* it has trees up */
+    bool sharded; /* a lane carries its root's shard, and not an even part of each tensor */
+    uint32_t lane_count;
+    uint32_t height, reach; /* the longest ways up and down */
+    struct lane *lanes;
+};
+
+bool roster_all_hold_all(const struct roster *roster);
+/* Whether each element has a holder: some hold all, or else their shards just meet. */
+bool roster_is_whole(const struct roster *roster);
+
+/* What "auto" stands for among these members. */
+enum algorithm routes_algorithm(const struct roster *roster, const struct team_config *config);
+
+/* To every member that holds an element, the sum of all members' gradients. */
+gradd_code routes_for_gradients(struct routes *routes, const struct roster *roster,
+                                const struct team_config *config, gradd_error *error);
+/* To every member that does not, the weight from one that does. It enters each node once. */
+gradd_code routes_for_weights(struct routes *routes, const struct roster *roster,
+                              const struct team_config *config, gradd_error *error);
+
+uint32_t tree_depth(const struct tree *tree, uint32_t member);

@@ -1,0 +1,30 @@
+/* What a team's errands are made of: meetings, and exchanges through the engine. Any of these can
+ * return TEAM_REGROUPS. The main thread only. */
+#pragma once
+
+#include "daemon/runner/team/facts.h"
+#include "daemon/runner/team/team.h"
+
+static inline struct job_control *control_of(const struct team *team) {
+    return team->work->memory->control;
+}
+
+static inline const struct job_config *config_of(const struct team *team) {
+    return &team->work->memory->config;
+}
+
+/* What is brought starts with room for the facts' digest, and is as large for every member. The
+ * team's `verdict` then has what each brought. */
+gradd_code team_meet(struct team *team, enum occasion occasion, uint32_t first_tensor,
+                     uint64_t *brought, size_t size, gradd_error *error);
+/* With nothing but the digest. */
+gradd_code team_check_in(struct team *team, enum occasion occasion, uint32_t first_tensor,
+                         gradd_error *error);
+
+/* The team's `engine` may be used between these two, right after a meeting. It is connected at its
+ * first use in each membership. The second takes the exchange's `code` and `error`. */
+gradd_code team_begin_exchange(struct team *team, gradd_error *error);
+gradd_code team_end_exchange(struct team *team, gradd_code code, gradd_error *error);
+
+/* Closes the engine, and forgets the membership. */
+void team_disband(struct team *team);
