@@ -53,7 +53,7 @@ static void attach_by_node(struct tree *tree, const struct roster *roster, struc
     struct list speakers = {0};
     while (rest.count) {
         const struct list local = take_node(roster, &rest);
-        const uint32_t speaker = speakers.count ? turn % local.count : 0;
+        const uint32_t speaker = speakers.count && local.count > 1 ? turn % local.count : 0;
         attach(tree, &local, speaker, algorithm);
         add(&speakers, local.members[speaker]);
     }
