@@ -98,17 +98,23 @@ struct port_range {
     uint16_t first, last; /* both 0 for any */
 };
 
+enum gpu_strategy { GPU_DIRECT, GPU_STAGED, GPU_OVERLAPPED, GPU_HIERARCHICAL };
+
 struct team_config {
     uint64_t strategy;
     uint64_t sharding, load_balancing;
     uint64_t hierarchical; /* communication.strategy */
-    uint64_t algorithm;
+    uint64_t algorithm, gpu_strategy;
     uint64_t bucket_mb;
     char interface[16];
     struct port_range ports;
     double peer_timeout, step_timeout;
     uint64_t min_ranks; /* 0 for all */
 };
+
+static inline bool team_is_hierarchical(const struct team_config *config) {
+    return config->hierarchical || config->gpu_strategy == GPU_HIERARCHICAL;
+}
 
 /* What a replica's runner holds for its exchange. */
 enum { STAGED_BUCKETS = 6 };

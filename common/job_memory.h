@@ -321,16 +321,28 @@ static inline uint64_t buffer_size(const struct tensor_record *tensor, enum buff
 
 static inline bool buffer_in(unsigned mask, enum buffer buffer) { return mask >> buffer & 1; }
 
-/* A resident segment's state is one block of device memory, with an array for each buffer from
- * BUFFER_MASTER on. This is each array's bytes per element: the most that any tensor needs. */
+static inline bool buffer_is_in_block(enum buffer buffer) {
+    return buffer == BUFFER_REDUCED || buffer >= BUFFER_MASTER;
+}
+
+/* How many of these elements of the tensor an array has. */
+static inline uint64_t buffer_count(const struct tensor_record *tensor, enum buffer buffer,
+                                    struct range elements) {
+    return range_overlap(buffer_range(tensor, buffer), elements).count;
+}
+
+/* A resident segment's state is one block of device memory, with an array for each of those
+ * buffers, unless the rank holds none of it. This is each array's bytes per element: the most that
+ * any tensor needs. */
 struct block_layout {
     uint8_t element_size[BUFFER_COUNT];
 };
 
-static inline void block_layout_add(struct block_layout *layout,
-                                    const struct tensor_record *tensor) {
-    for (enum buffer buffer = BUFFER_MASTER; buffer < BUFFER_COUNT; buffer++)
-        if (buffer_in(tensor->in_use, buffer))
+static inline void block_layout_add(struct block_layout *layout, const struct tensor_record *tensor,
+                                    struct range slice) {
+    for (enum buffer buffer = 0; buffer < BUFFER_COUNT; buffer++)
+        if (buffer_is_in_block(buffer) && buffer_in(tensor->in_use, buffer) &&
+            buffer_count(tensor, buffer, slice))
             layout->element_size[buffer] =
                 (uint8_t)max_u64(layout->element_size[buffer], buffer_element_size(tensor, buffer));
 }
@@ -345,7 +357,7 @@ static inline uint64_t block_array_offset(const struct block_layout *layout, enu
 static inline uint64_t block_offset(const struct block_layout *layout, enum buffer buffer,
                                     uint64_t elements) {
     uint64_t offset = 0;
-    for (enum buffer earlier = BUFFER_MASTER; earlier < buffer; earlier++)
+    for (enum buffer earlier = 0; earlier < buffer; earlier++)
         offset += block_array_offset(layout, earlier, elements);
     return offset;
 }

@@ -9,7 +9,7 @@
 #include "common/bounds.h"
 #include "common/holding.h"
 
-enum { TEAM_SECRET_SIZE = 16 };
+enum { TEAM_SECRET_SIZE = 16, LIBRARY_PATH_SIZE = 1024, STAGING_REASON_SIZE = 512 };
 
 /* Where the coordinator listens, and who this job is to it. */
 struct team_place {
@@ -17,9 +17,11 @@ struct team_place {
     char address[INET6_ADDRSTRLEN];
     uint16_t port;
     uint8_t secret[TEAM_SECRET_SIZE];
-    uint32_t apart; /* it shares no state with the other ranks of its node */
-    uint32_t late;  /* it asks to be let into a team that is training */
-    uint64_t node;  /* the same for the ranks of one daemon */
+    uint32_t apart;  /* it shares no state with the other ranks of its node */
+    uint32_t late;   /* it asks to be let into a team that is training */
+    uint32_t on_gpu; /* as in Join */
+    uint64_t node;   /* the same for the ranks of one daemon */
+    char nccl_library[LIBRARY_PATH_SIZE];
 };
 
 /* How far a job's holding is settled. Until it is, the job holds everything. */
@@ -77,6 +79,8 @@ struct team_record {
     struct pledge pledge;
     struct outlook outlook;
     struct fetched fetched;
+    uint32_t uses_nccl;
+    char staging_reason[STAGING_REASON_SIZE]; /* why not, if it should */
     _Atomic uint32_t over;
     char ending[1020];          /* why */
     uint8_t marks[MAX_TENSORS]; /* of all ranks together */

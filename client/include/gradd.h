@@ -381,8 +381,10 @@ typedef struct gradd_team {
     bool loopback;       /* every rank is on this node, so nothing listens beyond it */
     uint16_t port;       /* this and the next are set by gradd_job_host() */
     uint8_t secret[16];
-    bool apart; /* it keeps state of its own, as if no other rank were on its node */
-    bool late;  /* the others are training without it: catch up, and do not sync */
+    bool apart;  /* it keeps state of its own, as if no other rank were on its node */
+    bool late;   /* the others are training without it: catch up, and do not sync */
+    bool on_gpu; /* its tensors will be: it is `apart`, unless the job's settings offload them */
+    const char *nccl_library; /* an absolute path; null for the system's libnccl.so.2 */
     uint64_t reserved[8];
 } gradd_team;
 
@@ -390,7 +392,8 @@ gradd_code gradd_job_host(gradd_job *job, gradd_team *team, gradd_error *error);
 /* Waits for every rank, and checks that their settings agree. */
 gradd_code gradd_job_join(gradd_job *job, const gradd_team *team, gradd_error *error);
 /* Checks that the ranks are at the same step. With the strategy data_parallel it also checks their
- * tensors, and gives all rank 0's weights from `first_tensor` on; repeat it after a declaration. */
+ * tensors, and gives all rank 0's weights from `first_tensor` on; repeat it after a declaration.
+ * Work on pooled weights must have ended. Offloaded ones pass through their "weights" buffers. */
 gradd_code gradd_job_sync(gradd_job *job, uint32_t first_tensor, gradd_error *error);
 
 typedef enum gradd_situation {

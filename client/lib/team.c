@@ -29,6 +29,8 @@ gradd_code gradd_job_join(gradd_job *job, const gradd_team *team, gradd_error *e
     message.port = team->port;
     message.apart = team->apart;
     message.late = team->late;
+    message.on_gpu = team->on_gpu;
+    message.nccl_library = (char *)(team->nccl_library ? team->nccl_library : "");
     message.secret = (ProtobufCBinaryData){sizeof team->secret, (uint8_t *)team->secret};
     return EXCHANGE(job, JOIN, join, &message, RESTORED, error);
 }
@@ -38,6 +40,8 @@ gradd_code gradd_job_sync(gradd_job *job, uint32_t first_tensor, gradd_error *er
     Gradd__V1__Sync message = GRADD__V1__SYNC__INIT;
     message.first_tensor = first_tensor;
     message.number = ++job->syncs;
+    if (job->link)
+        link_distrust_weights(job->link);
     return EXCHANGE(job, SYNC, sync, &message, RESTORED, error);
 }
 

@@ -58,18 +58,25 @@ static uint64_t padded_size(const struct tensor_record *tensor, enum buffer buff
     return round_up(buffer_size(tensor, buffer), buffer_is_count(buffer) ? 1 : alignment);
 }
 
-uint64_t catalog_slice_bytes(const struct tensor_record *tensor, uint64_t elements) {
+/* Of a pooled tensor. A replica's exchange may have to go through the host at any step. */
+static bool follows_segment(const struct tensor_record *tensor, enum buffer buffer) {
+    const bool staged = buffer <= BUFFER_REDUCED || buffer == BUFFER_ACCUMULATOR;
+    return !buffer_is_whole(buffer) && !(staged && buffer_in(tensor->in_use, BUFFER_REDUCED));
+}
+
+uint64_t catalog_slice_bytes(const struct tensor_record *tensor, struct range slice) {
     uint64_t bytes = 0;
     for (enum buffer buffer = 0; buffer < BUFFER_COUNT; buffer++)
-        if (buffer_in(tensor->in_use, buffer) && !buffer_is_whole(buffer))
-            bytes += buffer_offset(tensor, buffer, elements);
+        if (buffer_in(tensor->in_use, buffer) && follows_segment(tensor, buffer))
+            bytes += buffer_offset(tensor, buffer, buffer_count(tensor, buffer, slice));
     return bytes;
 }
 
 uint64_t catalog_cost(const struct tensor_record *tensor, unsigned buffers) {
     uint64_t bytes = 0;
     for (enum buffer buffer = 0; buffers >> buffer; buffer++)
-        if (buffer_in(buffers, buffer) && (tensor->home != HOME_POOL || buffer_is_whole(buffer)))
+        if (buffer_in(buffers, buffer) &&
+            (tensor->home != HOME_POOL || !follows_segment(tensor, buffer)))
             bytes += padded_size(tensor, buffer);
     return bytes;
 }

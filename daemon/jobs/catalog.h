@@ -76,7 +76,7 @@ void catalog_add_state(struct catalog *catalog, struct groups groups, struct ten
 void catalog_undo_state(struct catalog *catalog, struct tensor_record *shared);
 
 /* Of that many elements, in all arrays that are in use. */
-uint64_t catalog_slice_bytes(const struct tensor_record *tensor, uint64_t elements);
+uint64_t catalog_slice_bytes(const struct tensor_record *tensor, struct range slice);
 
 /* What these buffers, a bit mask, take of the host when they are in the regions. */
 uint64_t catalog_cost(const struct tensor_record *tensor, unsigned buffers);

@@ -9,11 +9,10 @@
 #include "daemon/log.h"
 
 static gradd_code check_may_join(const struct job *job, uint32_t world_size, gradd_error *error) {
-    if (job->catalog.streamed || rule_is_none(job->catalog.rule) ||
-        job->residence.home != HOME_HOST)
-        return FAIL(error, GRADD_UNIMPLEMENTED,
-                    "only an optimizer that shares memory, with its tensors on the CPU, can span "
-                    "ranks; use DDP with an unnamed job");
+    if (job->catalog.streamed || rule_is_none(job->catalog.rule))
+        return FAIL(
+            error, GRADD_UNIMPLEMENTED,
+            "only an optimizer that shares memory can span ranks; use DDP with an unnamed job");
     /* Its runner would give the owner the daemon's place in the network. */
     if (job->owner.uid != geteuid() && job->owner.uid != 0)
         return FAIL(error, GRADD_PERMISSION_DENIED,
@@ -86,6 +85,8 @@ gradd_code job_join(struct job *job, const struct team_place *place, struct wait
             return FAIL(error, GRADD_INTERNAL, "cannot get random bytes: %m");
         record->place = *place;
         record->place.node = *node;
+        record->place.apart |=
+            place->on_gpu && !gpu_forbidden_by(&job->config.gpu) && !job->config.page_size;
         record->joined = true;
     }
     job_send(job, &(struct command){.kind = COMMAND_JOIN}, NULL, finish_meeting, waiter);
@@ -136,12 +137,10 @@ gradd_code job_check_team(struct job *job, gradd_error *error) {
 
 gradd_code job_check_team_declaration(struct job *job, const struct declaration *declaration,
                                       gradd_error *error) {
+    (void)declaration;
     /* A rank that has outlived its team can still save, which begins with a declaration. */
     if (team_is_in_step(&job->control->team))
         TRY(job_check_team(job, error));
-    if (*declaration->gpu.uuid && (job->control->team.joined || job_is_replica(&job->config)))
-        return FAIL(error, GRADD_UNIMPLEMENTED,
-                    "the ranks of a job exchange and commit only what is in host memory");
     return GRADD_OK;
 }
 

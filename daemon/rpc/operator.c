@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "common/text.h"
 #include "daemon/jobs/checkpoints.h"
 #include "daemon/rpc/identity.h"
 #include "daemon/rpc/services.h"
@@ -68,6 +69,7 @@ static struct number uid_text(uid_t uid) {
 /* A JobInfo and what it points at, so it is filled in place. */
 struct description {
     Gradd__V1__JobInfo info;
+    char staging_reason[STAGING_REASON_SIZE];
     Gradd__V1__JobInfo__BytesByLevelEntry level[MAX_LEVELS], *levels[MAX_LEVELS];
     char suspension[512];
     struct number uid;
@@ -89,6 +91,13 @@ static void describe_gpu(struct job *job, struct description *out) {
     out->info.gpu = residence->gpu;
     out->info.gpu_share = residence_share(residence, &job->catalog);
     out->info.offload_reason = residence->offload_reason;
+    const struct team_record *team = &job->control->team;
+    if (job_is_replica(&job->config)) {
+        out->info.gpu_exchange = team->uses_nccl ? "nccl" : "staged";
+        out->info.staging_reason = out->staging_reason;
+        text_printable_from(out->staging_reason, sizeof out->staging_reason, team->staging_reason,
+                            sizeof team->staging_reason);
+    }
     if (residence->pool)
         add_level(out, job, &residence->pool->pool);
 }

@@ -302,6 +302,13 @@ gradd_code check_join(const Gradd__V1__Join *message, struct team_place *out, gr
     *out = (struct team_place){message->rank, message->world_size, .port = (uint16_t)message->port,
                                .apart = message->apart != 0};
     out->late = message->late;
+    out->on_gpu = message->on_gpu != 0;
+    const char *library = message->nccl_library;
+    if ((*library && *library != '/') || strlen(library) >= sizeof out->nccl_library)
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "nccl_library is \"%.64s\"; give an absolute path of under %d bytes, or none",
+                    library, LIBRARY_PATH_SIZE);
+    (void)snprintf(out->nccl_library, sizeof out->nccl_library, "%s", library);
     (void)snprintf(out->address, sizeof out->address, "%s", message->address);
     memcpy(out->secret, message->secret.data, TEAM_SECRET_SIZE);
     return GRADD_OK;

@@ -51,7 +51,8 @@ static void run_in_segment(struct cpu_pass *pass, struct unit unit) {
     run(pass, unit.piece, unit.first, unit.count, unit.bookmark);
     const uint32_t chunks = (uint32_t)divide_up(unit.count, CHUNK_ELEMENTS);
     if (segment != NO_SEGMENT && pass->kind == PASS_UPDATE &&
-        atomic_fetch_sub(&pass->chunks_left[segment], chunks) == chunks)
+        atomic_fetch_sub(&pass->chunks_left[segment], chunks) == chunks &&
+        !pass->work->memory->control->team.spreading) /* or other ranks have the rest of it */
         atomic_store(&pass->trainer->signals->updated[segment], 1);
     crash_point(pass_is_decided(pass->kind) ? "applying" : "inspecting");
 }

@@ -102,18 +102,29 @@ gradd_code device_share_extent(struct device *device, uint32_t index, gradd_erro
     return trainer_send(device->shared_fds[index], error);
 }
 
-void device_return_weights(struct device *device, const struct slice *updated) {
+static void return_weights(struct device *device, const struct slice *updated) {
     const struct tensor_record *tensor = &device->memory->control->tensors[updated->tensor];
     if (tensor->home != HOME_POOL)
         return;
     const uint64_t size = dtype_size(tensor->dtype);
     gpu_upload(device->gpu, device->stream,
-               device->shared[tensor->extent][REGION_WEIGHTS].base +
-                   tensor->offset[BUFFER_WEIGHTS] + updated->first * size,
+               device_shared(device, updated->tensor, BUFFER_WEIGHTS) + updated->first * size,
                memory_at(device->memory, tensor, BUFFER_WEIGHTS, updated->first),
                updated->count * size);
     gpu_stream_finish(device->gpu, device->stream);
     atomic_fetch_add(&device->memory->control->heartbeat, 1);
+}
+
+gradd_code device_return_weights(struct device *device, gradd_error *error) {
+    for (uint32_t i = 0; i < device->work->on_cpu.count && device->owes_weights; i++)
+        return_weights(device, device->work->on_cpu.all[i].slice);
+    device->owes_weights = false;
+    return device->gpu ? gpu_check(device->gpu, error) : GRADD_OK;
+}
+
+char *device_shared(const struct device *device, uint32_t tensor, enum buffer buffer) {
+    const struct tensor_record *record = &device->memory->control->tensors[tensor];
+    return device->shared[record->extent][buffer_region(buffer)].base + record->offset[buffer];
 }
 
 struct buffers device_buffers(const struct device *device, const struct slice *slice) {
@@ -122,9 +133,9 @@ struct buffers device_buffers(const struct device *device, const struct slice *s
     const uint64_t elements = device->memory->cuts.segments[slice->segment].elements;
     struct buffers buffers = {0};
     for (enum buffer buffer = BUFFER_WEIGHTS; buffer <= BUFFER_GRADIENT; buffer++)
-        buffers.at[buffer] = device->shared[tensor->extent][buffer_region(buffer)].base +
-                             tensor->offset[buffer] + buffer_offset(tensor, buffer, slice->first);
-    for (enum buffer buffer = BUFFER_MASTER; buffer < BUFFER_COUNT; buffer++)
+        buffers.at[buffer] = device_shared(device, slice->tensor, buffer) +
+                             buffer_offset(tensor, buffer, slice->first);
+    for (enum buffer buffer = 0; buffer < BUFFER_COUNT && state->block.base; buffer++)
         if (buffer_in(tensor->in_use, buffer) && state->layout.element_size[buffer])
             buffers.at[buffer] = state->block.base +
                                  block_offset(&state->layout, buffer, elements) +

@@ -23,6 +23,11 @@ struct device {
     gpu_event started, ended;
     struct gpu_table table;   /* of a step's pieces and sums */
     struct gpu_table staging; /* for rows and for sifting, from the first step with either */
+    /* A team's (transit.h). */
+    struct gpu_table transit, notes;
+    struct gpu_block snapshot;
+    const struct load_part **parts; /* by tensor */
+    uint64_t moves;                 /* of the state, which leave "reduced" behind */
     struct gpu_block shared[MAX_EXTENTS][REGION_STATE];
     int shared_fds[MAX_EXTENTS][REGION_STATE]; /* kept for the next trainer */
     /* The last command was an update, whose weights on the host may not be back in the pool. */
@@ -38,8 +43,8 @@ gradd_code device_add_extent(struct device *device, uint32_t index, gradd_error 
 /* Gives the trainer of a resumed job an old extent's blocks. */
 gradd_code device_share_extent(struct device *device, uint32_t index, gradd_error *error);
 
-/* Returns the weights of `updated`, a slice of the last step, for a trainer that died first. */
-void device_return_weights(struct device *device, const struct slice *updated);
+/* Returns the weights that it owes, for a trainer that has not seen the step to its end. */
+gradd_code device_return_weights(struct device *device, gradd_error *error);
 
 /* COMMAND_TO_GPU, which stops early on a full GPU, and COMMAND_TO_HOST. */
 gradd_code device_move_in(struct device *device, const struct move_command *move, uint32_t *reached,
@@ -47,5 +52,8 @@ gradd_code device_move_in(struct device *device, const struct move_command *move
 gradd_code device_move_out(struct device *device, const struct move_command *move,
                            gradd_error *error);
 
-/* The device addresses of a resident slice. */
+/* The device address of a pooled tensor's weights or gradient. */
+char *device_shared(const struct device *device, uint32_t tensor, enum buffer buffer);
+
+/* The device addresses of a pooled slice. Unless it is resident, it has only those two. */
 struct buffers device_buffers(const struct device *device, const struct slice *slice);

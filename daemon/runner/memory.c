@@ -178,9 +178,11 @@ static struct touch slice_range(const struct memory *memory, const struct slice 
     const struct tensor_record *tensor = &memory->control->tensors[slice->tensor];
     if (!buffer_in(tensor->in_use, buffer) || buffer_is_whole(buffer))
         return (struct touch){0};
-    const uint64_t begin = tensor->offset[buffer] + buffer_offset(tensor, buffer, slice->first);
-    return (struct touch){memory->extents[tensor->extent][buffer_region(buffer)], begin,
-                          begin + buffer_offset(tensor, buffer, slice->count), false};
+    char *base = memory->extents[tensor->extent][buffer_region(buffer)];
+    const uint64_t begin =
+        (uint64_t)((char *)memory_at(memory, tensor, buffer, slice->first) - base);
+    const uint64_t count = buffer_count(tensor, buffer, (struct range){slice->first, slice->count});
+    return (struct touch){base, begin, begin + buffer_offset(tensor, buffer, count), false};
 }
 
 gradd_code memory_take_slice(struct memory *memory, const struct slice *slice, bool with_weights,

@@ -7,17 +7,20 @@
 static struct block_layout layout_of(const struct memory *memory, uint32_t segment) {
     struct block_layout layout = {0};
     FOR_EACH_SLICE_IN_SEGMENT (slice, &memory->cuts, segment)
-        block_layout_add(&layout, &memory->control->tensors[slice->tensor]);
+        block_layout_add(&layout, &memory->control->tensors[slice->tensor],
+                         (struct range){slice->first, slice->count});
     return layout;
 }
 
 enum transfer { FIRST_VALUES, UPLOAD, DOWNLOAD };
 
-static void transfer_slice(struct device *device, const struct slice *slice, enum transfer what) {
-    const struct tensor_record *tensor = &device->memory->control->tensors[slice->tensor];
-    const struct buffers host = memory_buffers(device->memory, slice);
-    const struct buffers gpu = device_buffers(device, slice);
+static void transfer_slice(struct device *device, const struct slice *whole, enum transfer what) {
+    const struct tensor_record *tensor = &device->memory->control->tensors[whole->tensor];
+    const struct slice held = memory_held(device->memory, whole);
     for (enum buffer buffer = BUFFER_MASTER; buffer < BUFFER_COUNT; buffer++) {
+        const struct slice *slice = buffer_is_held(buffer) ? &held : whole;
+        const struct buffers host = memory_buffers(device->memory, slice);
+        const struct buffers gpu = device_buffers(device, slice);
         const uint64_t size = gpu.at[buffer] ? buffer_offset(tensor, buffer, slice->count) : 0;
         const uint32_t first = memory_first_pattern(device->memory, tensor, buffer);
         if (what == UPLOAD)
@@ -83,6 +86,7 @@ static gradd_code move_in(struct device *device, uint32_t index, uint64_t keep_f
 
 gradd_code device_move_in(struct device *device, const struct move_command *move, uint32_t *reached,
                           gradd_error *error) {
+    device->moves++;
     for (*reached = 0; *reached < move->segments; ++*reached)
         if (move_in(device, *reached, *reached < move->needed ? 0 : move->keep_free, error))
             break;
@@ -94,6 +98,7 @@ gradd_code device_move_out(struct device *device, const struct move_command *mov
                            gradd_error *error) {
     struct memory *memory = device->memory;
     const struct cuts *cuts = &memory->cuts;
+    device->moves++;
     /* All pages first, so that a host without them leaves every segment where it is. */
     for (uint32_t index = move->segments; index < cuts->count.segments; index++)
         FOR_EACH_SLICE_IN_SEGMENT (slice, cuts, index)

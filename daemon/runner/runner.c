@@ -103,6 +103,7 @@ static gradd_code start(const struct start_command *command, gradd_error *error)
     device.work = cpu.work = &work;
     team.work = &work;
     team.workers = &workers;
+    team.device = &device;
     team.isa = cpu.isa = command->isa;
     const unsigned threads = command->threads ? command->threads : min_u64(cpus, MAX_THREADS);
     TRY(workers_start(&workers, threads, memory.control, error));
@@ -116,17 +117,11 @@ static gradd_code attach(pid_t process, gradd_error *error) {
     confine_to_cpus_of(process);
     if (!memory.control->team.joined && !memory.control->team.hosting)
         team_forget(&team);
-    if (!device.gpu)
-        return GRADD_OK;
-    for (uint32_t i = 0; i < work.on_cpu.count && device.owes_weights; i++)
-        device_return_weights(&device, work.on_cpu.all[i].slice);
-    device.owes_weights = false;
-    return gpu_check(device.gpu, error);
+    return device_return_weights(&device, error);
 }
 
 static gradd_code step(gradd_error *error) {
     TRY(stepper_step(&stepper, error));
-    device.owes_weights = memory.control->decision.action == STEP_UPDATE;
     checkpoint_if_due();
     return GRADD_OK;
 }

@@ -9,6 +9,7 @@
 #include "daemon/runner/sparse/sifting.h"
 #include "daemon/runner/team/holdings.h"
 #include "daemon/runner/team/spreading.h"
+#include "daemon/runner/transit.h"
 
 static gradd_code abandoned(bool decided, gradd_error *error) {
     if (decided)
@@ -78,12 +79,12 @@ static void clear_reloaded(struct device *device) {
 }
 
 /* An unnamed job dies with its trainer, so its update may start while gradients are still on their
- * way. A named one must be able to finish whatever it decides. */
+ * way. A named one, or a rank, must be able to finish whatever it decides. */
 static gradd_code await_gradients(const struct stepper *stepper, gradd_error *error) {
     const struct memory *memory = stepper->device->memory;
     const uint32_t segments = memory->cuts.count.segments;
-    if (segments &&
-        !trainer_await(stepper->device->trainer, memory->control->description.named ? segments : 0))
+    const bool all = memory->control->description.named || memory->control->team.joined;
+    if (segments && !trainer_await(stepper->device->trainer, all ? segments : 0))
         return abandoned(false, error);
     return GRADD_OK;
 }
@@ -109,6 +110,7 @@ static gradd_code roll_forward(const struct stepper *stepper, gradd_error *error
     crash_point("committed");
     if (action != STEP_SKIP)
         TRY(run_pass(stepper, action == STEP_UPDATE ? PASS_UPDATE : PASS_ACCUMULATE, error));
+    stepper->device->owes_weights = action == STEP_UPDATE;
     if (action == STEP_ACCUMULATE)
         windows_note(stepper->windows, stepper->work);
     crash_point("applied");
@@ -138,11 +140,13 @@ static gradd_code step(const struct stepper *stepper, gradd_error *error) {
     stepper->work->unscale = decide_unscale(&inputs);
     stepper->work->update = control->progress.completed_updates + 1;
     control->gpu.gpu_seconds = control->gpu.cpu_seconds = 0;
+    if (job_is_replica(&inputs.config)) { /* which changes the work */
+        TRY(await_gradients(stepper, error));
+        TRY(team_exchange(stepper->team, &inputs, error));
+    }
     if (device->gpu)
         gpu_pass_load(device, stepper->work);
     TRY(await_gradients(stepper, error));
-    if (job_is_replica(&inputs.config))
-        TRY(team_exchange(stepper->team, &inputs, error));
     double sum_squares = 0;
     if (decide_needs_norm(&inputs))
         TRY(inspect(stepper, &sum_squares, error));
@@ -166,19 +170,32 @@ static gradd_code step(const struct stepper *stepper, gradd_error *error) {
 }
 
 gradd_code stepper_recover(const struct stepper *stepper, gradd_error *error) {
-    const struct job_control *control = stepper->device->memory->control;
+    struct device *device = stepper->device;
+    const struct job_control *control = device->memory->control;
     if (!control->committing)
         return GRADD_OK;
     if (control->decision.action > STEP_SKIP)
         return FAIL(error, GRADD_ABORTED, "the record of its last step is damaged");
-    work_gather(stepper->work, 0); /* a job with resident segments dies with its runner */
+    work_gather(stepper->work, device->resident);
     TRY(room_read_lists(stepper->room, stepper->work, error));
     stepper->work->unscale = control->decision.unscale;
     stepper->work->update = control->decision.after.completed_updates;
+    if (device->gpu) /* a pooled job dies with its runner, so this is a step that was in doubt */
+        gpu_pass_load(device, stepper->work);
     return roll_forward(stepper, error);
 }
 
 enum errand { ERRAND_STEP, ERRAND_JOIN, ERRAND_SYNC };
+
+static gradd_code take_step_in_doubt(const struct stepper *stepper, enum errand errand,
+                                     gradd_error *error) {
+    struct device *device = stepper->device;
+    /* They had all arrived, but a step that was refused since may have taken that back. */
+    signals_deliver(device->trainer->signals, device->memory->cuts.count.segments);
+    commit(device->memory->control);
+    TRY(stepper_recover(stepper, error));
+    return errand == ERRAND_STEP ? GRADD_OK : device_return_weights(device, error);
+}
 
 static gradd_code attempt(const struct stepper *stepper, enum errand errand, uint32_t first_tensor,
                           gradd_error *error) {
@@ -188,8 +205,7 @@ static gradd_code attempt(const struct stepper *stepper, enum errand errand, uin
     bool committed;
     TRY(team_form(stepper->team, &committed, error));
     if (committed) {
-        commit(stepper->device->memory->control);
-        TRY(stepper_recover(stepper, error));
+        TRY(take_step_in_doubt(stepper, errand, error));
         if (errand == ERRAND_STEP && !record->spreading) /* it can only have been this one */
             return GRADD_OK;
         TRY(team_form(stepper->team, &committed, error));
@@ -207,6 +223,7 @@ static gradd_code attempt(const struct stepper *stepper, enum errand errand, uin
 
 static gradd_code with_team(const struct stepper *stepper, enum errand errand,
                             uint32_t first_tensor, gradd_error *error) {
+    TRY(transit_reserve(stepper->device, error));
     gradd_code code;
     do
         code = attempt(stepper, errand, first_tensor, error);
@@ -228,9 +245,12 @@ gradd_code stepper_sync(const struct stepper *stepper, uint32_t first_tensor, gr
 
 gradd_code stepper_step(const struct stepper *stepper, gradd_error *error) {
     struct device *device = stepper->device;
-    const gradd_code code = device->memory->control->team.joined
-                                ? with_team(stepper, ERRAND_STEP, 0, error)
-                                : step(stepper, error);
+    const struct job_control *control = device->memory->control;
+    const gradd_code code =
+        control->team.joined ? with_team(stepper, ERRAND_STEP, 0, error) : step(stepper, error);
+    /* Or the trainer's older weights would later come back over the new ones that the host has. */
+    for (uint32_t i = 0; i < device->memory->cuts.count.segments && control->team.spreading; i++)
+        device->trainer->signals->updated[i] = 1;
     if (device->gpu) { /* a refused or skipped step has queued work too */
         gpu_stream_finish(device->gpu, device->stream);
         TRY(gpu_check(device->gpu, error));

@@ -11,7 +11,9 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "python"))
 sys.path.insert(0, str(Path(__file__).parents[1] / "python/dropin"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "python/ranks"))
 
+from gpu_ranks import Node
 from posing import SIMULATED, pose
 
 from daemons import Daemon
@@ -43,6 +45,17 @@ def gpu_daemon(driver):
     yield daemon
     assert daemon.process.poll() is None, daemon.log()
     daemon.stop()
+
+
+@pytest.fixture(scope="session")
+def nodes(driver):
+    """Two daemons, for ranks."""
+    with contextlib.ExitStack() as stack:
+        started = []
+        for number in range(2):
+            started.append(Node(number, driver))
+            stack.callback(started[-1].stop)
+        yield started
 
 
 @pytest.fixture(autouse=True)

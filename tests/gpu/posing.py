@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+from pathlib import Path
 
 import torch
 
@@ -11,6 +12,10 @@ from gradd import _cuda
 SIMULATED = bool(os.environ.get("GRADD_SIM_LIBRARY"))
 DEVICE = torch.device("cpu" if SIMULATED else "cuda")
 _posing = True
+
+
+def simulated(library):
+    return Path(os.environ["GRADD_SIM_LIBRARY"]).with_name(library)
 
 
 def _as_bytes(memory, gpu):
@@ -31,14 +36,15 @@ def pose(assign=setattr):
     assign(_cuda, "pinned_word", lambda: torch.empty(1, dtype=torch.int32))
     assign(_cuda, "waiter", lambda gpu: lambda: None)
     assign(_cuda, "as_bytes", _as_bytes)
+    assign(_cuda, "nccl_library", lambda: bytes(simulated("libnccl.so.2")))
     assign(_cuda, "return_cached_memory", lambda: None)
 
 
 @contextlib.contextmanager
-def on_the_host():
+def on_the_host(wanted=True):
     """Within it, CPU tensors are just that."""
     global _posing
-    _posing = False
+    _posing = not wanted
     try:
         yield
     finally:

@@ -37,7 +37,8 @@ gradd_code job_absorb_on_gpu(gradd_job *job, const Gradd__V1__Response *response
     gradd_error cause;
     gradd_code code = GRADD_OK;
     if (job->expected == GRADD__V1__RESPONSE__KIND_STEPPED) {
-        code = pump_end(link, job->unplaced ? UNPLACED : response ? STEPPED : REFUSED, &cause);
+        const enum outcome taken = job->progress.updated ? UPDATED : STEPPED;
+        code = pump_end(link, job->unplaced ? UNPLACED : response ? taken : REFUSED, &cause);
         link->placed &= response || !link->held;
     } else if (job->expected == GRADD__V1__RESPONSE__KIND_PLACED) {
         if (!response || response->placed->resident != link->resident)
@@ -164,8 +165,7 @@ static gradd_code begin(gradd_job *job, const Gradd__V1__Step *message, gpu_stre
                         gradd_error *error) {
     ENTER(link, job);
     gradd_error cause;
-    const bool accumulating = job->progress.accumulated_steps > 0;
-    return conclude(job, pump_begin(link, message, accumulating, stream, &cause), &cause, error);
+    return conclude(job, pump_begin(link, message, &job->progress, stream, &cause), &cause, error);
 }
 
 gradd_code job_step_on_gpu(gradd_job *job, Gradd__V1__Step *message, const gradd_step *step,

@@ -180,11 +180,11 @@ void link_judge_offers(struct link *link);
 
 /* ---- pump.c ---- */
 
-/* Comes before the Step is sent. `accumulating` says that a window is open. */
-gradd_code pump_begin(struct link *link, const Gradd__V1__Step *step, bool accumulating,
-                      gpu_stream stream, gradd_error *error);
+/* Comes before the Step is sent. */
+gradd_code pump_begin(struct link *link, const Gradd__V1__Step *step,
+                      const gradd_progress *progress, gpu_stream stream, gradd_error *error);
 /* Queues what has become possible, and never waits. */
 enum errand_state pump_run(struct link *link);
 /* Comes after the response, whatever it is. */
-enum outcome { STEPPED, REFUSED, UNPLACED };
+enum outcome { UPDATED, STEPPED, REFUSED, UNPLACED };
 gradd_code pump_end(struct link *link, enum outcome outcome, gradd_error *error);

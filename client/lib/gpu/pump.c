@@ -35,8 +35,9 @@ static gradd_code check_bound(const struct link *link, uint32_t number, gradd_er
     return GRADD_OK;
 }
 
-static gradd_code mark_tensors(struct link *link, const Gradd__V1__Step *step, bool accumulating,
-                               gradd_error *error) {
+/* Another rank may have the gradient of any of a replica's tensors. */
+static gradd_code mark_tensors(struct link *link, const Gradd__V1__Step *step,
+                               const gradd_progress *progress, gradd_error *error) {
     const uint32_t count = link->cuts.count.tensors;
     for (uint32_t i = 0; i < count; i++)
         link->tensors[i].ready = link->tensors[i].involved = false;
@@ -49,7 +50,8 @@ static gradd_code mark_tensors(struct link *link, const Gradd__V1__Step *step, b
     for (uint32_t i = 0; i < count; i++) {
         struct link_tensor *tensor = &link->tensors[i];
         tensor->involved |=
-            tensor->ready || (accumulating && tensor->accumulated && *tensor->accumulated != 0);
+            tensor->ready || progress->replica ||
+            (progress->accumulated_steps && tensor->accumulated && *tensor->accumulated != 0);
         TRY(check_bound(link, i, error));
     }
     return GRADD_OK;
@@ -87,9 +89,9 @@ static void queue_fingerprints(struct link *link, bool gradients, gpu_stream str
     gpu_download(link->gpu, stream, table->host, table->device.base, start);
 }
 
-gradd_code pump_begin(struct link *link, const Gradd__V1__Step *step, bool accumulating,
-                      gpu_stream stream, gradd_error *error) {
-    TRY(mark_tensors(link, step, accumulating, error));
+gradd_code pump_begin(struct link *link, const Gradd__V1__Step *step,
+                      const gradd_progress *progress, gpu_stream stream, gradd_error *error) {
+    TRY(mark_tensors(link, step, progress, error));
     if (gpu_event_reserve(link->gpu, &link->finished, false, error) != GRADD_OK ||
         link_prepare_copies(link, error) != GRADD_OK)
         return link_check(link, error) == GRADD_OK ? GRADD_RESOURCE_EXHAUSTED : GRADD_ABORTED;
@@ -238,13 +240,17 @@ gradd_code pump_end(struct link *link, enum outcome outcome, gradd_error *error)
     if (!link->pump.gpu_done) /* the table must not be written again while it is being read */
         while (!gpu_event_done(link->gpu, link->finished) && gpu_check(link->gpu, NULL) == GRADD_OK)
             sched_yield();
+    /* The runner has not named the segments that other ranks have updated, or that none has. */
+    for (uint32_t i = link->pump.returned; i < segment_count(link) && outcome == UPDATED; i++)
+        atomic_store_explicit(&link->signals->updated[i], 1, memory_order_relaxed);
     return_weights(link);
+    const bool stepped = outcome == UPDATED || outcome == STEPPED;
     if (link->resident < segment_count(link))
         link_drain(link);
-    remember_weights(link, outcome == STEPPED);
+    remember_weights(link, stepped);
     if (outcome != UNPLACED)
-        forget_gradients(link, outcome == STEPPED);
-    if (outcome == STEPPED)
+        forget_gradients(link, stepped);
+    if (stepped)
         link_judge_offers(link);
     return link_check(link, error);
 }

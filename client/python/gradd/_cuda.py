@@ -1,6 +1,8 @@
 """All that the package asks of torch.cuda. libgradd does the rest."""
 
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -55,6 +57,15 @@ def synchronize() -> None:
     """Wait for torch's work, before another process reads or writes the same memory."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
+
+
+def nccl_library() -> bytes | None:
+    """The NCCL that torch has loaded, from its wheel or from elsewhere: it suits the driver."""
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        path = line.split(maxsplit=5)[-1]
+        if os.path.basename(path).startswith(b"libnccl.so") and os.path.isfile(path):
+            return path
+    return None
 
 
 def return_cached_memory() -> None:

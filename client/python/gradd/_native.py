@@ -220,6 +220,8 @@ class Team(ctypes.Structure):
         ("secret", ctypes.c_uint8 * 16),
         ("apart", c_bool),
         ("late", c_bool),
+        ("on_gpu", c_bool),
+        ("nccl_library", c_char_p),
         ("reserved", c_uint64 * 8),
     )
 

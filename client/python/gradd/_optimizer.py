@@ -10,7 +10,7 @@ import torch
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
-from . import _resume, _state_dict, _whole_norm
+from . import _cuda, _resume, _state_dict, _whole_norm
 from ._activations import Reminder
 from ._checkpoints import Checkpoint, Directory
 from ._continuity import Continuity
@@ -99,7 +99,9 @@ class Optimizer(torch.optim.Optimizer):
         start = self._rule.start(self.defaults)
         self._session = Session(self._rule, self._name, self._config, self._offload, start, afresh)
         try:
-            self._session.team.join(named=self._name is not None)
+            every = (p for group in self.param_groups for p in group["params"])
+            on_gpu = any(_cuda.index(p) is not None for p in every)
+            self._session.team.join(named=self._name is not None, on_gpu=on_gpu)
         except BaseException:
             self._session.close(keep=self._session.job.progress.resumed)
             raise

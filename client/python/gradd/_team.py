@@ -6,7 +6,7 @@ import warnings
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from . import _native
+from . import _cuda, _native
 from ._job import Job
 from ._launch import Launch, Rendezvous
 from ._parameters import Parameters
@@ -27,7 +27,7 @@ class Team:
         self._synced: int | None = None  # the tensors that every rank is known to have
         self._looked_for_ddp = False
 
-    def join(self, *, named: bool) -> None:
+    def join(self, *, named: bool, on_gpu: bool) -> None:
         progress = self._job.progress
         if not (named or progress.replica):
             return
@@ -35,6 +35,8 @@ class Team:
         if launch.world_size == 1 and not progress.replica:
             return
         team = _native.Team(launch.rank, launch.world_size, b"127.0.0.1", launch.is_on_one_node)
+        if on_gpu:
+            team.on_gpu, team.nccl_library = True, _cuda.nccl_library()
         if launch.rank == 0:
             self._job.call("host", team)
             if launch.world_size > 1:
@@ -58,10 +60,22 @@ class Team:
         bindings = [binding for binding in every if binding.number >= first]
         for binding in bindings:
             self._parameters.bring_weights(binding)
+            binding.save_weights()
+        if self._job.gpu.pooled:
+            _cuda.synchronize()
         self._job.call("sync", first)
         for binding in bindings:
             binding.load_weights()
         self._synced = len(self._parameters.declared)
+        self._warn_of_staging()
+
+    def _warn_of_staging(self) -> None:
+        if self._job.gpu.pooled and (reason := self._job.describe()["staging_reason"]):
+            warnings.warn(
+                f"gradd: gradients go through the host, which is slower than NCCL: {reason}; if "
+                'that is meant, set communication.gpu_strategy to "staged"',
+                stacklevel=1,
+            )
 
     def warn_of_ddp(self) -> None:
         """A parameter does not know its wrapper, so this looks through every object, once."""

@@ -23,8 +23,9 @@ gradd_code accounts_measure(struct job *job, gradd_error *error) {
         struct block_layout layout = {0};
         FOR_EACH_SLICE_IN_SEGMENT (slice, cuts, i) {
             const struct tensor_record *tensor = &job->catalog.tensors[slice->tensor].record;
-            block_layout_add(&layout, tensor);
-            sum.host += catalog_slice_bytes(tensor, slice->count);
+            const struct range elements = {slice->first, slice->count};
+            block_layout_add(&layout, tensor, elements);
+            sum.host += catalog_slice_bytes(tensor, elements);
             sum.elements += slice->count;
         }
         const uint64_t size = block_offset(&layout, BUFFER_COUNT, cuts->segments[i].elements);

@@ -3,6 +3,7 @@
 
 #include "common/text.h"
 #include "daemon/jobs/residence/accounts.h"
+#include "daemon/jobs/team.h"
 
 bool residence_is_due(struct job *job) {
     const struct residence *own = &job->residence;
@@ -87,6 +88,9 @@ gradd_code residence_place(struct job *job, bool on_host, struct waiter *waiter,
     if (own->home != HOME_POOL)
         return FAIL(error, GRADD_FAILED_PRECONDITION,
                     "the job has no tensors in a GPU's pool, so its state is always on the host");
+    /* A step that is not finished has its gradients and weights where the state was. */
+    if (team_is_in_step(&job->control->team))
+        TRY(job_check_team(job, error));
     TRY(accounts_measure(job, error));
     const struct placement_goal goal = accounts_goal(job, on_host);
     if (on_host && goal.resident)

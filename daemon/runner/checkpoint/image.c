@@ -39,9 +39,14 @@ static bool add_source(struct draft *draft, struct source source, uint64_t size)
     return true;
 }
 
+/* A piece may have only the held part of its slice. */
+static uint64_t order_of(const struct slice *slice) {
+    return (uint64_t)slice->tensor << 32 | slice->segment;
+}
+
 static int compare_slices(const void *slice, const void *piece) {
-    const struct slice *other = ((const struct piece *)piece)->slice;
-    return ((const struct slice *)slice > other) - ((const struct slice *)slice < other);
+    const uint64_t other = order_of(((const struct piece *)piece)->slice);
+    return (order_of(slice) > other) - (order_of(slice) < other);
 }
 
 static bool is_owed(const struct device *device, const struct slice *slice) {
@@ -113,10 +118,12 @@ static bool add_array(struct draft *draft, uint32_t index, enum buffer buffer) {
 static bool add_buffer(struct draft *draft, uint32_t index, enum buffer buffer) {
     const struct memory *memory = draft->image->device->memory;
     const struct tensor_record *tensor = &memory->control->tensors[index];
-    return add_entry(draft,
-                   manifest_key(draft->manifest, index, buffer_name(memory->rule, tensor, buffer)),
-                   buffer_dtype(tensor, buffer), shape_of(memory->control, index, buffer),
-                   buffer_size(tensor, buffer)) && add_array(draft, index, buffer);
+    return add_entry(
+               draft,
+               manifest_key(draft->manifest, index, buffer_name(memory->rule, tensor, buffer)),
+               buffer_dtype(tensor, buffer), shape_of(memory->control, index, buffer),
+               buffer_size(tensor, buffer)) &&
+           add_array(draft, index, buffer);
 }
 
 /* The widest elements come first, so that all are aligned without the gaps that safetensors bans.
@@ -197,7 +204,8 @@ static const struct source *first_ending_after(const struct image *image, uint64
     return image->sources + low;
 }
 
-static gradd_code copy(const struct image *image, struct span bytes, char *out, gradd_error *error) {
+static gradd_code copy(const struct image *image, struct span bytes, char *out,
+                       gradd_error *error) {
     const struct device *device = image->device;
     const uint64_t begin = bytes.offset;
     const uint64_t end = begin + bytes.size;

@@ -9,6 +9,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "common/bounds.h"
 #include "gradd.h"
 
 /* Transfers are waited for by batch. So many batches may be open at once. */
@@ -20,6 +21,10 @@ struct engine_options {
     uint32_t index, count; /* of this member, and of all */
     const char *address;   /* this member's own, in numbers */
     double timeout;
+    /* For an engine of device memory. */
+    struct gpu *gpu;
+    struct CUstream_st *stream;
+    const uint64_t *nodes; /* each member's, to sum within each node first; or null */
 };
 
 struct engine_type {
@@ -39,13 +44,23 @@ struct engine_type {
     /* Makes `finish` fail at once, now or later. */
     void (*abort)(struct engine *engine);
     void (*close)(struct engine *engine);
+
+    /* An engine of device memory has these in place of `send` and `receive`. The first replaces the
+     * values with their sum over all members, with the same bits on each, in the order of its
+     * stream. `finish` then waits for all that the stream has been given up to the batch's `seal`.
+     */
+    void (*all_reduce)(struct engine *engine, float *values, uint64_t count);
+    void (*seal)(struct engine *engine, unsigned batch);
 };
 
 struct engine {
     const struct engine_type *type;
     uint32_t index, count;
     uint64_t next_tag, bytes_sent;
+    bool near[MAX_RANKS]; /* by member: on this node, so not counted in `bytes_sent` */
 };
 
 /* For host memory, over TCP. */
 extern const struct engine_type gloo_engine;
+/* For device memory. The caller has entered its GPU, and loaded NCCL (gpu/communicator.h). */
+extern const struct engine_type nccl_engine;

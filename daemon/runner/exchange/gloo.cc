@@ -78,7 +78,7 @@ gradd_code open_mesh(const engine_options *options, engine **out, void *greeting
     std::unique_ptr<mesh> own(new (std::nothrow) mesh{});
     if (!own)
         return FAIL_NO_MEMORY(error);
-    static_cast<engine &>(*own) = {&gloo_engine, options->index, options->count, 0, 0};
+    static_cast<engine &>(*own) = {&gloo_engine, options->index, options->count, 0, 0, {}};
     own->timeout = milliseconds(static_cast<int64_t>(options->timeout * 1000));
     TRY(attempt(*own, error, [&] {
         gloo::transport::tcp::attr place;
@@ -167,5 +167,5 @@ void abort_mesh(engine *base) {
 
 } // namespace
 
-const engine_type gloo_engine = {sizeof(greeting), open_mesh, connect_mesh, send,
-                                 receive,          finish,    abort_mesh,   close_mesh};
+const engine_type gloo_engine = {sizeof(greeting), open_mesh,  connect_mesh, send,    receive,
+                                 finish,           abort_mesh, close_mesh,   nullptr, nullptr};

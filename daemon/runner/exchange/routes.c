@@ -138,13 +138,13 @@ gradd_code routes_for_gradients(struct routes *routes, const struct roster *rost
     for (uint32_t i = 0; i < holders.count; i++) {
         struct lane *lane = &routes->lanes[i];
         const struct list all = starting_at(roster, holders.members[i], false);
-        if (config->hierarchical)
+        if (team_is_hierarchical(config))
             attach_by_node(&lane->up, roster, all, i, algorithm);
         else
             attach(&lane->up, &all, 0, algorithm);
         if (routes->sharded)
             continue;
-        if (config->hierarchical)
+        if (team_is_hierarchical(config))
             attach_by_node(&lane->down, roster, starting_at(roster, holders.members[i], true), i,
                            algorithm);
         else

@@ -6,6 +6,7 @@
 #include <xxhash.h>
 
 #include "common/setting.h"
+#include "daemon/runner/transit.h"
 
 struct facts {
     uint64_t digest;
@@ -46,6 +47,7 @@ static bool is_shared_setting(const struct job_config *config, const char *key) 
                                               "communication.bucket_mb",
                                               "communication.strategy",
                                               "communication.algorithm",
+                                              "communication.gpu_strategy",
                                               "communication.load_balancing"};
     bool shared = false;
     for (size_t i = 0; i < COUNT_OF(always); i++)
@@ -122,14 +124,14 @@ static void note_hypers(struct facts *facts, const struct memory *memory) {
 /* A cache line of each tensor's weights, another at each step. That finds a load or an edit that
  * only some ranks have made, and costs nothing. */
 static void note_weights(struct facts *facts, const struct memory *memory) {
-    enum { LINE = 64, PRIME = 1000003 };
     const struct job_control *control = memory->control;
     for (uint32_t i = 0; i < memory->cuts.count.tensors; i++) {
-        const uint64_t size = buffer_size(&control->tensors[i], BUFFER_WEIGHTS);
-        const uint64_t lines = max_u64(divide_up(size, LINE), 1);
-        const uint64_t at = control->progress.completed_updates * PRIME % lines * LINE;
+        const struct span sample = weights_sample(control, i);
         const char *weights = memory_at(memory, &control->tensors[i], BUFFER_WEIGHTS, 0);
-        if (note(facts, weights + at, min_u64(LINE, size - at))) {
+        const bool pooled = control->tensors[i].home == HOME_POOL;
+        if (note(facts,
+                 pooled ? memory->samples + (uint64_t)i * SAMPLE_BYTES : weights + sample.offset,
+                 sample.size)) {
             SAY(facts, "the weights of \"%.255s\"", control->labels[i].name);
             SAY(facts, "the fingerprint %08x", (uint32_t)facts->digest);
         }

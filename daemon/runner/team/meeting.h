@@ -26,5 +26,11 @@ gradd_code team_check_in(struct team *team, enum occasion occasion, uint32_t fir
 gradd_code team_begin_exchange(struct team *team, gradd_error *error);
 gradd_code team_end_exchange(struct team *team, gradd_code code, gradd_error *error);
 
-/* Closes the engine, and forgets the membership. */
+/* At a meeting: trades a greeting for each member against each member's for this one. */
+gradd_code team_swap_greetings(struct team *team, void *greetings, size_t size, gradd_error *error);
+
+/* Unless it is null, which it then is. */
+void team_close_engine(struct engine **engine);
+
+/* Closes the engines, and forgets the membership. */
 void team_disband(struct team *team);

@@ -8,16 +8,28 @@
 #include "common/crash.h"
 #include "daemon/runner/team/meeting.h"
 
+void team_close_engine(struct engine **engine) {
+    if (*engine)
+        (*engine)->type->close(*engine);
+    *engine = NULL;
+}
+
 void team_disband(struct team *team) {
-    if (team->engine)
-        team->engine->type->close(team->engine);
-    team->engine = NULL;
+    team_close_engine(&team->engine);
+    team_close_engine(&team->gpu_engine);
     team->membership.epoch = 0;
-    team->routed = false;
+    team->routed = team->chosen = false;
 }
 
 static void start_exchange(struct team *team) {
     member_guard(team->member, team->membership.epoch, team->engine);
+}
+
+static void count_bytes(const struct team *team, struct engine *engine) {
+    if (!engine)
+        return;
+    control_of(team)->team.bytes_sent += engine->bytes_sent;
+    engine->bytes_sent = 0;
 }
 
 gradd_code team_end_exchange(struct team *team, gradd_code code, gradd_error *error) {
@@ -25,15 +37,15 @@ gradd_code team_end_exchange(struct team *team, gradd_code code, gradd_error *er
     member_guard(team->member, epoch, NULL);
     if (code == GRADD_OK && fault_point("exchange", ECONNRESET))
         code = FAIL(error, GRADD_PEER_LOST, "%m");
-    if (team->engine) {
-        control_of(team)->team.bytes_sent += team->engine->bytes_sent;
-        team->engine->bytes_sent = 0;
-    }
+    count_bytes(team, team->engine);
+    count_bytes(team, team->gpu_engine);
     if (code == GRADD_OK)
         return code;
     /* Asked first: closing the engine fails the others' exchanges too, and they end the epoch. */
     const bool current = member_is_current(team->member, epoch);
     team_disband(team);
+    if (team->device->gpu) /* which no other attempt would mend */
+        TRY(gpu_check(team->device->gpu, error));
     if (!current)
         return TEAM_REGROUPS;
     if (team->failures++ < config_of(team)->max_retries) {
@@ -74,27 +86,35 @@ static gradd_code use_interface(const char *name, char address[INET6_ADDRSTRLEN]
                       name, family == AF_INET ? 4 : 6);
 }
 
-/* Each member brings a greeting for every other, and then takes those that are meant for it. */
+gradd_code team_swap_greetings(struct team *team, void *greetings, size_t size,
+                               gradd_error *error) {
+    const uint32_t count = team->membership.count;
+    AUTO_FREE uint64_t *brought = malloc(sizeof *brought + count * size);
+    if (!brought)
+        return FAIL_NO_MEMORY(error);
+    memcpy(brought + 1, greetings, count * size);
+    TRY(team_meet(team, TO_FORM, 0, brought, sizeof *brought + count * size, error));
+    for (uint32_t i = 0; i < count; i++)
+        memcpy((char *)greetings + i * size,
+               (const char *)team->verdict.data[i] + sizeof *brought +
+                   control_of(team)->team.rank * size,
+               size);
+    return GRADD_OK;
+}
+
 static gradd_code connect_engine(struct team *team, char address[INET6_ADDRSTRLEN],
                                  gradd_error *error) {
     const struct team_config *config = &config_of(team)->team;
     const struct engine_type *type = &gloo_engine;
     const struct engine_options options = {control_of(team)->team.rank, team->membership.count,
-                                           address, config->peer_timeout};
+                                           address, .timeout = config->peer_timeout};
     if (*config->interface)
         TRY(use_interface(config->interface, address, error));
-    const size_t size = sizeof(uint64_t) + options.count * type->greeting_size;
-    AUTO_FREE uint64_t *brought = malloc(size);
-    if (!brought)
+    AUTO_FREE void *greetings = calloc(options.count, type->greeting_size);
+    if (!greetings)
         return FAIL_NO_MEMORY(error);
-    char *greetings = (char *)(brought + 1);
     TRY(team_end_exchange(team, type->open(&options, &team->engine, greetings, error), error));
-    TRY(team_meet(team, TO_FORM, 0, brought, size, error));
-    for (uint32_t i = 0; i < options.count; i++)
-        memcpy(greetings + i * type->greeting_size,
-               (const char *)team->verdict.data[i] + sizeof *brought +
-                   options.index * type->greeting_size,
-               type->greeting_size);
+    TRY(team_swap_greetings(team, greetings, type->greeting_size, error));
     start_exchange(team);
     return team_end_exchange(team, type->connect(team->engine, greetings, error), error);
 }

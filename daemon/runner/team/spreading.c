@@ -1,14 +1,18 @@
 #include "daemon/runner/team/spreading.h"
 
 #include "common/crash.h"
+#include "daemon/runner/exchange/staged.h"
 #include "daemon/runner/team/holdings.h"
 #include "daemon/runner/team/meeting.h"
 
-static gradd_code send_weights(struct team *team, uint32_t count, gradd_error *error) {
+static gradd_code send_weights(struct team *team, uint32_t count, bool just_updated,
+                               gradd_error *error) {
     const struct load load = {.parts = team->work->load_parts, .count = count};
+    TRY(staged_fetch_weights(team->device, &load, just_updated, error));
     TRY(team_begin_exchange(team, error));
-    return team_end_exchange(team, exchange_weights(&team->exchange, team->engine, &load, error),
-                             error);
+    TRY(team_end_exchange(team, exchange_weights(&team->exchange, team->engine, &load, error),
+                          error));
+    return staged_return_weights(team->device, &load, error);
 }
 
 gradd_code team_spread(struct team *team, gradd_error *error) {
@@ -20,7 +24,7 @@ gradd_code team_spread(struct team *team, gradd_error *error) {
     /* An update may take longer than a transfer is given. */
     TRY(team_check_in(team, TO_SPREAD, 0, error));
     TRY(team_need_routes(team, error));
-    TRY(send_weights(team, count, error));
+    TRY(send_weights(team, count, true, error));
     crash_point("spread");
     TRY(team_check_in(team, TO_END_SPREAD, 0, error));
     crash_point("all_spread");
@@ -37,7 +41,7 @@ gradd_code team_spread_all(struct team *team, gradd_error *error) {
            control->tensors[count].extent < control->progress.extent_count;
          count++)
         team->work->load_parts[count] = (struct load_part){.tensor = count};
-    TRY(send_weights(team, count, error));
+    TRY(send_weights(team, count, false, error));
     if (!idle)
         control->team.spreading = false;
     return team_check_in(team, TO_FORM, 0, error);

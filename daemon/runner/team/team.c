@@ -4,7 +4,9 @@
 #include <xxhash.h>
 
 #include "common/crash.h"
+#include "daemon/runner/exchange/staged.h"
 #include "daemon/runner/paging/pager.h"
+#include "daemon/runner/team/gpus.h"
 #include "daemon/runner/team/holdings.h"
 #include "daemon/runner/team/meeting.h"
 
@@ -46,15 +48,28 @@ static struct standing standing_of(const struct team *team) {
     return (struct standing){0, progress->completed_steps, progress->history};
 }
 
+static bool needs_own_gradient(const void *context, uint32_t tensor) {
+    const struct job_control *control = context;
+    return control->marks[tensor] & MARK_READY && !(control->team.marks[tensor] & MARK_READY);
+}
+
 /* Never 0. */
-static uint64_t fingerprint_gradients(const struct memory *memory) {
+static uint64_t fingerprint_gradients(const struct team *team) {
+    const struct memory *memory = team->work->memory;
     const struct job_control *control = memory->control;
     uint64_t print = 0;
+    if (team->device->gpu)
+        print = XXH3_64bits(transit_print_gradients(team->device, needs_own_gradient, control),
+                            memory->cuts.count.tensors * sizeof print);
     for (uint32_t i = 0; i < memory->cuts.count.tensors; i++) {
         const struct tensor_record *tensor = &control->tensors[i];
-        const void *gradient = memory_at(memory, tensor, BUFFER_GRADIENT, 0);
-        if (gradient && control->marks[i] & MARK_READY && !(control->team.marks[i] & MARK_READY))
-            print = XXH3_64bits_withSeed(gradient, buffer_size(tensor, BUFFER_GRADIENT), print);
+        FOR_EACH_SLICE_OF_TENSOR (slice, &memory->cuts, i) {
+            const void *gradient = memory_at(memory, tensor, BUFFER_GRADIENT, slice->first);
+            if (gradient && needs_own_gradient(control, i) &&
+                slice->segment >= team->device->resident)
+                print = XXH3_64bits_withSeed(
+                    gradient, buffer_offset(tensor, BUFFER_GRADIENT, slice->count), print);
+        }
     }
     return print | 1;
 }
@@ -64,7 +79,7 @@ static bool is_in_doubt(const struct team *team) {
     return control->team.prepared &&
            control->decision.after.completed_steps == control->progress.completed_steps + 1 &&
            (!control->team.gradients_print ||
-            control->team.gradients_print == fingerprint_gradients(team->work->memory));
+            control->team.gradients_print == fingerprint_gradients(team));
 }
 
 /* By the members' standings, since a new team's coordinator knows nothing of the last. */
@@ -130,9 +145,17 @@ gradd_code team_sync(struct team *team, uint32_t first_tensor, gradd_error *erro
         return team_check_in(team, TO_END_SYNC, 0, error);
     TRY(team_check_in(team, TO_SYNC, first_tensor, error));
     TRY(team_need_routes(team, error));
+    team->chosen = false; /* there may be new tensors */
+    TRY(team_choose_way(team, error));
+    const bool gives = memory->control->team.rank == 0;
+    if (gives)
+        TRY(transit_fetch_weights(team->device, first_tensor, error));
     TRY(team_begin_exchange(team, error));
     TRY(team_end_exchange(team, broadcast_weights(team->engine, memory, first_tensor, error),
                           error));
+    if (!gives)
+        TRY(transit_return_weights(team->device, first_tensor, error));
+    transit_drop_copies(team->device, first_tensor);
     TRY(team_check_in(team, TO_END_SYNC, 0, error));
     memory->control->team.synced = memory->cuts.count.tensors;
     team->failures = 0;
@@ -143,10 +166,15 @@ gradd_code team_sync(struct team *team, uint32_t first_tensor, gradd_error *erro
 
 gradd_code team_reduce(struct team *team, const struct load *load, gradd_error *error) {
     TRY(team_need_routes(team, error));
+    TRY(team_choose_way(team, error));
+    if (team->gpu_engine)
+        return team_reduce_on_gpus(team, load, error);
+    TRY(staged_fetch(team->device, load, error));
     TRY(pager_refresh(team->work->memory->pager, error));
     TRY(team_begin_exchange(team, error));
     TRY(team_end_exchange(team, exchange_gradients(&team->exchange, team->engine, load, error),
                           error));
+    TRY(staged_return(team->device, load, error));
     return pager_settle(team->work->memory->pager, error);
 }
 
@@ -182,6 +210,7 @@ gradd_code team_exchange(struct team *team, struct step_inputs *inputs, gradd_er
     for (uint32_t i = 0; i < tensors; i++)
         own->marks[i] =
             control->marks[i] | (control->commit.counts[i].accumulated ? MARK_READY : 0);
+    TRY(transit_sample_weights(team->device, error));
     TRY(team_meet(team, TO_EXCHANGE, 0, &own->digest, sizeof *own + tensors, error));
 
     /* Within a window each sums its own gradients, but low bits that one drops, all must. */
@@ -198,7 +227,7 @@ gradd_code team_exchange(struct team *team, struct step_inputs *inputs, gradd_er
     if (!ends_window)
         return GRADD_OK;
     TRY(work_save_counts(work, error));
-    work_gather(work, 0);
+    work_gather(work, team->device->resident);
     return inputs->request.overflow ? GRADD_OK : reduce_work(team, unscales, error);
 }
 
@@ -237,5 +266,5 @@ gradd_code team_commit(struct team *team, gradd_error *error) {
 void team_note_doubt(struct team *team) {
     struct team_record *record = &control_of(team)->team;
     if (record->prepared && !record->gradients_print)
-        record->gradients_print = fingerprint_gradients(team->work->memory);
+        record->gradients_print = fingerprint_gradients(team);
 }

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "daemon/runner/decide.h"
+#include "daemon/runner/device.h"
 #include "daemon/runner/exchange/reduce.h"
 #include "daemon/runner/team/coordinator.h"
 #include "daemon/runner/team/member.h"
@@ -17,6 +18,7 @@
 struct team {
     struct work *work;
     struct workers *workers;
+    struct device *device;
     enum isa isa;
 
     struct coordinator *coordinator; /* of rank 0 */
@@ -26,6 +28,10 @@ struct team {
     struct engine *engine;           /* of replicas */
     struct exchange exchange;
     bool routed; /* the exchange knows this membership's holdings */
+    bool chosen; /* between the host and `gpu_engine` (gpus.h) */
+    struct engine *gpu_engine;
+    uint32_t nccl_failures; /* to connect, in a row */
+    gradd_error nccl_failure;
     struct verdict verdict;
     uint32_t failures; /* of exchanges, since one last worked */
 };

@@ -1,0 +1,200 @@
+/* The engine on NCCL. Every wait is a poll, with a deadline, that an abort ends. */
+#include <sched.h>
+#include <stdatomic.h>
+#include <string.h>
+
+#include "common/util.h"
+#include "daemon/runner/exchange/engine.h"
+#include "gpu/communicator.h"
+
+/* NCCL probes the machine and the network when it starts, which takes longer than a transfer. */
+enum { CONNECT_TIMEOUTS = 4 };
+#define AWAKE_SECONDS 0.002
+
+/* A sum goes to the first member of each node, across those, and back. Without nodes, each member
+ * is its own. */
+enum circle { WITHIN, ACROSS, CIRCLES };
+
+struct seat {
+    uint32_t rank, count; /* no count if this member has no use for the circle */
+    uint32_t first;       /* the member that is its rank 0 */
+    communicator communicator;
+};
+
+struct greeting {
+    struct communicator_id ids[CIRCLES];
+};
+
+struct circles {
+    struct engine engine;
+    struct gpu *gpu;
+    gpu_stream stream;
+    double timeout;
+    struct seat seats[CIRCLES];
+    gpu_event sealed[ENGINE_BATCHES];
+    gradd_error failure;
+    atomic_bool aborted;
+};
+
+static struct circles *circles_of(struct engine *engine) {
+    return CONTAINER_OF(engine, struct circles, engine);
+}
+
+static gradd_code verdict(const struct circles *own, gradd_error *error) {
+    TRY(gpu_check(own->gpu, error));
+    const gradd_code code = own->failure.code;
+    return code == GRADD_OK ? code : FAIL(error, code, "%s", own->failure.message);
+}
+
+static gradd_code poll_all(struct circles *own, bool *ready, gradd_error *error) {
+    *ready = true;
+    for (enum circle circle = 0; circle < CIRCLES; circle++) {
+        bool done = true;
+        if (own->seats[circle].communicator)
+            TRY(communicator_poll(own->seats[circle].communicator, &done, error));
+        *ready &= done;
+    }
+    return GRADD_OK;
+}
+
+/* Until no call is going on in the background, and the event, if there is one, has passed. */
+static gradd_code await(struct circles *own, gpu_event event, double timeout, gradd_error *error) {
+    for (const double started = monotonic_seconds();;) {
+        if (own->aborted)
+            return FAIL(error, GRADD_PEER_LOST, "the exchange was given up");
+        bool ready = !event || gpu_event_done(own->gpu, event);
+        bool idle;
+        TRY(gpu_check(own->gpu, error));
+        TRY(poll_all(own, &idle, error)); /* second: a kernel that has failed ends too */
+        if (ready && idle)
+            return GRADD_OK;
+        const double waited = monotonic_seconds() - started;
+        if (waited > timeout)
+            return FAIL(error, GRADD_PEER_LOST, "NCCL got no answer within %g s", timeout);
+        if (waited < AWAKE_SECONDS)
+            sched_yield();
+        else
+            nanosleep(&(struct timespec){.tv_nsec = waited < 0.1 ? 50000 : 1000000}, NULL);
+    }
+}
+
+static void close_circles(struct engine *engine) {
+    AUTO_FREE struct circles *own = circles_of(engine);
+    for (enum circle circle = 0; circle < CIRCLES; circle++)
+        communicator_abort(own->seats[circle].communicator);
+    gpu_stream_finish(own->gpu, own->stream);
+    for (unsigned batch = 0; batch < ENGINE_BATCHES; batch++)
+        gpu_event_destroy(own->gpu, own->sealed[batch]);
+}
+
+static uint32_t first_of_node(const struct engine_options *options, uint32_t member) {
+    uint32_t first = options->nodes ? 0 : member;
+    while (first < member && options->nodes[first] != options->nodes[member])
+        first++;
+    return first;
+}
+
+static void find_seats(const struct engine_options *options, struct seat seats[CIRCLES]) {
+    const uint32_t first = seats[WITHIN].first = first_of_node(options, options->index);
+    for (uint32_t member = 0; member < options->count; member++) {
+        const uint32_t theirs = first_of_node(options, member);
+        const bool shares[CIRCLES] = {theirs == first, theirs == member && first == options->index};
+        for (enum circle circle = 0; circle < CIRCLES; circle++) {
+            seats[circle].rank += shares[circle] && member < options->index;
+            seats[circle].count += shares[circle];
+        }
+    }
+    if (seats[WITHIN].count == 1)
+        seats[WITHIN].count = 0;
+}
+
+static gradd_code equip(struct circles *own, struct greeting *greeting, gradd_error *error) {
+    for (unsigned batch = 0; batch < ENGINE_BATCHES; batch++)
+        TRY(gpu_event_reserve(own->gpu, &own->sealed[batch], false, error));
+    for (enum circle circle = 0; circle < CIRCLES; circle++)
+        if (own->seats[circle].count && own->seats[circle].rank == 0)
+            TRY(communicator_make_id(&greeting->ids[circle], error));
+    return GRADD_OK;
+}
+
+static gradd_code open_circles(const struct engine_options *options, struct engine **out,
+                               void *greetings, gradd_error *error) {
+    struct circles *own = malloc(sizeof *own);
+    if (!own)
+        return FAIL_NO_MEMORY(error);
+    *own = (struct circles){.engine = {.type = &nccl_engine, options->index, options->count},
+                            options->gpu,
+                            options->stream,
+                            options->timeout};
+    find_seats(options, own->seats);
+    struct greeting greeting = {0};
+    const gradd_code code = equip(own, &greeting, error);
+    for (uint32_t member = 0; member < options->count; member++)
+        ((struct greeting *)greetings)[member] = greeting;
+    if (code == GRADD_OK)
+        *out = &own->engine;
+    else
+        close_circles(&own->engine);
+    return code;
+}
+
+static gradd_code connect_circles(struct engine *engine, const void *greetings,
+                                  gradd_error *error) {
+    struct circles *own = circles_of(engine);
+    for (enum circle circle = 0; circle < CIRCLES; circle++) {
+        struct seat *seat = &own->seats[circle];
+        const struct greeting *first = (const struct greeting *)greetings + seat->first;
+        if (seat->count)
+            TRY(communicator_open(&first->ids[circle], seat->rank, seat->count, &seat->communicator,
+                                  error));
+        TRY(await(own, NULL, CONNECT_TIMEOUTS * own->timeout, error));
+    }
+    return GRADD_OK;
+}
+
+/* Whether it is on the stream. */
+static bool queue(struct circles *own, enum circle circle, enum collective collective,
+                  float *values, uint64_t count) {
+    const struct seat *seat = &own->seats[circle];
+    return seat->count && verdict(own, NULL) == GRADD_OK &&
+           communicator_queue(seat->communicator, collective, values, count, own->stream,
+                              &own->failure) == GRADD_OK &&
+           await(own, NULL, own->timeout, &own->failure) == GRADD_OK;
+}
+
+/* NCCL does not say what it has sent, so this counts what a ring in the members' order would. */
+static void all_reduce(struct engine *engine, float *values, uint64_t count) {
+    struct circles *own = circles_of(engine);
+    const uint64_t across = own->seats[ACROSS].count;
+    const bool stays = across == engine->count && engine->near[(engine->index + 1) % engine->count];
+    queue(own, WITHIN, COLLECTIVE_REDUCE, values, count);
+    if (queue(own, ACROSS, COLLECTIVE_ALL_REDUCE, values, count) && !stays)
+        engine->bytes_sent += 2 * count * sizeof *values * (across - 1) / across;
+    queue(own, WITHIN, COLLECTIVE_BROADCAST, values, count);
+}
+
+static void seal(struct engine *engine, unsigned batch) {
+    struct circles *own = circles_of(engine);
+    gpu_event_record(own->gpu, own->sealed[batch], own->stream);
+}
+
+static gradd_code finish(struct engine *engine, unsigned batch, gradd_error *error) {
+    struct circles *own = circles_of(engine);
+    if (own->failure.code == GRADD_OK)
+        await(own, own->sealed[batch], own->timeout, &own->failure);
+    return verdict(own, error);
+}
+
+/* A communicator is not safe to use from two threads, so the main one aborts it, when it closes. */
+static void abort_circles(struct engine *engine) { circles_of(engine)->aborted = true; }
+
+const struct engine_type nccl_engine = {
+    .greeting_size = sizeof(struct greeting),
+    .open = open_circles,
+    .connect = connect_circles,
+    .finish = finish,
+    .abort = abort_circles,
+    .close = close_circles,
+    .all_reduce = all_reduce,
+    .seal = seal,
+};

@@ -1,0 +1,11 @@
+/* Whether replicas exchange between their GPUs, or through the host. As for team.h. */
+#pragma once
+
+#include "daemon/runner/team/team.h"
+
+/* Settles that at a meeting, unless the team has `chosen` in this membership, and connects its
+ * `gpu_engine` if every member can use one. */
+gradd_code team_choose_way(struct team *team, gradd_error *error);
+
+/* team_reduce(), for a team that has that engine. */
+gradd_code team_reduce_on_gpus(struct team *team, const struct load *load, gradd_error *error);
