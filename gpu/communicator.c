@@ -105,12 +105,16 @@ void communicator_abort(communicator own) {
         nccl.ncclCommAbort(own);
 }
 
-gradd_code communicator_queue(communicator own, enum collective collective, float *values,
-                              uint64_t count, gpu_stream stream, gradd_error *error) {
-    if (collective == COLLECTIVE_REDUCE)
-        return CHECKED(error, ncclReduce, values, values, count, ncclFloat32, ncclSum, 0, own,
+gradd_code communicator_queue(communicator own, struct collective collective, gpu_stream stream,
+                              gradd_error *error) {
+    void *data = collective.data;
+    const uint64_t count = collective.size / sizeof(float);
+    const int root = (int)collective.root;
+    if (collective.kind == COLLECTIVE_BROADCAST)
+        return CHECKED(error, ncclBroadcast, data, data, collective.size, ncclUint8, root, own,
                        stream);
-    if (collective == COLLECTIVE_BROADCAST)
-        return CHECKED(error, ncclBroadcast, values, values, count, ncclFloat32, 0, own, stream);
-    return CHECKED(error, ncclAllReduce, values, values, count, ncclFloat32, ncclSum, own, stream);
+    if (collective.kind == COLLECTIVE_REDUCE)
+        return CHECKED(error, ncclReduce, data, data, count, ncclFloat32, ncclSum, root, own,
+                       stream);
+    return CHECKED(error, ncclAllReduce, data, data, count, ncclFloat32, ncclSum, own, stream);
 }

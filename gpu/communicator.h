@@ -39,9 +39,15 @@ NEEDS_NCCL gradd_code communicator_poll(communicator own, bool *ready, gradd_err
 /* Ends its work on the GPU, and frees it. Accepts null. */
 NEEDS_NCCL void communicator_abort(communicator own);
 
-/* All are in place, and the last two have rank 0 at their root. */
-enum collective { COLLECTIVE_ALL_REDUCE, COLLECTIVE_REDUCE, COLLECTIVE_BROADCAST };
+enum collective_kind { COLLECTIVE_ALL_REDUCE, COLLECTIVE_REDUCE, COLLECTIVE_BROADCAST };
 
-NEEDS_NCCL gradd_code communicator_queue(communicator own, enum collective collective,
-                                         float *values, uint64_t count, gpu_stream stream,
-                                         gradd_error *error);
+/* All are in place. The first two sum fp32, and the last two have a root. */
+struct collective {
+    enum collective_kind kind;
+    void *data;
+    uint64_t size;
+    uint32_t root;
+};
+
+NEEDS_NCCL gradd_code communicator_queue(communicator own, struct collective collective,
+                                         gpu_stream stream, gradd_error *error);

@@ -37,7 +37,7 @@ LONE_PROGRAMS = {
     "test_gpu_offload",
     "test_gpu_pools",
 }
-PYTEST_SECONDS = 300
+PYTEST_SECONDS = 360
 # What each of the stages that run side by side may need: a few processes, each with a context.
 CORES_PER_JOB = 2
 GPU_BYTES_PER_JOB = 4 << 30

@@ -20,6 +20,9 @@ SGD = {"rule": "SGD", "lr": 0.1, "momentum": 0.9, "weight_decay": 0.01}
 GPUS_PER_NODE = 2
 
 simulated_only = pytest.mark.skipif(not SIMULATED, reason="it needs the simulators' controls")
+with_faults = pytest.mark.skipif(
+    not os.environ.get("GRADD_BUILD_SANITIZED"), reason="this gradd has no crash points"
+)
 
 
 class Node(Daemon):
@@ -29,9 +32,10 @@ class Node(Daemon):
         self.number = number
         self._files = tempfile.TemporaryDirectory(prefix="gradd-sim-")
         self.files = Path(self._files.name)
-        self.crash = self.files / "crash"
+        self.crash, self.fault = self.files / "crash", self.files / "fault"
         self.simulation = {"GRADD_SIM_DIR": str(self.files), "GRADD_SIM_NODE": str(number)}
-        variables |= driver | self.simulation | {"GRADD_CRASH_FILE": str(self.crash)}
+        variables |= driver | self.simulation
+        variables |= {"GRADD_CRASH_FILE": str(self.crash), "GRADD_FAULT_FILE": str(self.fault)}
         super().__init__("--threads", "1", env=variables, gpus=True)
 
     def stop(self):
@@ -39,12 +43,12 @@ class Node(Daemon):
             super().stop()
 
     def collectives(self):
-        """Since the last call: (call, ranks, algorithm, interface), with the elements of each."""
+        """Since the last call: (call, ranks, algorithm, interface), with the bytes of each."""
         file, found = self.files / "collectives", {}
         for line in file.read_text().splitlines() if file.exists() else ():
-            _, call, elements, ranks, *rest = line.split()
+            _, call, size, ranks, *rest = line.split()
             key = (call, int(ranks), *rest)
-            found[key] = found.get(key, 0) + int(elements)
+            found[key] = found.get(key, 0) + int(size)
         file.unlink(missing_ok=True)
         return found
 

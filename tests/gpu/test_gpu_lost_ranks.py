@@ -1,6 +1,8 @@
 """Ranks on GPUs that die, resume, or whose NCCL fails."""
 
 import contextlib
+import os
+import signal
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from gpu_ranks import (
     stat,
     train,
     weights,
+    with_faults,
 )
 from launcher import assert_replicas, evaluate
 from resuming import new_name
@@ -63,7 +66,68 @@ def test_a_relaunch_resumes_at_one_step(launch, arrangement, config):
     ranks.run(close)
 
 
+def miss_the_verdict(ranks, node):
+    """Rank 0 takes step 2, while rank 1 waits to hear whether the team has."""
+    meetings = 2 if ranks.run(evaluate, "optimizer._session.job.progress.replica")[1] else 1
+    node.fault.write_text(f"verdict {meetings - 1} 1".ljust(64))
+    ranks[1].begin(train, 2)
+    ranks.run(train, 2, only=[0])
+
+
+@with_faults
+@pytest.mark.parametrize("config", [{}, parallel("staged")], ids=["single", "data_parallel"])
+@pytest.mark.parametrize("told_by", ["the coordinator", "a new team"])
+def test_a_step_in_doubt_is_finished_on_the_gpu(launch, nodes, config, told_by):
+    places, arrangement, job = [(0, 0), (1, 0)], ["offloaded", "split"], new_name()
+    ranks = launch(*places)
+    ranks.run(make, arrangement, config)
+    undisturbed = ranks.run(train, 3)
+    ranks.run(make, arrangement, config, job=job)
+    ranks.run(train, 1)
+    miss_the_verdict(ranks, nodes[1])
+    if told_by == "the coordinator":
+        os.kill(*ranks.run(stat, "runner_pid", only=[0]), signal.SIGKILL)
+        assert isinstance(ranks[1].outcome(), list)
+    else:
+        ranks[0].kill()
+        assert isinstance(ranks[1].outcome(), gradd.PeerLostError)
+        assert isinstance(*ranks.outcomes(train, 2, only=[1]), gradd.PeerLostError)
+        ranks.kill()
+        ranks = launch(*places, store=ranks.store)
+        ranks.run(make, arrangement, config, job=job)
+    assert ranks.run(evaluate, "optimizer.completed_steps") == [2, 2]
+    torch.testing.assert_close(ranks.run(train, 3), undisturbed, rtol=0, atol=0)
+    ranks.run(close)
+
+
+@with_faults
+def test_a_step_in_doubt_is_not_taken_with_other_gradients(launch, nodes):
+    places, job = [(0, 0), (1, 0)], new_name()
+    ranks = launch(*places)
+    ranks.run(make, "resident", {}, job=job)
+    ranks.run(train, 1)
+    miss_the_verdict(ranks, nodes[1])
+    ranks[0].kill()
+    assert isinstance(ranks[1].outcome(), gradd.PeerLostError)
+    ranks.run(evaluate, "params[0].grad.zero_().sum().item()", only=[1])
+    ranks.kill()
+    for outcome in launch(*places).outcomes(make, "resident", {}, job=job):
+        with pytest.raises(gradd.Error, match=r"rank 0 has step 2 .* rank 1 has step 1"):
+            raise outcome
+
+
 @simulated_only
+def test_weights_are_sent_again_when_a_broadcast_fails(launch, nodes):
+    ranks = launch((0, 0), (0, 1))
+    ranks.run(make, "split", parallel(sharding=True, peer_timeout=3))
+    [runner] = ranks.run(stat, "runner_pid", only=[1])
+    nodes[0].fail(runner, "ncclBroadcast 2 1")
+    assert_replicas(ranks.run(train, 2), expected([range(2)] * 2))
+    assert not (nodes[0].files / f"fail.{runner}").exists()
+
+
+@simulated_only
+@with_faults
 def test_survivors_leave_a_collective_that_a_dead_rank_holds_up(launch, nodes):
     ranks = launch((0, 0), (1, 0), (0, 1))
     ranks.run(make, "split", parallel(min_ranks=2, peer_timeout=3))

@@ -19,12 +19,13 @@ from gpu_ranks import (
     weights,
 )
 from launcher import assert_replicas, evaluate, noise, parameters
-from posing import DEVICE
+from posing import DEVICE, SIMULATED
 from torch import nn
 
 import gradd
 from gradd import _cuda
 
+GRANULE = 2 << 20  # of a GPU's memory: one for each resident segment, here
 ELEMENTS = sum(map(math.prod, SHAPES))
 # Nobody has any gradient of the first segment at step 1, or of the second tensor at step 2.
 MISSING = {(rank, 1, 0) for rank in range(4)} | {(rank, 2, 1) for rank in range(4)}
@@ -170,7 +171,7 @@ def test_each_strategy_and_algorithm_takes_its_own_way(use, nodes):
         results[strategy, algorithm] = trained[0][0]
         found = nodes[1].collectives()
         assert {key[-1] for key in found} <= {"=lo"}
-        ways[strategy, algorithm] = {key[:-1]: round(n / ELEMENTS) for key, n in found.items()}
+        ways[strategy, algorithm] = {key[:-1]: round(n / 4 / ELEMENTS) for key, n in found.items()}
     assert ways == {
         ("direct", "ring"): {("ncclAllReduce", 4, "ring"): 2},
         ("direct", "tree"): {("ncclAllReduce", 4, "tree"): 2},
@@ -248,3 +249,49 @@ def test_a_sharded_job_has_a_part_of_the_state_on_each(use, arrangement):
         assert sum(state) == 10 * (ELEMENTS + 15000)
         assert max(state) < 0.6 * sum(state)
     assert_replicas(results)
+
+
+@pytest.mark.parametrize("window", [1, 2])
+def test_nccl_sums_each_shard_for_its_holder_and_returns_the_weights(use, nodes, window):
+    ranks, shapes = use("two_nodes"), [*SHAPES, (3, 5000)]
+    config = parallel(window=window, sharding=True)
+    config["communication"]["load_balancing"] = False
+    arrangement = ["split", "resident", "split", "split"]
+    assert ranks.run(make, arrangement, config, shapes=shapes, max_grad_norm=1.0) == [[]] * 4
+    nodes[0].collectives()
+    ranks.run(train, 2, MISSING)
+    ranks.run(evaluate, "optimizer.state[params[4]] and None")  # which moves the state out and in
+    reference = expected([range(4)] * 4, missing=MISSING, window=window, clip=1.0, shapes=shapes)
+    assert_replicas(ranks.run(train, 4, MISSING), reference)
+    assert ranks.run(stat, "gpu_exchange") == ["nccl"] * 4
+    if SIMULATED:
+        assert {call for call, *_ in nodes[0].collectives()} == {"ncclReduce", "ncclBroadcast"}
+
+
+def pool_bytes(scope):
+    return sum(n for level, n in stat(scope, "bytes_by_level").items() if level != "ram")
+
+
+def test_a_shard_takes_less_of_the_gpu(use):
+    ranks, taken = use("one_gpu"), []
+    for sharding in False, True:
+        config = parallel("staged", sharding=sharding)
+        config["communication"]["load_balancing"] = False
+        ranks.run(make, "resident", config, shapes=[(8, 4096)])
+        ranks.run(train, 1)
+        taken += ranks.run(pool_bytes, only=[1])
+    assert taken[0] - taken[1] == 4 * GRANULE
+
+
+def save(scope, directory):
+    scope.optimizer.checkpoint(directory).wait()
+
+
+def test_a_sharded_checkpoint_loads_on_one_cpu(use, tmp_path):
+    ranks = use("one_gpu")
+    ranks.run(make, ["resident", "split"], parallel("staged", sharding=True))
+    ranks.run(train, 2)
+    ranks.run(save, tmp_path)
+    ranks.run(make, "cpu", {}, only=[0])
+    ranks.run(evaluate, f"optimizer.restore({str(tmp_path)!r})", only=[0])
+    assert_replicas(ranks.run(train, 3, only=[0]), expected([range(2), range(2), [0]]))

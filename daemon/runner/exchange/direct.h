@@ -1,10 +1,22 @@
 /* The exchange of a job in a GPU's pool, which every member has cut into the same segments. It does
- * not matter which of them are resident on each. The main thread only. */
+ * not matter which of them are resident on each. Either every member holds all of the state, or no
+ * two hold the same part. The main thread only. */
 #pragma once
 
 #include "daemon/runner/exchange/reduce.h"
 #include "daemon/runner/transit.h"
 
-/* exchange_gradients(), through an engine of device memory. Each member holds all of the state. */
-gradd_code direct_exchange(struct device *device, struct engine *engine, const struct load *load,
-                           gradd_error *error);
+/* Of `exchange`, these use only the roster and the tensors' berths. */
+struct direct {
+    struct device *device;
+    struct engine *engine; /* of device memory */
+    struct exchange *exchange;
+    const struct load *load;
+};
+
+/* As exchange_gradients(). Its prints are those of transit_print_gradients(), plus `device->moves`.
+ */
+gradd_code direct_gradients(struct direct direct, gradd_error *error);
+
+/* As exchange_weights(), right after an update. */
+gradd_code direct_weights(struct direct direct, gradd_error *error);

@@ -27,6 +27,17 @@ struct engine_options {
     const uint64_t *nodes; /* each member's, to sum within each node first; or null */
 };
 
+/* An engine of device memory has these in place of `send` and `receive`. They work in place, and in
+ * the order of its stream. An all-reduce leaves the same bits on every member. Those with a root
+ * are not for an engine that has `nodes`. */
+struct engine_collectives {
+    void (*all_reduce)(struct engine *engine, float *values, uint64_t count);
+    void (*reduce)(struct engine *engine, float *values, uint64_t count, uint32_t root);
+    void (*broadcast)(struct engine *engine, void *data, uint64_t size, uint32_t root);
+    /* `finish` then waits for all that the stream has been given so far. */
+    void (*seal)(struct engine *engine, unsigned batch);
+};
+
 struct engine_type {
     size_t greeting_size;
     /* Makes a greeting for each member, in `greetings`. `connect` takes each one's for this member.
@@ -44,13 +55,7 @@ struct engine_type {
     /* Makes `finish` fail at once, now or later. */
     void (*abort)(struct engine *engine);
     void (*close)(struct engine *engine);
-
-    /* An engine of device memory has these in place of `send` and `receive`. The first replaces the
-     * values with their sum over all members, with the same bits on each, in the order of its
-     * stream. `finish` then waits for all that the stream has been given up to the batch's `seal`.
-     */
-    void (*all_reduce)(struct engine *engine, float *values, uint64_t count);
-    void (*seal)(struct engine *engine, unsigned batch);
+    const struct engine_collectives *collectives;
 };
 
 struct engine {

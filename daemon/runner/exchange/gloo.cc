@@ -167,5 +167,5 @@ void abort_mesh(engine *base) {
 
 } // namespace
 
-const engine_type gloo_engine = {sizeof(greeting), open_mesh,  connect_mesh, send,    receive,
-                                 finish,           abort_mesh, close_mesh,   nullptr, nullptr};
+const engine_type gloo_engine = {sizeof(greeting), open_mesh,  connect_mesh, send,   receive,
+                                 finish,           abort_mesh, close_mesh,   nullptr};

@@ -153,24 +153,45 @@ static gradd_code connect_circles(struct engine *engine, const void *greetings,
 }
 
 /* Whether it is on the stream. */
-static bool queue(struct circles *own, enum circle circle, enum collective collective,
-                  float *values, uint64_t count) {
+static bool queue(struct circles *own, enum circle circle, struct collective collective) {
     const struct seat *seat = &own->seats[circle];
     return seat->count && verdict(own, NULL) == GRADD_OK &&
-           communicator_queue(seat->communicator, collective, values, count, own->stream,
-                              &own->failure) == GRADD_OK &&
+           communicator_queue(seat->communicator, collective, own->stream, &own->failure) ==
+               GRADD_OK &&
            await(own, NULL, own->timeout, &own->failure) == GRADD_OK;
 }
 
 /* NCCL does not say what it has sent, so this counts what a ring in the members' order would. */
+static void count_sent(struct circles *own, uint64_t size) {
+    struct engine *engine = &own->engine;
+    if (own->seats[ACROSS].count < engine->count ||
+        !engine->near[(engine->index + 1) % engine->count])
+        engine->bytes_sent += size;
+}
+
 static void all_reduce(struct engine *engine, float *values, uint64_t count) {
     struct circles *own = circles_of(engine);
     const uint64_t across = own->seats[ACROSS].count;
-    const bool stays = across == engine->count && engine->near[(engine->index + 1) % engine->count];
-    queue(own, WITHIN, COLLECTIVE_REDUCE, values, count);
-    if (queue(own, ACROSS, COLLECTIVE_ALL_REDUCE, values, count) && !stays)
-        engine->bytes_sent += 2 * count * sizeof *values * (across - 1) / across;
-    queue(own, WITHIN, COLLECTIVE_BROADCAST, values, count);
+    const uint64_t size = count * sizeof *values;
+    queue(own, WITHIN, (struct collective){COLLECTIVE_REDUCE, values, size, 0});
+    if (queue(own, ACROSS, (struct collective){COLLECTIVE_ALL_REDUCE, values, size, 0}))
+        count_sent(own, 2 * size * (across - 1) / across);
+    queue(own, WITHIN, (struct collective){COLLECTIVE_BROADCAST, values, size, 0});
+}
+
+static void reduce(struct engine *engine, float *values, uint64_t count, uint32_t root) {
+    struct circles *own = circles_of(engine);
+    const uint64_t size = count * sizeof *values;
+    if (queue(own, ACROSS, (struct collective){COLLECTIVE_REDUCE, values, size, root}) &&
+        engine->index != root)
+        count_sent(own, size);
+}
+
+static void broadcast(struct engine *engine, void *data, uint64_t size, uint32_t root) {
+    struct circles *own = circles_of(engine);
+    if (queue(own, ACROSS, (struct collective){COLLECTIVE_BROADCAST, data, size, root}) &&
+        (engine->index + 1) % engine->count != root)
+        count_sent(own, size);
 }
 
 static void seal(struct engine *engine, unsigned batch) {
@@ -195,6 +216,5 @@ const struct engine_type nccl_engine = {
     .finish = finish,
     .abort = abort_circles,
     .close = close_circles,
-    .all_reduce = all_reduce,
-    .seal = seal,
+    .collectives = &(const struct engine_collectives){all_reduce, reduce, broadcast, seal},
 };

@@ -15,3 +15,7 @@ gradd_code staged_fetch_weights(struct device *device, const struct load *load, 
                                 gradd_error *error);
 gradd_code staged_return_weights(struct device *device, const struct load *load,
                                  gradd_error *error);
+
+/* Of these segments: the load's weights whose state this member holds, or else the others. */
+gradd_code staged_carry_weights(struct ferry *ferry, const struct load *load, struct range segments,
+                                bool held, gradd_error *error);

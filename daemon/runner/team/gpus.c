@@ -36,8 +36,6 @@ static void describe(const struct team *team, struct equipment *own) {
         error_set(&obstacle, GRADD_UNIMPLEMENTED, "it was asked to");
     else if (!pooled)
         error_set(&obstacle, GRADD_UNIMPLEMENTED, "it has parameters outside a GPU's pool");
-    else if (!holds_all(team_holding(record)))
-        error_set(&obstacle, GRADD_UNIMPLEMENTED, "it does not hold all of the state");
     else if (team->nccl_failures < CONNECT_ATTEMPTS)
         obstacle.code = communicators_load(record->place.nccl_library, &version, &obstacle);
     memset(own, 0, sizeof *own);
@@ -51,6 +49,21 @@ static void describe(const struct team *team, struct equipment *own) {
 
 static const struct equipment *equipment_of(const struct team *team, uint32_t member) {
     return team->verdict.data[member];
+}
+
+static gradd_code check_holdings(const struct team *team, gradd_error *error) {
+    const struct roster *roster = &team->exchange.roster;
+    uint64_t held = 0;
+    for (uint32_t i = 0; i < roster->count; i++)
+        held += excess(roster->holding[i].end, roster->holding[i].begin);
+    if (roster_all_hold_all(roster))
+        return GRADD_OK;
+    if (held != WHOLE_HOLDING)
+        return FAIL(error, GRADD_UNIMPLEMENTED, "some ranks hold the state, and others none");
+    if (team_is_hierarchical(&config_of(team)->team))
+        return FAIL(error, GRADD_UNIMPLEMENTED,
+                    "only the host's exchange of shards is hierarchical");
+    return GRADD_OK;
 }
 
 /* The same on every member. */
@@ -74,7 +87,7 @@ static gradd_code check_equipment(const struct team *team, gradd_error *error) {
                             "ranks %u and %u share a GPU, which NCCL does not allow", ranks[j],
                             ranks[i]);
     }
-    return GRADD_OK;
+    return check_holdings(team, error);
 }
 
 static void find_interface(const char *address, char name[IF_NAMESIZE]) {
@@ -108,9 +121,9 @@ static gradd_code try_out(struct device *device, struct engine *engine, gradd_er
     float *sum = (float *)device->transit.device.base;
     *count = 1;
     gpu_upload(device->gpu, device->stream, sum, count, sizeof *count);
-    engine->type->all_reduce(engine, sum, 1);
+    engine->type->collectives->all_reduce(engine, sum, 1);
     gpu_download(device->gpu, device->stream, count, sum, sizeof *count);
-    engine->type->seal(engine, 0);
+    engine->type->collectives->seal(engine, 0);
     TRY(engine->type->finish(engine, 0, error));
     engine->bytes_sent = 0;
     if (*count != (float)engine->count)
@@ -192,8 +205,15 @@ gradd_code team_choose_way(struct team *team, gradd_error *error) {
     return GRADD_OK;
 }
 
-gradd_code team_reduce_on_gpus(struct team *team, const struct load *load, gradd_error *error) {
+static struct direct begin(struct team *team, const struct load *load) {
     member_guard(team->member, team->membership.epoch, team->gpu_engine);
-    return team_end_exchange(team, direct_exchange(team->device, team->gpu_engine, load, error),
-                             error);
+    return (struct direct){team->device, team->gpu_engine, &team->exchange, load};
+}
+
+gradd_code team_reduce_on_gpus(struct team *team, const struct load *load, gradd_error *error) {
+    return team_end_exchange(team, direct_gradients(begin(team, load), error), error);
+}
+
+gradd_code team_spread_on_gpus(struct team *team, const struct load *load, gradd_error *error) {
+    return team_end_exchange(team, direct_weights(begin(team, load), error), error);
 }

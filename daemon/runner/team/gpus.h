@@ -4,8 +4,9 @@
 #include "daemon/runner/team/team.h"
 
 /* Settles that at a meeting, unless the team has `chosen` in this membership, and connects its
- * `gpu_engine` if every member can use one. */
+ * `gpu_engine` if every member can use one. The team has its routes. */
 gradd_code team_choose_way(struct team *team, gradd_error *error);
 
-/* team_reduce(), for a team that has that engine. */
+/* For a team that has that engine: team_reduce(), and the sending of an update's weights. */
 gradd_code team_reduce_on_gpus(struct team *team, const struct load *load, gradd_error *error);
+gradd_code team_spread_on_gpus(struct team *team, const struct load *load, gradd_error *error);

@@ -9,6 +9,7 @@
 #include <sys/eventfd.h>
 
 #include "common/channel.h"
+#include "common/crash.h"
 
 struct round {
     struct round *next;
@@ -135,7 +136,8 @@ static void hear(struct member *own, struct message message) {
         open_envelope(own, message);
     } else if (message.kind == MESSAGE_WITHDRAWAL) {
         own->withdrawing = false;
-    } else if (message.kind == MESSAGE_VERDICT && !own->concluded) {
+    } else if (message.kind == MESSAGE_VERDICT && !own->concluded &&
+               !fault_point("verdict", ECONNRESET)) {
         char *verdict = realloc(own->verdict, message.size + 1);
         if (verdict)
             own->verdict = memcpy(verdict, message.data, own->verdict_size = message.size);

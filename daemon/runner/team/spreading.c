@@ -2,12 +2,15 @@
 
 #include "common/crash.h"
 #include "daemon/runner/exchange/staged.h"
+#include "daemon/runner/team/gpus.h"
 #include "daemon/runner/team/holdings.h"
 #include "daemon/runner/team/meeting.h"
 
 static gradd_code send_weights(struct team *team, uint32_t count, bool just_updated,
                                gradd_error *error) {
     const struct load load = {.parts = team->work->load_parts, .count = count};
+    if (just_updated && team->gpu_engine)
+        return team_spread_on_gpus(team, &load, error);
     TRY(staged_fetch_weights(team->device, &load, just_updated, error));
     TRY(team_begin_exchange(team, error));
     TRY(team_end_exchange(team, exchange_weights(&team->exchange, team->engine, &load, error),
@@ -24,6 +27,7 @@ gradd_code team_spread(struct team *team, gradd_error *error) {
     /* An update may take longer than a transfer is given. */
     TRY(team_check_in(team, TO_SPREAD, 0, error));
     TRY(team_need_routes(team, error));
+    TRY(team_choose_way(team, error));
     TRY(send_weights(team, count, true, error));
     crash_point("spread");
     TRY(team_check_in(team, TO_END_SPREAD, 0, error));

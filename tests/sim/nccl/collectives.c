@@ -1,4 +1,4 @@
-/* The collectives, of fp32 sums. */
+/* The collectives: sums of fp32, and broadcasts of bytes. */
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
@@ -24,7 +24,7 @@ static void combine(const struct round *round, float *all, float *out) {
     const struct terms terms = round->terms;
     const uint64_t count = terms.size / sizeof *all;
     if (terms.call == CALL_BROADCAST)
-        memcpy(out, all + terms.root * count, terms.size);
+        memcpy(out, (char *)all + terms.root * terms.size, terms.size);
     else if (terms.call == CALL_ALL_REDUCE || round->comm->rank == terms.root)
         for (uint64_t i = 0; i < count; i++)
             out[i] = terms.tree && terms.call == CALL_ALL_REDUCE
@@ -35,12 +35,14 @@ static void combine(const struct round *round, float *all, float *out) {
 static bool advance(void *context, void *to, const void *from) {
     struct round *round = context;
     AUTO_FREE float *all = round->comm->aborted ? NULL : round_meet(round, from);
+    const bool only_sends =
+        round->terms.call == CALL_BROADCAST && round->terms.root == round->comm->rank && to == from;
     if (all)
         combine(round, all, to);
-    else if (round->comm->aborted)
-        memset(to, 0xff, round->terms.size);
-    else
+    else if (!round->comm->aborted)
         return false;
+    else if (!only_sends)
+        memset(to, 0xff, round->terms.size);
     free(round);
     return true;
 }
@@ -52,13 +54,13 @@ ncclResult_t collective_launch(struct round *round) {
     return ncclSuccess;
 }
 
-static void note(const char *symbol, const struct ncclComm *comm, size_t count) {
+static void note(const char *symbol, const struct ncclComm *comm, size_t size) {
     char path[PATH_MAX];
     (void)snprintf(path, sizeof path, "%s/collectives", getenv("GRADD_SIM_DIR"));
     const char *interface = getenv("NCCL_SOCKET_IFNAME");
     AUTO_CLOSE const int fd = open(path, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0666);
     if (fd >= 0)
-        dprintf(fd, "%d %s %zu %d %s %s\n", getpid(), symbol, count, comm->ranks,
+        dprintf(fd, "%d %s %zu %d %s %s\n", getpid(), symbol, size, comm->ranks,
                 comm->tree ? "tree" : "ring", interface ? interface : "any");
 }
 
@@ -81,8 +83,9 @@ static ncclResult_t start(const char *symbol, enum call call, struct ncclComm *c
         die("a communicator is used after it was aborted");
     if (comm->state != ncclSuccess)
         return refuse(ncclInvalidArgument, "the communicator's last operation has not succeeded");
-    if (given.type != ncclFloat32 || given.operation != ncclSum)
-        return refuse(ncclInvalidArgument, "only sums of float32 are simulated");
+    if (given.type != (call == CALL_BROADCAST ? ncclUint8 : ncclFloat32) ||
+        given.operation != ncclSum)
+        return refuse(ncclInvalidArgument, "that type or operation is not simulated");
     CUuuid device;
     if (gradd_sim_current_device(&device) != CUDA_SUCCESS ||
         memcmp(&device, &comm->device, sizeof device) != 0)
@@ -90,8 +93,9 @@ static ncclResult_t start(const char *symbol, enum call call, struct ncclComm *c
     const ncclResult_t ordered = (ncclResult_t)gradd_sim_ordered_failure(symbol);
     if (ordered != ncclSuccess && ordered != ncclInProgress)
         return comm->state = refuse(ordered, "a test has ordered it");
-    note(symbol, comm, given.count);
-    struct round *round = round_begin(comm, call, given.count * sizeof(float), given.root);
+    const size_t size = given.count * (call == CALL_BROADCAST ? 1 : sizeof(float));
+    note(symbol, comm, size);
+    struct round *round = round_begin(comm, call, size, given.root);
     round->stuck = ordered == ncclInProgress;
     round->from = given.from;
     round->to = given.to;

@@ -15,7 +15,7 @@
  * GRADD_SIM_FAIL and fail.PID (sim.h) take its calls too, with an ncclResult_t. For a collective, 7
  * makes it never end. For ncclCommGetAsyncError, the error is the communicator's from then on.
  *
- * The file `collectives` in GRADD_SIM_DIR gets a line "PID CALL ELEMENTS RANKS ALGORITHM INTERFACE"
+ * The file `collectives` in GRADD_SIM_DIR gets a line "PID CALL BYTES RANKS ALGORITHM INTERFACE"
  * for each. Ranks meet through files in rank 0's directory. It cannot show NCCL's transports, or
  * the memory that they take. */
 #pragma once

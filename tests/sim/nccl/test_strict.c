@@ -82,13 +82,15 @@ static int connect_all(void **state) {
 
 static float *values_of(int rank) { return (float *)ranks[rank].table.host; }
 
-static gradd_code start(int rank, enum collective collective) {
+static gradd_code start(int rank, enum collective_kind collective) {
     ENTER(own, rank);
     for (int i = 0; i < COUNT; i++)
         values_of(rank)[i] = (float)(i + 10 * rank);
     char *device = own->table.device.base;
     gpu_upload(own->gpu, own->stream, device, own->table.host, COUNT * sizeof(float));
-    return communicator_queue(own->comm, collective, (float *)device, COUNT, own->stream, &error);
+    return communicator_queue(own->comm,
+                              (struct collective){collective, device, COUNT * sizeof(float), 0},
+                              own->stream, &error);
 }
 
 static void fetch(int rank) {
@@ -106,7 +108,7 @@ static bool ends(int rank) {
     return false;
 }
 
-static void run(int rank, enum collective collective) {
+static void run(int rank, enum collective_kind collective) {
     assert_int_equal(start(rank, collective), GRADD_OK);
     assert_true(gets_ready(rank));
     fetch(rank);
@@ -117,7 +119,7 @@ static void each_collective_waits_for_every_rank(void **state) {
     const float last[][RANKS] = {[COLLECTIVE_ALL_REDUCE] = {18, 18},
                                  [COLLECTIVE_REDUCE] = {18, 14},
                                  [COLLECTIVE_BROADCAST] = {4, 4}};
-    for (enum collective collective = 0; collective < COUNT_OF(last); collective++) {
+    for (enum collective_kind collective = 0; collective < COUNT_OF(last); collective++) {
         run(0, collective);
         assert_false(ends(0));
         run(1, collective);
@@ -164,7 +166,9 @@ static void host_memory_is_refused(void **state) {
     float values[COUNT];
     {
         ENTER(own, 0);
-        communicator_queue(own->comm, COLLECTIVE_ALL_REDUCE, values, COUNT, own->stream, &error);
+        communicator_queue(own->comm,
+                           (struct collective){COLLECTIVE_ALL_REDUCE, values, sizeof values, 0},
+                           own->stream, &error);
     }
     assert_false(gets_ready(0));
     assert_non_null(strstr(error.message, "not the device's"));
