@@ -105,7 +105,8 @@ static gradd_code copy_command(const struct job *job, enum command_kind kind, st
                                struct command *out, gradd_error *error) {
     enum buffer buffer;
     TRY(catalog_locate(&job->catalog, place, kind != COMMAND_READ, &buffer, error));
-    TRY(residence_check_on_host(job, place.tensor, buffer, error));
+    if (!place.whole)
+        TRY(residence_check_on_host(job, place.tensor, buffer, error));
     *out = (struct command){kind, .copy = {place.tensor, buffer, place.offset, place.size, 0}};
     return GRADD_OK;
 }
@@ -166,6 +167,7 @@ gradd_code job_read(struct job *job, struct place place, struct waiter *waiter,
                     MAX_READ_BYTES, place.size);
     struct command command;
     TRY(copy_command(job, COMMAND_READ, place, &command, error));
+    command.kind = place.whole ? COMMAND_READ_WHOLE : COMMAND_READ;
     job_send(job, &command, NULL, NULL, waiter);
     return GRADD_OK;
 }
@@ -196,6 +198,11 @@ static void finish_step(struct job *job, bool succeeded, const void *data, size_
 static gradd_code check_marks(struct job *job, const struct step_spec *step, gradd_error *error) {
     for (size_t i = 0; i < step->reloaded_count; i++)
         TRY(catalog_check_number(&job->catalog, step->reloaded[i], error));
+    for (size_t i = 0; i < step->counted_elsewhere_count; i++)
+        TRY(catalog_check_number(&job->catalog, step->counted_elsewhere[i], error));
+    if (step->request.shards && (!job->control->team.joined || job_is_replica(&job->config)))
+        return FAIL(error, GRADD_FAILED_PRECONDITION,
+                    "only ranks with the strategy \"single\" can have shards; send Join first");
     TRY(catalog_check_ready(&job->catalog, step->ready, step->ready_count, error));
     return job_check_rows(job, step, error);
 }
@@ -206,6 +213,8 @@ static void write_marks(struct job *job, const struct step_spec *step) {
         job->control->marks[step->ready[i]] = MARK_READY;
     for (size_t i = 0; i < step->reloaded_count; i++)
         job->control->marks[step->reloaded[i]] |= MARK_RELOADED;
+    for (size_t i = 0; i < step->counted_elsewhere_count; i++)
+        job->control->marks[step->counted_elsewhere[i]] |= MARK_COUNTED_ELSEWHERE;
 }
 
 gradd_code job_step(struct job *job, const struct step_spec *step, struct waiter *waiter,

@@ -165,7 +165,8 @@ static bool reserve_inbox(struct process *process, size_t data_size) {
 static size_t longest_reply(const struct command *command) {
     if (command->kind == COMMAND_LEND && command->extent)
         return MAX_SPILLED_RUNS * sizeof(struct spilled_run);
-    return command->kind == COMMAND_READ ? command->copy.size : 0;
+    return command->kind == COMMAND_READ || command->kind == COMMAND_READ_WHOLE ? command->copy.size
+                                                                                : 0;
 }
 
 void process_send(struct process *process, const struct command *command, const void *payload) {

@@ -13,6 +13,7 @@
 #include "daemon/runner/checkpoint/checkpoint.h"
 #include "daemon/runner/confine.h"
 #include "daemon/runner/step.h"
+#include "daemon/runner/team/asking.h"
 #include "kernels/sparse/sparse.h"
 
 static struct memory memory;
@@ -219,6 +220,12 @@ static bool copy_bytes(const struct copy_command *copy, bool writing) {
     return code != GRADD_OK || writing ? report(code, &error) : reply(code, data, copy->size);
 }
 
+static bool read_whole(const struct copy_command *copy) {
+    gradd_error error;
+    const gradd_code code = asking_read(team.member, &device, *copy, buffer, &error);
+    return code == GRADD_OK ? reply(code, buffer, copy->size) : report(code, &error);
+}
+
 static void hear_from_trainer(enum command_kind kind) {
     if (kind != COMMAND_AWAIT && kind != COMMAND_READ)
         checkpoint_release();
@@ -269,6 +276,8 @@ static bool serve(const struct command *command) {
     case COMMAND_WRITE:
     case COMMAND_READ:
         return copy_bytes(&command->copy, command->kind == COMMAND_WRITE);
+    case COMMAND_READ_WHOLE:
+        return read_whole(&command->copy);
     case COMMAND_DECODE:
         return decode(&command->copy);
     case COMMAND_ROW_ROOM:
@@ -287,6 +296,7 @@ static bool serve(const struct command *command) {
     case COMMAND_HOST:
         return report(team_start(&team, &error), &error);
     case COMMAND_JOIN:
+        checkpoint_want_holding(&memory);
         return report(stepper_join(&stepper, &error), &error);
     case COMMAND_SYNC:
         return report(stepper_sync(&stepper, command->sync.first_tensor, &error), &error);
@@ -299,6 +309,13 @@ static bool serve(const struct command *command) {
     default:
         return false;
     }
+}
+
+static bool await_command(struct command *out) {
+    asking_rest(team.member, &device, true);
+    const bool received = receive(out, sizeof *out);
+    asking_rest(team.member, &device, false);
+    return received;
 }
 
 int runner_main(void) {
@@ -326,7 +343,7 @@ int runner_main(void) {
     started.threads = workers.count;
     bool connected = reply(GRADD_OK, &started, sizeof started);
     while (connected)
-        connected = receive(&command, sizeof command) && serve(&command);
+        connected = await_command(&command) && serve(&command);
     if (memory.control->description.ended)
         team_stop(&team);
     finish_checkpoints();

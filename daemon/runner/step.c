@@ -8,6 +8,7 @@
 #include "daemon/runner/sparse/gpu.h"
 #include "daemon/runner/sparse/sifting.h"
 #include "daemon/runner/team/holdings.h"
+#include "daemon/runner/team/shards.h"
 #include "daemon/runner/team/spreading.h"
 #include "daemon/runner/transit.h"
 
@@ -152,6 +153,8 @@ static gradd_code step(const struct stepper *stepper, gradd_error *error) {
         TRY(inspect(stepper, &sum_squares, error));
     if (decide_needs_norm(&inputs) && job_is_replica(&inputs.config))
         TRY(team_sum_squares(stepper->team, &sum_squares, error));
+    if (inputs.request.shards)
+        TRY(team_add_shards(stepper->team, &inputs, &sum_squares, error));
 
     control->decision = decide(&inputs, sum_squares);
     control->decision.after.resumable = true;

@@ -15,6 +15,7 @@ from ._shards import local, which_shard
 
 MASTERS = {torch.bfloat16: "master_remainder", torch.float16: "master"}
 COUNTS = ("step", "accumulated")
+_ON_EVERY_RANK = (*COUNTS, "weights", "gradient", "accumulator", "residual")
 
 
 def _gradient_dtype(parameter: torch.Tensor) -> torch.dtype:
@@ -77,6 +78,7 @@ class Binding(abc.ABC):
         self.stride = declared.layout.stride
         self.weights_address = self.gradient_address = -1
         self.takes_dense = job.has_buffer(number, "gradient")
+        self.held = self.buffer("step").held  # the elements whose state this rank has
 
         self.master = MASTERS.get(declared.dtype)
         self.version = parameter._version
@@ -97,9 +99,15 @@ class Binding(abc.ABC):
     def is_newest(self) -> bool:
         return _newest.get(id(self.parameter), self) is self
 
+    def lacks_some(self, name: str) -> bool:
+        """Whether other ranks hold any of that buffer, which here is then flat."""
+        return name not in _ON_EVERY_RANK and self.held != slice(0, self.declared.layout.count)
+
     def find(self, name: str) -> Buffer | None:
         if name not in self._buffers:
             layout = SCALAR if name in COUNTS else self.declared.layout
+            if self.lacks_some(name):
+                layout = Layout((self.held.stop - self.held.start,), (1,))
             self._buffers[name] = self.job.buffer(self.number, name, layout)
         return self._buffers[name]
 

@@ -8,48 +8,55 @@ import torch
 
 from . import _native
 from ._binding import Binding
-from ._memory import same_bits
+from ._memory import Buffer, Layout, same_bits
 
-_BLOCK = 64
-_PIECE = 4096 * _BLOCK  # the elements that are ever in fp32 at once
+BLOCK = 64
+_PIECE = 4096 * BLOCK  # the elements that are ever in fp32 at once
 
 
 def _empty(count: int, dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(count, dtype=dtype, device="cpu")
 
 
+def _bytes(buffer: Buffer) -> torch.Tensor:
+    return Layout((buffer.size,), (1,)).view(buffer.memory, torch.uint8)
+
+
 class Codes:
     """One slot of one tensor. Valid for as long as a view of the job's state would be."""
 
-    def __init__(self, binding: Binding, name: str) -> None:
-        self.layout = binding.declared.layout
+    def __init__(
+        self, binding: Binding, name: str, whole: tuple[torch.Tensor, torch.Tensor] | None = None
+    ) -> None:
+        """``whole`` has copies of all ranks' codes and scales, to use instead of the job's."""
+        codes, scales = (binding.buffer(each) for each in (name, f"{name}_scales"))
+        self.layout = binding.declared.layout if whole else codes.layout
         self._job = binding.job
-        self._codes = binding.buffer(name)
-        self._scales = binding.buffer(f"{name}_scales")
+        self._kind = codes.kind
+        self._codes, self._scales = whole or (_bytes(codes), _bytes(scales))
 
     def _pieces(self) -> Iterator[slice]:
-        size = self._codes.size
+        size = len(self._codes)
         return (slice(start, min(start + _PIECE, size)) for start in range(0, size, _PIECE))
 
     def _flat(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.permute(self.layout.order).reshape(-1)
 
     def _stored(self, piece: slice) -> tuple[torch.Tensor, torch.Tensor]:
-        blocks = slice(piece.start // _BLOCK, -(-piece.stop // _BLOCK))
-        codes = torch.frombuffer(self._codes.memory, dtype=torch.uint8)
-        return codes[piece], torch.frombuffer(self._scales.memory, dtype=torch.uint8)[blocks]
+        blocks = slice(piece.start // BLOCK, -(-piece.stop // BLOCK))
+        return self._codes[piece], self._scales[blocks]
 
     def _decode(self, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
         values = _empty(len(codes), torch.float32)
         arguments = codes.data_ptr(), scales.data_ptr(), len(codes), values.data_ptr()
-        _native.call(_native.library().gradd_codes_to_floats, self._codes.kind, *arguments)
+        _native.call(_native.library().gradd_codes_to_floats, self._kind, *arguments)
         return values
 
     def _encode(self, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         count = len(values)
-        codes, scales = _empty(count, torch.uint8), _empty(-(-count // _BLOCK), torch.uint8)
+        codes, scales = _empty(count, torch.uint8), _empty(-(-count // BLOCK), torch.uint8)
         arguments = values.data_ptr(), count, codes.data_ptr(), scales.data_ptr()
-        _native.call(_native.library().gradd_codes_from_floats, self._codes.kind, *arguments)
+        _native.call(_native.library().gradd_codes_from_floats, self._kind, *arguments)
         return codes, scales
 
     def _changes(self, value: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
@@ -76,7 +83,7 @@ class Codes:
 
     def read(self) -> mmap.mmap:
         """The values, for `view`. Those that are all zero, as at the start, take no memory."""
-        memory = mmap.mmap(-1, 2 * self._codes.size or 1, flags=mmap.MAP_PRIVATE)
+        memory = mmap.mmap(-1, 2 * len(self._codes) or 1, flags=mmap.MAP_PRIVATE)
         self.read_into(memory, is_zero=True)
         return memory
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from . import _groups, _outline, _record, _resume, _tree
+from . import _groups, _outline, _record, _resume, _shard_checkpoints, _tree
 from ._checkpoints import Checkpoint, Directory
 from ._errors import InvalidArgumentError, log
 from ._outline import Outline
@@ -214,6 +214,8 @@ class Continuity:
         self.confirm()
         session.bind(self._optimizer.param_groups)
         record = self._pack(over=not self.tracker.is_open)
+        if directory is not None and session.parameters.has_shards:
+            directory = _shard_checkpoints.own_directory(directory)
         with session.parameters.weights_in_job():
             return session.checkpoints.start(directory, record)
 
@@ -236,7 +238,10 @@ class Continuity:
     def restore(self, directory: Directory | None) -> None:
         session, groups = self._session, self._optimizer.param_groups
         session.checkpoints.finish()
-        source = _resume.find_checkpoint(session.job, directory)
+        if session.parameters.has_shards:
+            source = _shard_checkpoints.find(session.job, directory)
+        else:
+            source = _resume.find_checkpoint(session.job, directory)
         assert source.checkpoint
         refusal = (f"restore {source}", "build the optimizer as the saved one was built")
         record = None

@@ -145,6 +145,7 @@ class Job:
         self.interrupted = False
         self._on_success: Callable[[], None] | None = None  # of the request that was interrupted
         self.reloads = 0
+        self.counted_elsewhere: array.array[int] | None = None  # as in gradd_step
         self.short_of_ram = False
         self.before_gradient: weakref.WeakMethod[Callable[[], None]] | None = None
         self.may_offload = offload is not False
@@ -350,6 +351,9 @@ class Job:
         if rows:
             step.rows = (_native.Rows * len(rows))(*(each.to_native() for each in rows))
             step.row_count = len(rows)
+        if self.counted_elsewhere is not None:
+            step.counted_elsewhere = (self.counted_elsewhere or numbers).buffer_info()[0]
+            step.counted_elsewhere_count = len(self.counted_elsewhere)
         if record:
             step.record, step.record_size = record, len(record)
         if self._live_views:

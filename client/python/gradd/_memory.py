@@ -47,6 +47,10 @@ class Layout:
         return Layout(tuple(tensor.shape), torch.empty_like(tensor, device="meta").stride())
 
     @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def order(self) -> list[int]:
         """The dimensions as they lie in memory, outermost first. One of size 1 keeps its place."""
         wide = [i for i, size in enumerate(self.shape) if size > 1 and 0 not in self.shape]
@@ -65,7 +69,7 @@ class Layout:
         if torch.is_inference_mode_enabled():  # it would have no version, and could not train
             with torch.inference_mode(False):
                 return self.view(memory, dtype, offset)
-        count = math.prod(self.shape)
+        count = self.count
         if count == 0:
             return torch.empty_strided(self.shape, self.stride, dtype=dtype, device="cpu")
         flat = torch.frombuffer(memory, dtype=dtype, count=count, offset=offset)
@@ -98,6 +102,7 @@ class Buffer:
         self.size: int = found.size
         self.fd: int = found.fd
         self.offset: int = found.offset
+        self.held = slice(found.held_first, found.held_first + found.held_count)
         self.memory = (
             _DeviceMemory(found.device_data, found.size)
             if found.device_data

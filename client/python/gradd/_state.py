@@ -8,6 +8,7 @@ import torch
 
 from ._binding import COUNTS
 from ._errors import Error
+from ._held import read_whole
 from ._session import Session
 from ._shards import spread_like
 from ._store import Store
@@ -20,7 +21,7 @@ class State(MutableMapping[Any, Any]):
     """``opt.state``: for each parameter, live views of what the daemon keeps.
 
     Like torch's, it lists a parameter from its first update on. Whatever else is stored in it, as
-    wrappers such as Lookahead do, stays in this process.
+    wrappers such as Lookahead do, stays in this process. What other ranks hold comes as a copy.
     """
 
     def __init__(self, optimizer: "Optimizer") -> None:
@@ -144,6 +145,8 @@ class _Entry(MutableMapping[str, Any]):
         self._check()
         if name not in self._store.names(self._binding):
             return self._store.extras.get(self._parameter, {})[name]
+        if self._binding.lacks_some(name):
+            return self._store.snapshots.watch(read_whole(self._binding, name))
         self._store.snapshots.freeze()  # the caller may write to it
         buffer = self._binding.buffer(name)
         view = self._store.mirrors.view(self._binding, name) if buffer.is_coded else buffer.view()

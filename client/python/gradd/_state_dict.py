@@ -1,5 +1,6 @@
 """The format of ``state_dict()``: torch.optim's, with the job's progress under one more key."""
 
+import contextlib
 import copy
 import warnings
 from collections.abc import Callable, Mapping
@@ -28,6 +29,9 @@ _PROGRESS = {
 
 
 def save(session: Session, groups: list[Group]) -> dict[str, Any]:
+    if session.job.progress.replica:
+        with contextlib.suppress(InvalidArgumentError):  # of groups that a step has refused
+            session.job.declare([])  # which fails if the team ended in the middle of a step
     keys = [parameter for group in groups for parameter in group["params"]]
     extras = session.store.extras
     others = {key: value for key, value in extras.items() if not isinstance(key, torch.Tensor)}
@@ -76,7 +80,12 @@ def load(
             stacklevel=1,
         )
     progress = own_progress or _infer_progress(entries, current.loss_scale)
+    writes = session.provisional is None
+    if writes:
+        session.team.wait_for_replicas()
     session.load(groups, entries, saved_groups=loaded, progress=progress)
+    if writes:
+        session.team.wait_for_replicas()
     session.store.extras.update(others)
     if thresholds is not None and current.sparse:
         _load_thresholds(session, groups, thresholds)

@@ -9,6 +9,7 @@ import torch
 from ._binding import COUNTS, MASTERS, Binding
 from ._codes import Codes, Mirrors
 from ._errors import InvalidArgumentError
+from ._held import own_part, read_whole
 from ._memory import same_bits
 from ._parameters import Parameters
 from ._rule import Rule
@@ -109,6 +110,8 @@ class Store:
                 elif name in COUNTS:
                     count = buffer.view()
                     entries[key][name] = count.float() if count < 2**24 else count.clone()
+                elif binding.lacks_some(name):
+                    entries[key][name] = self.snapshots.watch(read_whole(binding, name))
                 elif buffer.is_coded:
                     codes = Codes(binding, name)
                     entries[key][name] = self.snapshots.watch(codes.view(codes.read()))
@@ -190,6 +193,7 @@ class Store:
             buffer, value = binding.buffer(name), values.get(name)
             if value is not None and name not in COUNTS:
                 value = local_state(value, binding.parameter)
+                value = own_part(binding, value.detach()) if binding.lacks_some(name) else value
             if buffer.is_coded:
                 start = torch.tensor(self._start, dtype=torch.float32, device="cpu")
                 yield name, Codes(binding, name), start if value is None else value

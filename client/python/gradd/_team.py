@@ -1,5 +1,6 @@
 """A job's ties to the jobs of the other ranks."""
 
+import contextlib
 import gc
 import warnings
 
@@ -7,6 +8,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from . import _cuda, _native
+from ._errors import PeerLostError
 from ._job import Job
 from ._launch import Launch, Rendezvous
 from ._parameters import Parameters
@@ -46,6 +48,20 @@ class Team:
             team.address = address.encode()
         self._job.call("join", team)
         self._joined = True
+
+    def join_for_norm(self) -> None:
+        """On every rank of a sharded model, whose job may have had no need of the others so far."""
+        if not self._joined:
+            self.join(
+                named=True, on_gpu=any(it.gpu is not None for it in self._parameters.declared)
+            )
+            self.sync_new()
+
+    def wait_for_replicas(self) -> None:
+        """Around a load, so that none reads another's state half way through it."""
+        if self._job.progress.replica and self._job.progress.world_size > 1:
+            with contextlib.suppress(PeerLostError):  # then there is nobody to read it
+                self.sync(self._synced or 0)
 
     def sync_new(self, *, resumed: bool = False) -> None:
         """Give every replica rank 0's weights of the tensors that have been declared since."""

@@ -1,18 +1,22 @@
 """The gradient's norm, and whether it is finite, when each rank has only shards of it."""
 
-from ._errors import InvalidArgumentError
+import array
+
 from ._job import setting
 from ._launch import Launch
 from ._session import Session
+from ._shards import counts_elsewhere
 
 
 def prepare(session: Session, config: bytes, *, clips: bool) -> None:
     """Before a step, on every rank."""
-    if not session.parameters.has_shards or Launch.find().world_size == 1:
+    if not session.parameters.has_shards:
         return
+    job = session.job
+    job.counted_elsewhere = None
     scales = str(setting(config, "precision", "lossscale") or "none").lower() != "none"
-    if clips or scales or session.job.progress.sparse:
-        raise InvalidArgumentError(
-            "max_grad_norm, precision.loss_scale and sparse.enabled need the whole model's norm; "
-            "leave them out, and clip and scale with torch's own tools"
-        )
+    if (clips or scales or job.progress.sparse) and Launch.find().world_size > 1:
+        bindings = session.parameters.bindings.values()
+        others = [it.number for it in bindings if counts_elsewhere(it.parameter, it.declared.name)]
+        session.team.join_for_norm()
+        job.counted_elsewhere = array.array("I", others)

@@ -119,6 +119,11 @@ class Trainer(transformers.Trainer):
         if isinstance(optimizer := _unwrapped(self.optimizer), Optimizer):
             optimizer.close()
 
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        super()._save_optimizer_and_scheduler(output_dir)
+        if self._exchanges():  # the others stay until rank 0 has read the state that they hold
+            self.accelerator.wait_for_everyone()
+
     # ---- The loop's position ----
 
     @property

@@ -145,6 +145,7 @@ static void note_all(struct facts *facts, struct agenda agenda) {
         [TO_SYNC] = "new parameters or sync()",
         [TO_END_SYNC] = "a sync's end",
         [TO_EXCHANGE] = "an update",
+        [TO_ADD_SHARDS] = "the shards' norm",
         [TO_COMMIT] = "a step's end",
         [TO_SPREAD] = "a step's weights",
         [TO_END_SPREAD] = "the end of a step's weights",
@@ -162,6 +163,11 @@ static void note_all(struct facts *facts, struct agenda agenda) {
     if (agenda.occasion == TO_EXCHANGE) {
         note_hypers(facts, memory);
         note_weights(facts, memory);
+    }
+    if (agenda.occasion == TO_ADD_SHARDS) {
+        note_number(facts, "max_grad_norm", memory->control->request.max_grad_norm);
+        note_number(facts, "the accumulated steps", memory->control->progress.accumulated_steps);
+        note_number(facts, "the loss scale", memory->control->progress.loss_scale);
     }
     if (agenda.occasion == TO_COMMIT)
         note_number(facts, "the attempt", (double)(memory->control->decision.after.history >> 16));

@@ -11,6 +11,7 @@ enum occasion {
     TO_SYNC,
     TO_END_SYNC,
     TO_EXCHANGE,
+    TO_ADD_SHARDS,
     TO_COMMIT,
     TO_SPREAD,
     TO_END_SPREAD

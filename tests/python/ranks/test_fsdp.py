@@ -109,6 +109,64 @@ def test_shards_train_as_with_torch(ranks, how):
     assert how == "flat" or any(not shard.numel() for shard in results[0][-1])
 
 
+@pytest.mark.parametrize("how", ["fsdp2", "hybrid"])
+def test_the_norm_counts_each_element_once(ranks, how):
+    ranks.run(make, "torch", how)
+    expected = ranks.run(train, range(3), clip=0.5)
+    config = {"precision": {"loss_scale": 1024}}
+    ranks.run(make, "gradd", how, max_grad_norm=0.5, config=config)
+    torch.testing.assert_close(ranks.run(train, range(3)), expected, rtol=1e-4, atol=1e-5)
+    assert min(expected[0][1]) > 0.5
+
+
+def overflow_on_one(scope):
+    before = shards(scope)
+    backward(scope, 0)
+    if scope.rank == 3:  # a replica, whose elements another rank adds to the norm
+        scope.model[0].weight.grad.to_local()[0, 0] = torch.inf
+    scope.optimizer.step()
+    assert_same(shards(scope), before)
+    return scope.optimizer.last_step.skipped, scope.optimizer.last_step.loss_scale
+
+
+def test_when_one_shard_overflows_all_skip(ranks):
+    ranks.run(make, how="hybrid", config={"precision": {"loss_scale": "dynamic"}})
+    assert ranks.run(overflow_on_one) == [(True, 32768)] * WORLD
+
+
+@pytest.mark.parametrize(("how", "cause"), [("flat", "FSDP1"), ("submesh", "only 2 of the 4")])
+def test_a_norm_that_cannot_be_known_is_refused(ranks, how, cause):
+    ranks.run(make, how=how, max_grad_norm=1.0)
+    for outcome in ranks.outcomes(train, range(1)):
+        with pytest.raises(gradd.InvalidArgumentError, match=f"whole model's norm.*{cause}"):
+            raise outcome
+
+
+def checkpoint(scope, directory):
+    return scope.optimizer.checkpoint(directory).wait()
+
+
+def restore(scope, directories):
+    scope.optimizer.restore(directories[scope.rank])
+
+
+def test_each_rank_restores_its_own_shard_and_no_other(ranks, tmp_path):
+    ranks.run(make)
+    ranks.run(train, range(1))
+    paths = ranks.run(checkpoint, tmp_path)
+    expected = weights_after(ranks, [1])
+    ranks.run(make)
+    for outcome in ranks.outcomes(restore, paths[::-1]):
+        with pytest.raises(gradd.InvalidArgumentError, match=r"has shard . of 4 .* had shard"):
+            raise outcome
+    ranks.run(restore, [tmp_path] * WORLD)
+    assert_same(weights_after(ranks, [1]), expected)
+    ranks.outcomes(checkpoint, tmp_path, only=[0])
+    for outcome in ranks.outcomes(restore, [tmp_path] * WORLD):
+        with pytest.raises(gradd.InvalidArgumentError, match="steps 2, 1, 1, 1"):
+            raise outcome
+
+
 def save_with_dcp(scope, directory):
     import torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint.state_dict import get_state_dict
