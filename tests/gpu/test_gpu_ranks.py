@@ -112,7 +112,9 @@ def overflow_on_rank_1(scope):
     return scope.optimizer.last_step.skipped, scope.optimizer.last_step.loss_scale
 
 
-@pytest.mark.parametrize(("where", "arrangement"), [("two_gpus", "split"), ("one_gpu", "offloaded")])
+@pytest.mark.parametrize(
+    ("where", "arrangement"), [("two_gpus", "split"), ("one_gpu", "offloaded")]
+)
 def test_when_one_rank_overflows_every_rank_skips(use, where, arrangement):
     ranks = use(where)
     ranks.run(make, arrangement, parallel() | {"precision": {"loss_scale": "dynamic"}})
@@ -235,7 +237,9 @@ def test_offloaded_ranks_of_one_node_share_one_state(use):
 
 
 @pytest.mark.parametrize(
-    "arrangement", ["offloaded", "resident", ["split", "offloaded", "resident", "offloaded"]], ids=str
+    "arrangement",
+    ["offloaded", "resident", ["split", "offloaded", "resident", "offloaded"]],
+    ids=str,
 )
 def test_a_sharded_job_has_a_part_of_the_state_on_each(use, arrangement):
     ranks, shapes = use("two_nodes"), [*SHAPES, (3, 5000)]
@@ -285,6 +289,26 @@ def test_a_shard_takes_less_of_the_gpu(use):
 
 def save(scope, directory):
     scope.optimizer.checkpoint(directory).wait()
+
+
+def load(scope, saved):
+    scope.optimizer.load_state_dict(saved)
+
+
+def test_state_is_read_from_another_ranks_gpu_and_loaded_there(use):
+    ranks, saved = use("two_gpus"), []
+    for arrangement, sharding in ("cpu", False), (["resident", "split"], True):
+        ranks.run(make, arrangement, parallel(sharding=sharding), torch.bfloat16, rule="AdamW")
+        ranks.run(train, 2)
+        for rank in 1, 0:
+            saved += ranks.run(evaluate, "optimizer.state_dict()", only=[rank])
+    for entry in saved[0]["state"].values():
+        entry["exp_avg"] *= 2
+    ranks.run(load, saved[0])
+    for each in saved[2:]:
+        torch.testing.assert_close(each["state"], saved[1]["state"], rtol=0, atol=0)
+    [loaded] = ranks.run(evaluate, "optimizer.state_dict()['state']", only=[1])
+    torch.testing.assert_close(loaded, saved[0]["state"], rtol=0, atol=0)
 
 
 def test_a_sharded_checkpoint_loads_on_one_cpu(use, tmp_path):

@@ -158,6 +158,25 @@ def test_a_holder_that_has_left_is_an_error_that_says_what_to_do(ranks):
         ranks.run(state_of, only=[0])
 
 
+def load_and_read_back(scope):
+    ramp = torch.arange(scope.params[0].numel(), dtype=torch.float32)
+    entry = {"step": torch.tensor(1.0), "exp_avg": -ramp, "exp_avg_sq": ramp}
+    scope.optimizer.load_state_dict(scope.optimizer.state_dict() | {"state": {0: entry}})
+    found = state_of(scope)[0]
+    assert all(torch.equal(found[name], value) for name, value in entry.items())
+
+
+def test_state_on_a_disk_is_read_and_loaded(launch, nodes, stack, tmp_path):
+    disk = {"name": "disk", "path": str(tmp_path), "latency_us": 100, "bandwidth_mb_per_s": 1000}
+    levels = [{"capacity_mb": 82}, disk]
+    small = Daemon("--threads", "1", config={"memory": {"hierarchical_memory": {"levels": levels}}})
+    stack.callback(small.stop)
+    ranks = launch([nodes[0], small])
+    ranks.run(make, shapes=[(6_000_000,)])
+    assert small.ask("jobs")[0]["spilled_bytes"]
+    ranks.run(load_and_read_back)
+
+
 # ---- Checkpoints ----
 
 

@@ -88,3 +88,22 @@ def test_calls_out_of_order_are_refused(hosting, new_session):
     assert session.step().updated
     with pytest.raises(Refused, match="shares memory"):
         new_session().open(config=PARALLEL).call(host=pb.Host(world_size=1))
+
+
+def test_reads_of_the_whole_and_steps_of_shards_are_checked(hosting, new_session):
+    replica, hosted = hosting()
+    replica.call(join=join(hosted))
+    fill(replica).call(sync=pb.Sync())
+    replica.step()
+    whole = {"buffer": "exp_avg", "size": 400, "whole": True}
+    assert replica.call(read=pb.Read(**whole)).data == replica.read(0, "exp_avg")
+    lone = fill(new_session().open(share=True))
+    for session, kind, message in [
+        (replica, {"read": pb.Read(**whole, offset=4)}, "not whole elements within"),
+        (replica, {"read": pb.Read(**whole | {"buffer": "weights"})}, "leave `whole` out"),
+        (replica, {"step": replica.next_step(shards=True)}, 'strategy "single"'),
+        (lone, {"step": lone.next_step(shards=True)}, "send Join first"),
+        (lone, {"step": lone.next_step(counted_elsewhere=[1])}, "no tensor 1"),
+    ]:
+        with pytest.raises(Refused, match=message):
+            session.call(**kind)
