@@ -91,12 +91,14 @@ uint64_t set_least_kept(int directory, const struct manifest *newest) {
         return UINT64_MAX;
     for (uint64_t i = 0, own = 0; i < count; i++) {
         AUTO_MANIFEST struct manifest manifest = {0};
-        AUTO_SET struct set set = {0};
         if (!read_manifest(directory, &entries[i], &manifest) ||
             strcmp(manifest.job, newest->job) != 0)
             continue;
         own++;
-        if (set_list(directory, &manifest, &set) && is_whole(&set))
+        struct set set;
+        const bool whole = set_list(directory, &manifest, &set) && is_whole(&set);
+        set_free(&set);
+        if (whole)
             return max_u64(own, LEAST_KEPT_OF_A_SHARD);
     }
     return LEAST_KEPT_OF_A_SHARD; /* the others write to disks of their own */
