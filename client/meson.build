@@ -12,6 +12,7 @@ libgradd = shared_library(
   'lib/activations/coding.c',
   'lib/activations/handle.c',
   'lib/activations/parking.c',
+  'lib/announcing.c',
   'lib/calls.c',
   'lib/checkpoints.c',
   'lib/client.c',

@@ -167,6 +167,8 @@ static const struct setting job_rows[] = {
      FIELD(job_config, team.min_ranks, 1, MAX_RANKS), .words = "[\"all\"]"},
     {"communication.bucket_mb", &setting_integer, "4", "the gradients that are exchanged together",
      FIELD(job_config, team.bucket_mb, 1, 1024)},
+    {"communication.overlap", &setting_choice, "true", "exchange gradients during backward",
+     CHOICE(job_config, team.overlap, "[false, true]")},
     {"communication.interface", &setting_text, NULL,
      "the network interface that gradients go through", FIELD(job_config, team.interface, 0, 15)},
     {"communication.port_range", &setting_ports, NULL, "the TCP ports that the ranks listen on",

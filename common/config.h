@@ -105,7 +105,7 @@ struct team_config {
     uint64_t sharding, load_balancing;
     uint64_t hierarchical; /* communication.strategy */
     uint64_t algorithm, gpu_strategy;
-    uint64_t bucket_mb;
+    uint64_t bucket_mb, overlap;
     char interface[16];
     struct port_range ports;
     double peer_timeout, step_timeout;

@@ -71,6 +71,7 @@ struct team_record {
     /* The last step's weights may not have reached every member, so it has not been answered. */
     _Atomic uint32_t spreading;
     _Atomic uint64_t bytes_sent;
+    _Atomic uint64_t early_bytes, resent_bytes; /* as in JobInfo */
     /* The job's `decision` is ready to be carried out, and the team may have committed it. */
     _Atomic uint32_t prepared;
     uint64_t vote;            /* what it brought to that meeting */

@@ -84,6 +84,7 @@ daemon_parts = declare_dependency(
     'runner/step.c',
     'runner/team/asking.c',
     'runner/team/coordinator.c',
+    'runner/team/early.c',
     'runner/team/facts.c',
     'runner/team/gpus.c',
     'runner/team/holdings.c',

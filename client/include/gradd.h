@@ -395,6 +395,10 @@ gradd_code gradd_job_join(gradd_job *job, const gradd_team *team, gradd_error *e
  * tensors, and gives all rank 0's weights from `first_tensor` on; repeat it after a declaration.
  * Work on pooled weights must have ended. Offloaded ones pass through their "weights" buffers. */
 gradd_code gradd_job_sync(gradd_job *job, uint32_t first_tensor, gradd_error *error);
+/* Says that backward has put a tensor's gradient in its buffer, so that a replica may exchange it
+ * before the step. The step sends whatever has changed since, so this is only ever a hint. It never
+ * waits, and fails only if there is no such gradient. */
+gradd_code gradd_job_announce(gradd_job *job, uint32_t tensor, gradd_error *error);
 
 typedef enum gradd_situation {
     GRADD_FRESH,     /* every rank's job is new */

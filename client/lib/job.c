@@ -233,6 +233,7 @@ void gradd_job_free(gradd_job *job) {
     while (job->file_count)
         close(job->files[--job->file_count]);
     groups_free(&job->groups);
+    free(job->announcer.passes);
     free(job->numbers);
     free(job->reloaded);
     free(job);

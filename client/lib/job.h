@@ -1,6 +1,7 @@
 /* A job's handle. Private to libgradd. */
 #pragma once
 
+#include "client/lib/announcing.h"
 #include "client/lib/gpu/link.h"
 #include "client/lib/groups.h"
 #include "client/lib/loans.h"
@@ -40,6 +41,7 @@ struct gradd_job {
     size_t file_count;     /* 0 when streaming */
     struct loans loans;
     struct manager manager;
+    struct announcer announcer;
     gradd_mapping **scratch;
     size_t scratch_count;
     bool scratch_on_disk; /* what was last asked for */

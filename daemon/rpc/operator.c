@@ -147,6 +147,8 @@ static void describe(struct job *job, struct description *out) {
         job->attached ? 0 : (double)uv_timer_get_due_in(&job->retention) / 1000;
     const struct team_record *team = failed ? NULL : &job->control->team;
     info->bytes_sent = team ? team->bytes_sent : 0;
+    info->early_bytes = team ? team->early_bytes : 0;
+    info->resent_bytes = team ? team->resent_bytes : 0;
     info->rank = team && team->joined ? team->rank : 0;
     info->world_size = team && team->joined ? team->world_size : 1;
     info->runner_restarts = job->restarts;

@@ -313,6 +313,7 @@ static bool serve(const struct command *command) {
 
 static bool await_command(struct command *out) {
     asking_rest(team.member, &device, true);
+    early_await_command(&team);
     const bool received = receive(out, sizeof *out);
     asking_rest(team.member, &device, false);
     return received;

@@ -285,6 +285,12 @@ class Job:
                 "gpu.release_gradients cannot be captured in a CUDA graph; leave one of them out"
             )
 
+    def announce(self, tensor: int) -> None:
+        """A hint during backward, which a job that is closed or lost must not disturb."""
+        with self._lock:
+            if self._fate is None:
+                self._library.gradd_job_announce(self._handle, tensor, None)
+
     def reloaded(self, tensor: int) -> None:
         self._call(self._library.gradd_job_reloaded, self._handle, tensor)
         self.reloads += 1

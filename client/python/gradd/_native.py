@@ -314,6 +314,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "job_host": (c_int, _HANDLE, POINTER(Team), _FAILURE),
     "job_join": (c_int, _HANDLE, POINTER(Team), _FAILURE),
     "job_sync": (c_int, _HANDLE, c_uint32, _FAILURE),
+    "job_announce": (c_int, _HANDLE, c_uint32, _FAILURE),
     "job_standing": (POINTER(Standing), _HANDLE),
     "job_fetch_record": (c_int, _HANDLE, _OUT, _FAILURE),
     "job_catch_up": (c_int, _HANDLE, _FAILURE),

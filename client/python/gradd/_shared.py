@@ -64,6 +64,8 @@ class SharedBinding(Binding):
         moved = self._gradient.holds(gradient) or self._take(gradient)
         if moved and self._gradient.buffer.gpu is not None:
             self.job.offer(self.number, self.gradient_address)
+        elif moved and self.job.progress.replica:
+            self.job.announce(self.number)
 
     def bring_gradient(self, gradient: torch.Tensor) -> None:
         self._check_gradient(gradient)

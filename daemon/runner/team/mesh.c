@@ -19,6 +19,7 @@ void team_disband(struct team *team) {
     team_close_engine(&team->gpu_engine);
     team->membership.epoch = 0;
     team->routed = team->chosen = false;
+    early_forget(&team->early);
 }
 
 static void start_exchange(struct team *team) {

@@ -170,23 +170,24 @@ gradd_code team_reduce(struct team *team, const struct load *load, gradd_error *
     if (team->gpu_engine)
         return team_reduce_on_gpus(team, load, error);
     TRY(staged_fetch(team->device, load, error));
-    TRY(pager_refresh(team->work->memory->pager, error));
     TRY(team_begin_exchange(team, error));
     TRY(team_end_exchange(team, exchange_gradients(&team->exchange, team->engine, load, error),
                           error));
-    TRY(staged_return(team->device, load, error));
-    return pager_settle(team->work->memory->pager, error);
+    return staged_return(team->device, load, error);
 }
 
 static gradd_code reduce_work(struct team *team, const float *unscales, gradd_error *error) {
     const struct work *work = team->work;
     struct load_part *parts = work->load_parts;
-    for (uint32_t i = 0; i < work->part_count; i++) {
-        const struct part *part = &work->parts[i];
-        parts[i] = (struct load_part){(uint32_t)(part->tensor - control_of(team)->tensors),
-                                      part->ready, part->accumulated > 0, 0};
+    uint32_t count = 0;
+    for (const struct part *part = work->parts; part < work->parts + work->part_count; part++) {
+        const uint32_t tensor = (uint32_t)(part->tensor - control_of(team)->tensors);
+        if (!early_has_reduced(&team->early, tensor))
+            parts[count++] = (struct load_part){tensor, part->ready, part->accumulated > 0, 0};
     }
-    return team_reduce(team, &(struct load){parts, work->part_count, unscales, NULL}, error);
+    TRY(pager_refresh(work->memory->pager, error));
+    TRY(team_reduce(team, &(struct load){parts, count, unscales, NULL}, error));
+    return pager_settle(work->memory->pager, error);
 }
 
 struct readiness {
@@ -211,6 +212,7 @@ gradd_code team_exchange(struct team *team, struct step_inputs *inputs, gradd_er
         own->marks[i] =
             control->marks[i] | (control->commit.counts[i].accumulated ? MARK_READY : 0);
     TRY(transit_sample_weights(team->device, error));
+    early_enter_step(team, inputs, own->marks);
     TRY(team_meet(team, TO_EXCHANGE, 0, &own->digest, sizeof *own + tensors, error));
 
     /* Within a window each sums its own gradients, but low bits that one drops, all must. */
@@ -224,6 +226,7 @@ gradd_code team_exchange(struct team *team, struct step_inputs *inputs, gradd_er
         for (uint32_t i = 0; i < tensors; i++)
             control->team.marks[i] |= other->marks[i] & shared;
     }
+    early_conclude(team, ends_window && !inputs->request.overflow);
     if (!ends_window)
         return GRADD_OK;
     TRY(work_save_counts(work, error));

@@ -12,6 +12,7 @@
 #include "daemon/runner/device.h"
 #include "daemon/runner/exchange/reduce.h"
 #include "daemon/runner/team/coordinator.h"
+#include "daemon/runner/team/early.h"
 #include "daemon/runner/team/member.h"
 
 /* Zero it, and set the members above the gap. */
@@ -32,6 +33,7 @@ struct team {
     struct engine *gpu_engine;
     uint32_t nccl_failures; /* to connect, in a row */
     gradd_error nccl_failure;
+    struct early early;
     struct verdict verdict;
     uint32_t failures; /* of exchanges, since one last worked */
 };
@@ -59,7 +61,8 @@ gradd_code team_sync(struct team *team, uint32_t first_tensor, gradd_error *erro
  * it only learns which weights any member has reloaded. */
 gradd_code team_exchange(struct team *team, struct step_inputs *inputs, gradd_error *error);
 
-/* Sums these tensors' gradients for their holders, right after a meeting. */
+/* Sums these tensors' gradients for their holders, right after a meeting or in a round. The
+ * caller sees to the pager. */
 gradd_code team_reduce(struct team *team, const struct load *load, gradd_error *error);
 
 /* Makes a replica's sum over what it holds the sum over everything. */

@@ -67,7 +67,7 @@ JOB = {
     "precision": {"loss_scale": 128, "state": "int8", "seed": 7},
 } | accumulation(4)
 JOB["memory"]["memory_mapping"] = {"page_size": 65536}
-JOB["memory"] |= activations(0.5, 0.25, "disk")
+JOB["memory"] |= activations(0.5, 0.25, "disk") | {"parameter_sharding": False}
 JOB["gpu"] = GPU
 JOB["sparse"] = {
     "enabled": True,
@@ -80,7 +80,7 @@ JOB["sparse"] = {
 }
 JOB["fault_tolerance"] = {
     "checkpoint_dir": "runs/a",
-    "checkpoint_interval": 50,
+    "checkpoint_interval": 40,
     "checkpoints_kept": 2,
     "checkpoint_buffer_mb": 64,
     "max_retries": 1,
@@ -88,7 +88,16 @@ JOB["fault_tolerance"] = {
     "step_timeout": 60,
     "min_ranks": "all",
 }
-JOB["communication"] = {"bucket_mb": 2, "interface": "eth1"}
+JOB["communication"] = {
+    "bucket_mb": 2,
+    "interface": "eth1",
+    "port_range": "any",
+    "overlap": False,
+    "load_balancing": False,
+    "strategy": "hierarchical",
+    "algorithm": "tree",
+    "gpu_strategy": "staged",
+}
 REPLICA = JOB | {
     "strategy": "data_parallel",
     "sparse": JOB["sparse"] | {"enabled": False},
@@ -169,10 +178,19 @@ def test_defaults_are_filled_in(check):
             "step_timeout": 1800,
             "min_ranks": "all",
         },
-        "communication": {"bucket_mb": 4, "interface": "", "port_range": "any"},
+        "communication": {
+            "bucket_mb": 4,
+            "interface": "",
+            "port_range": "any",
+            "overlap": True,
+            "load_balancing": True,
+            "strategy": "all_reduce",
+            "algorithm": "auto",
+            "gpu_strategy": "direct",
+        },
         "memory": accumulation(1)["memory"]
         | activations(0, 1, "off")
-        | {"memory_mapping": {"page_size": "off"}},
+        | {"memory_mapping": {"page_size": "off"}, "parameter_sharding": False},
     }
 
 
@@ -294,7 +312,7 @@ def test_mistakes_are_named(check, content, message):
         {"tls": {"ca": "ca.pem"}},
         {"metrics": "localhost:9743"},
         {"strategy": "pipeline_parallel"},
-        {"memory": ["ParameterSharding"]},
+        {"communication": {"strategy": "gossip"}},
         {"communication": {"compression": {"method": "top_k"}}},
         {"gpu": {"tile_size": 32}},
         {"communication": {"local_steps": 2}},

@@ -62,6 +62,8 @@ def test_jobs_job_and_rm(start_daemon, new_session):
         "state_bytes": 1024 * (8 + 10),
         "bytes_by_level": {"ram": pool_use(daemon)},
         "bytes_sent": 0,
+        "early_bytes": 0,
+        "resent_bytes": 0,
         "trainer_pid": os.getpid(),
     }
     assert {key: job[key] for key in expected} == expected
