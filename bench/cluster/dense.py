@@ -12,6 +12,8 @@ _LINKS = {"unshaped": None, "1 Gbit/s": "1gbit"}
 def _race(rank: int, tell: Tell) -> None:
     import torch
 
+    import gradd
+
     from .training import PARALLEL, Training
 
     torch.distributed.init_process_group("gloo")
@@ -26,7 +28,10 @@ def _race(rank: int, tell: Tell) -> None:
     seconds = take_turns(steps, rounds=7)
     torch.testing.assert_close(own.weights(), peer.weights(), rtol=0, atol=1e-3)
     torch.distributed.barrier()
-    tell({"seconds": seconds, "parameters": own.weights().numel()})
+    assert isinstance(own.optimizer, gradd.AdamW)
+    stats, gradients = own.optimizer.stats(), own.steps * own.weights().nbytes
+    early = (stats["early_bytes"] - stats["resent_bytes"]) / gradients
+    tell({"seconds": seconds, "parameters": own.weights().numel(), "early": early})
 
 
 def measure() -> Result:
@@ -40,8 +45,9 @@ def measure() -> Result:
 
 
 def describe(results: Result) -> str:
-    rows = [["link", "gradd", "DDP", "speed-up", "target"]]
+    rows = [["link", "gradd", "DDP", "speed-up", "sent in backward", "target"]]
     for name, result in results.items():
         times = map(duration, result["seconds"].values())
-        rows.append([name, *times, f"{result['speedup']:.2f}x", verdict(result["targets"])])
+        figures = f"{result['speedup']:.2f}x", f"{result['early']:.0%}"
+        rows.append([name, *times, *figures, verdict(result["targets"])])
     return table(rows)

@@ -31,9 +31,14 @@ static const struct tensor_record *tensor_of(const struct memory *memory,
     return &memory->control->tensors[part->tensor];
 }
 
+/* The same hash in the widest vectors, which only some builds of the library have. */
+XXH64_hash_t XXH3_64bits_withSeed_dispatch(const void *data, size_t size, XXH64_hash_t seed)
+    __attribute__((weak));
+
 static uint64_t print_chunk(const void *bytes, uint64_t size, enum buffer buffer,
                             uint64_t element) {
-    return XXH3_64bits_withSeed(bytes, size, element + buffer);
+    return (XXH3_64bits_withSeed_dispatch ? XXH3_64bits_withSeed_dispatch
+                                          : XXH3_64bits_withSeed)(bytes, size, element + buffer);
 }
 
 /* Copies a chunk, or its start, and returns the bytes. */
