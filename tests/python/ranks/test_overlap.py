@@ -4,12 +4,13 @@ Each rank has a twin of its optimizer, without overlap, which gets what ``p.grad
 step. They must end with the same bits, and near torch.optim on the mean of those gradients.
 """
 
+import launcher
 import pytest
 import torch
 from launcher import PATIENCE, assert_replicas, evaluate, gradient, parallel, parameters
 
 import gradd
-from daemons import wait_until
+from daemons import Daemon, wait_until
 
 # Each of the large ones fills a round. The small one comes last, and so waits for the step.
 SHAPES = [(70_000,), (350, 200), (70_000,), (33,)]
@@ -210,6 +211,49 @@ def test_only_the_last_step_of_a_window_sends(launch):
     ranks.run(evaluate, f"[sums.mul_(2).numel() for sums in ({held})]", only=[0])
     assert ranks.run(step) == [(9 * SIZE, SIZE)] * 2
     assert_replicas(ranks.run(results))
+
+
+def announce(scope, *tensors):
+    """As a trainer in C would."""
+    for tensor in tensors:
+        scope.optimizer._session.job.call("announce", tensor)
+
+
+def test_a_wrong_announcement_costs_only_traffic(launch):
+    ranks = launch(2)
+    ranks.run(make)
+    assert all("there is no tensor 4" in str(error) for error in ranks.outcomes(announce, 4))
+    ranks.run(announce, 0, 1, 1, 2)  # before there are any gradients
+    ranks.run(await_early, 3 * SIZE)
+    ranks.run(backward)
+    assert ranks.run(step) == [(3 * SIZE, 3 * SIZE)] * 2
+    check(ranks)
+
+
+def train_one_tensor(scope, window, early):
+    [p] = scope.params
+    for number in range(window):
+        scope.optimizer.zero_grad()
+        p.backward(gradient(p, scope.rank, number, 0))
+        await_early(scope, early)
+        scope.optimizer.step()
+    assert counts(scope) == (early, 0)
+    return [p.detach()]
+
+
+@pytest.mark.parametrize(("window", "early"), [(1, 24_000_000), (2, 0)])
+def test_with_state_on_a_disk_only_sums_stay_back(launch, daemon, stack, tmp_path, window, early):
+    disk = {"name": "disk", "path": str(tmp_path), "latency_us": 100, "bandwidth_mb_per_s": 1000}
+    levels = [{"capacity_mb": 95}, disk]
+    small = Daemon("--threads", "1", config={"memory": {"hierarchical_memory": {"levels": levels}}})
+    stack.callback(small.stop)
+    ranks = launch([daemon, small])
+    options = SGD | {"rule": "SGD", "shapes": [(6_000_000,)]}
+    config = parallel() | {"memory": {"gradient_accumulation": {"accumulation_steps": window}}}
+    ranks.run(launcher.make, config=config, **options)
+    assert small.ask("jobs")[0]["spilled_bytes"]
+    expected = launcher.alone([range(2)] * window, window=window, **options)
+    assert_replicas(ranks.run(train_one_tensor, window, early), expected)
 
 
 def add_group(scope):
