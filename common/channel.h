@@ -4,6 +4,7 @@
 
 #include <limits.h>
 
+#include "common/holding.h"
 #include "common/paging.h"
 #include "common/regions.h"
 #include "common/row_lists.h"
@@ -42,7 +43,7 @@ enum command_kind {
     COMMAND_ROW_ROOM,   /* replaces the room for rows */
     COMMAND_WRITE_ROWS, /* into that room; followed by `copy.size` bytes */
     COMMAND_HOST,       /* these two go by the team record */
-    COMMAND_JOIN,
+    COMMAND_JOIN,       /* `extent` is set if it is a repeat */
     COMMAND_SYNC,
     COMMAND_CATCH_UP, /* with `load` */
     COMMAND_NOTHING,  /* only replies */
@@ -103,6 +104,7 @@ struct sync_command {
 
 struct found_checkpoint {
     uint64_t completed_steps, record_size;
+    struct holding holding; /* as in Found */
     char path[PATH_MAX];
     char skipped[1020]; /* what is wrong with newer ones; empty if there are none */
 };

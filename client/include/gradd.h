@@ -455,7 +455,8 @@ typedef struct gradd_found {
     const void *record; /* valid until the next call on the job; null if it has none */
     uint64_t record_size;
     char path[4096];
-    char skipped[1020]; /* what is wrong with newer ones: tell the user */
+    char skipped[1020];          /* what is wrong with newer ones: tell the user */
+    double held_begin, held_end; /* for ranks: see Found in gradd.proto */
     uint64_t reserved[8];
 } gradd_found;
 

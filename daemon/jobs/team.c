@@ -55,7 +55,7 @@ static void finish_meeting(struct job *job, bool succeeded, const void *data, si
         job_fail(job, error.message);
         process_stop(job->runner);
     }
-    if (succeeded && job->command.kind == COMMAND_JOIN)
+    if (succeeded && job->command.kind == COMMAND_JOIN && !job->command.extent)
         log_event("job \"%s\" of user %u is rank %u of %u", job->name, job->owner.uid,
                   job->control->team.rank, job->control->team.world_size);
     if (succeeded && job->command.kind == COMMAND_CATCH_UP && !job->command.load.record_only)
@@ -89,7 +89,8 @@ gradd_code job_join(struct job *job, const struct team_place *place, struct wait
             place->on_gpu && !gpu_forbidden_by(&job->config.gpu) && !job->config.page_size;
         record->joined = true;
     }
-    job_send(job, &(struct command){.kind = COMMAND_JOIN}, NULL, finish_meeting, waiter);
+    job_send(job, &(struct command){COMMAND_JOIN, .extent = repeated}, NULL, finish_meeting,
+             waiter);
     return GRADD_OK;
 }
 

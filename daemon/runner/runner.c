@@ -238,6 +238,7 @@ static void hear_from_trainer(enum command_kind kind) {
 static bool may_change_accumulators(const struct command *command) {
     const enum command_kind kind = command->kind;
     return kind == COMMAND_ATTACH || kind == COMMAND_LEND || kind == COMMAND_LOAD ||
+           kind == COMMAND_CATCH_UP ||
            (kind == COMMAND_WRITE && command->copy.buffer == BUFFER_ACCUMULATOR);
 }
 
@@ -298,8 +299,10 @@ static bool serve(const struct command *command) {
     case COMMAND_JOIN:
         checkpoint_want_holding(&memory);
         return report(stepper_join(&stepper, &error), &error);
+    case COMMAND_CATCH_UP:
+        return report(stepper_catch_up(&stepper, load, &error), &error);
     case COMMAND_SYNC:
-        return report(stepper_sync(&stepper, command->sync.first_tensor, &error), &error);
+        return report(stepper_sync(&stepper, &command->sync, &error), &error);
     case COMMAND_TO_GPU:
         return move_to_gpu(&command->move);
     case COMMAND_TO_HOST:

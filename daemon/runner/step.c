@@ -7,7 +7,8 @@
 #include "daemon/runner/rows/gpu.h"
 #include "daemon/runner/sparse/gpu.h"
 #include "daemon/runner/sparse/sifting.h"
-#include "daemon/runner/team/holdings.h"
+#include "daemon/runner/team/catch_up.h"
+#include "daemon/runner/team/pledge.h"
 #include "daemon/runner/team/shards.h"
 #include "daemon/runner/team/spreading.h"
 #include "daemon/runner/transit.h"
@@ -160,7 +161,7 @@ static gradd_code step(const struct stepper *stepper, gradd_error *error) {
     control->decision.after.resumable = true;
     control->decision.after.extent_count = control->description.extent_count;
     control->decision.after.record = control->request.record;
-    control->decision.after.history = 0;
+    control->decision.after.history = control->decision.after.run = 0;
     clear_reloaded(device); /* a repeated request may do this again, but recovery must not */
     TRY(pager_settle(device->memory->pager, error));
     cpu_pass_reset(stepper->cpu);
@@ -188,69 +189,93 @@ gradd_code stepper_recover(const struct stepper *stepper, gradd_error *error) {
     return roll_forward(stepper, error);
 }
 
-enum errand { ERRAND_STEP, ERRAND_JOIN, ERRAND_SYNC };
+/* A step, a Sync, or else a wish. */
+struct errand {
+    bool is_step;
+    const struct sync_command *sync;
+    struct wish wish;
+};
 
-static gradd_code take_step_in_doubt(const struct stepper *stepper, enum errand errand,
+static bool is_done(const struct stepper *stepper, const struct errand *errand) {
+    if (errand->is_step)
+        return team_has_spread(stepper->team);
+    return errand->sync
+               ? pledge_is_kept(stepper->team, errand->sync->number)
+               : errand->wish.want == WANT_JOIN && pledge_is_kept(stepper->team, JOIN_REQUEST);
+}
+
+static gradd_code take_step_in_doubt(const struct stepper *stepper, const struct errand *errand,
                                      gradd_error *error) {
     struct device *device = stepper->device;
     /* They had all arrived, but a step that was refused since may have taken that back. */
     signals_deliver(device->trainer->signals, device->memory->cuts.count.segments);
     commit(device->memory->control);
     TRY(stepper_recover(stepper, error));
-    return errand == ERRAND_STEP ? GRADD_OK : device_return_weights(device, error);
+    return errand->is_step ? GRADD_OK : device_return_weights(device, error);
 }
 
-static gradd_code attempt(const struct stepper *stepper, enum errand errand, uint32_t first_tensor,
-                          gradd_error *error) {
-    const struct team_record *record = &stepper->device->memory->control->team;
-    if (errand == ERRAND_STEP && team_has_spread(stepper->team))
+static gradd_code attempt(const struct stepper *stepper, const struct errand *errand,
+                          uint64_t steps_before, gradd_error *error) {
+    const struct job_control *control = stepper->device->memory->control;
+    const struct team_record *record = &control->team;
+    if (is_done(stepper, errand))
         return GRADD_OK;
     bool committed;
     TRY(team_form(stepper->team, &committed, error));
     if (committed) {
         TRY(take_step_in_doubt(stepper, errand, error));
-        if (errand == ERRAND_STEP && !record->spreading) /* it can only have been this one */
+        if (errand->is_step && !record->spreading) /* it can only have been this one */
             return GRADD_OK;
         TRY(team_form(stepper->team, &committed, error));
     }
-    if (errand == ERRAND_SYNC)
-        return team_sync(stepper->team, first_tensor, error);
-    if (errand == ERRAND_JOIN) {
-        TRY(team_join(stepper->team, error));
-        return team_divide(stepper->team, error);
-    }
-    if (!record->spreading)
+    TRY(team_settle(stepper->team, stepper->device, errand->wish, error));
+    if (errand->sync)
+        return team_sync(stepper->team, errand->sync->first_tensor, errand->sync->number, error);
+    if (!errand->is_step)
+        return GRADD_OK;
+    /* Not `spreading`, which a latecomer's Join may have finished. */
+    if (control->progress.completed_steps == steps_before)
         TRY(step(stepper, error));
     return record->spreading ? team_spread(stepper->team, error) : GRADD_OK;
 }
 
-static gradd_code with_team(const struct stepper *stepper, enum errand errand,
-                            uint32_t first_tensor, gradd_error *error) {
+static gradd_code with_team(const struct stepper *stepper, struct errand errand,
+                            gradd_error *error) {
+    const struct job_control *control = stepper->device->memory->control;
+    const uint64_t steps_before = control->progress.completed_steps - !!control->team.spreading;
     TRY(transit_reserve(stepper->device, error));
     gradd_code code;
     do
-        code = attempt(stepper, errand, first_tensor, error);
+        code = attempt(stepper, &errand, steps_before, error);
     while (code == TEAM_REGROUPS);
     team_note_doubt(stepper->team);
-    return errand == ERRAND_STEP && code != GRADD_OK && team_give_up_spread(stepper->team)
-               ? GRADD_OK
-               : code;
+    return errand.is_step && code != GRADD_OK && team_give_up_spread(stepper->team) ? GRADD_OK
+                                                                                    : code;
 }
 
 gradd_code stepper_join(const struct stepper *stepper, gradd_error *error) {
     TRY(team_start(stepper->team, error));
-    return with_team(stepper, ERRAND_JOIN, 0, error);
+    return with_team(stepper, (struct errand){.wish.want = WANT_JOIN}, error);
 }
 
-gradd_code stepper_sync(const struct stepper *stepper, uint32_t first_tensor, gradd_error *error) {
-    return with_team(stepper, ERRAND_SYNC, first_tensor, error);
+gradd_code stepper_catch_up(const struct stepper *stepper, const struct load_command *load,
+                            gradd_error *error) {
+    const struct wish wish = {load->record_only ? WANT_RECORD : WANT_STATE, load->record};
+    return with_team(stepper, (struct errand){.wish = wish}, error);
+}
+
+gradd_code stepper_sync(const struct stepper *stepper, const struct sync_command *sync,
+                        gradd_error *error) {
+    return with_team(stepper, (struct errand){.sync = sync, .wish.want = WANT_NOTHING}, error);
 }
 
 gradd_code stepper_step(const struct stepper *stepper, gradd_error *error) {
     struct device *device = stepper->device;
     const struct job_control *control = device->memory->control;
     const gradd_code code =
-        control->team.joined ? with_team(stepper, ERRAND_STEP, 0, error) : step(stepper, error);
+        control->team.joined
+            ? with_team(stepper, (struct errand){true, .wish.want = WANT_NOTHING}, error)
+            : step(stepper, error);
     /* Or the trainer's older weights would later come back over the new ones that the host has. */
     for (uint32_t i = 0; i < device->memory->cuts.count.segments && control->team.spreading; i++)
         device->trainer->signals->updated[i] = 1;

@@ -20,9 +20,12 @@ struct stepper {
  * team may have committed the step, which the next stepper_join() then carries out. */
 gradd_code stepper_step(const struct stepper *stepper, gradd_error *error);
 
-/* COMMAND_JOIN and COMMAND_SYNC. */
+/* COMMAND_JOIN, COMMAND_CATCH_UP and COMMAND_SYNC. */
 gradd_code stepper_join(const struct stepper *stepper, gradd_error *error);
-gradd_code stepper_sync(const struct stepper *stepper, uint32_t first_tensor, gradd_error *error);
+gradd_code stepper_catch_up(const struct stepper *stepper, const struct load_command *load,
+                            gradd_error *error);
+gradd_code stepper_sync(const struct stepper *stepper, const struct sync_command *sync,
+                        gradd_error *error);
 
 /* If an earlier runner died while `committing`, finishes its step, from the very element at which
  * each of its workers stopped. */

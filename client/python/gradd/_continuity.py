@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from . import _groups, _outline, _record, _resume, _shard_checkpoints, _tree
+from . import _groups, _outline, _random, _record, _resume, _shard_checkpoints, _tree
 from ._checkpoints import Checkpoint, Directory
 from ._errors import InvalidArgumentError, log
 from ._outline import Outline
@@ -75,7 +75,7 @@ class Continuity:
         if source is None:
             session.bind(groups)
             return
-        live = self._live = source.checkpoint is None
+        live = self._live = source.is_live
         self._refusal = (f'resume job "{session.job.name}" from {source}', _AFRESH)
         with self.refusing():
             if not source.is_ours:
@@ -90,9 +90,14 @@ class Continuity:
             session.parameters.declare(batch, gpu, may_fall_back=not live)
         if source.checkpoint:
             session.job.load_checkpoint(source.checkpoint)
+        if source.donor is not None:
+            session.job.catch_up()
         # Nothing can be refused from here on, and only now does the model change.
         self._resumed = outline
         session.lend(found, outline.rewritten)
+        rank = session.team.launched_rank
+        if record.snapshot and record.snapshot.get("rank", 0) != rank:
+            record.snapshot["random"] = _random.branch(record.snapshot["random"], rank)
         self.tracker.resume(record, {} if live else self._differences())
         steps = session.job.progress.completed_steps
         log.warning(
@@ -233,7 +238,7 @@ class Continuity:
                 "all, so only an optimizer that has no state yet can take it"
             )
         session.close()
-        return self._optimizer._open_session(afresh=True)
+        return self._optimizer._open_session()
 
     def restore(self, directory: Directory | None) -> None:
         session, groups = self._session, self._optimizer.param_groups

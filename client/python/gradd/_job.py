@@ -131,7 +131,13 @@ class Job:
     """One job on a connection of its own. Its methods may be called from any thread."""
 
     def __init__(
-        self, rule: str, name: str | None, config: bytes, offload: object, afresh: bool
+        self,
+        rule: str,
+        name: str | None,
+        config: bytes,
+        offload: object,
+        afresh: bool,
+        former: str | None = None,
     ) -> None:
         self._library = _native.library()
         self._lock = threading.RLock()
@@ -156,6 +162,7 @@ class Job:
         options = _native.JobOptions(
             rule.encode(), encoded, config, False, _native.OFFLOAD[offload], afresh, True
         )
+        options.former_name = former.encode(errors="surrogatepass") if former else None
         try:
             self._open(options)
         except UnavailableError:
@@ -173,6 +180,7 @@ class Job:
         self.gpu: _native.Gpu = self._library.gradd_job_gpu(self._handle).contents
         news = self._library.gradd_job_checkpoints(self._handle)
         self.checkpoints: _native.Checkpoints = news.contents
+        self.standing: _native.Standing = self._library.gradd_job_standing(self._handle).contents
         self._state_used = bool(self.progress.resumed)
 
     @property
@@ -398,13 +406,11 @@ class Job:
         self._call(self._library.gradd_job_await_checkpoint, self._handle, wait)
 
     def find_checkpoint(
-        self, directory: str | os.PathLike[str] | None
+        self, directory: str | os.PathLike[str] | None, least: int = 0, below: int = 0
     ) -> tuple[_native.Found, bytes]:
         found = _native.Found()
         with self._lock:
-            self._call(
-                self._library.gradd_job_find_checkpoint, self._handle, _path(directory), found
-            )
+            self.call("find_checkpoint_between", _path(directory), least, below, found)
             return found, ctypes.string_at(found.record, found.record_size) if found.record else b""
 
     def load_checkpoint(
@@ -417,6 +423,33 @@ class Job:
         finally:
             self._on_success = then if self.interrupted else None
         then()
+
+    def fetch_record(self) -> bytes:
+        """Another rank's, as `standing` then says."""
+        address = c_void_p()
+        with self._lock:
+            self.call("fetch_record", address)
+            return ctypes.string_at(address, self.standing.record_size) if address else b""
+
+    def catch_up(self) -> None:
+        self._state_used = True
+        self.call("catch_up")
+
+    def list_jobs(self) -> list[dict[str, Any]]:
+        """This user's, in the job's daemon."""
+        text = c_void_p()
+        with self._lock:
+            self.await_checkpoint(wait=False)  # which finds a new daemon if need be
+            if self._library.gradd_list_jobs(self._client, text, self._failure):
+                raise self._caught.pop() if self._caught else self._failure.exception()
+        return [job for job in json.loads(_native.take_string(text)) if job["uid"] == os.geteuid()]
+
+    def remove_job(self, name: str) -> None:
+        """Another one, if it is still there and the daemon answers."""
+        with self._lock:
+            self._library.gradd_remove_job(self._client, name.encode(), None)
+            if self._caught:
+                raise self._caught.pop()
 
     def describe(self) -> dict[str, Any]:
         text = c_void_p()
@@ -443,6 +476,7 @@ class Job:
                 self._library.gradd_job_close(self._handle, None)
             self.checkpoints = _native.Checkpoints.from_buffer_copy(self.checkpoints)
             self.progress = _native.Progress.from_buffer_copy(self.progress)
+            self.standing = _native.Standing.from_buffer_copy(self.standing)
             self.gpu = _native.Gpu.from_buffer_copy(self.gpu)
             self._finalizer()
             if self._caught:

@@ -2,24 +2,24 @@
 
 import datetime
 import ipaddress
-import itertools
 import json
 import os
 import socket
 import time
 import uuid
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import torch.distributed as dist
 
-from ._errors import InvalidArgumentError, PeerLostError
+from ._errors import InvalidArgumentError, PeerLostError, log
 
 _POLL_SECONDS = 0.005
+_CHECK_SECONDS = 1
 
 # Ranks make their optimizers in the same order, which pairs them up.
-_serials = itertools.count()
+_serial = 0
 _own_store: Any = None
 
 
@@ -82,13 +82,36 @@ def _outer_address() -> str:
     return "" if ipaddress.ip_address(address).is_loopback else address
 
 
+@dataclass(frozen=True)
+class Place:
+    """Where rank 0's runner listens."""
+
+    address: str
+    port: int
+    secret: str
+
+    @staticmethod
+    def here(launch: Launch, port: int, secret: bytes) -> "Place":
+        return Place("127.0.0.1" if launch.is_on_one_node else _outer_address(), port, secret.hex())
+
+    def find_address(self) -> str:
+        return self.address or _resolve(_master())[1]
+
+
 class Rendezvous:
     """A store can outlive a restart, so rank 0 answers each rank's own fresh question."""
 
-    def __init__(self, launch: Launch, seconds: float) -> None:
-        self._launch, self._seconds = launch, seconds
-        self._deadline = time.monotonic() + seconds
-        self._prefix = f"gradd/{next(_serials)}"
+    def __init__(self, launch: Launch, seconds: float, name: str | None) -> None:
+        global _serial
+        self.launch, self._seconds = launch, seconds
+        self._prefix = f"gradd/{_serial}"
+        self._late_prefix = f"gradd/late/{(name or '').encode(errors='surrogatepass').hex()}"
+        # A later optimizer without a name is the next one, for which the others are not ready yet.
+        self._may_be_late = name is not None or not _serial
+        _serial += 1
+        self._room = ""  # a prefix that no earlier launch has used
+        self._shared = 0
+        self._knocks: int | None = 0  # that rank 0 has answered; None once the store has gone
 
     def _store(self) -> Any:
         global _own_store
@@ -103,55 +126,121 @@ class Rendezvous:
 
             timeout = datetime.timedelta(seconds=self._seconds)
             meeting = rendezvous(
-                "env://", self._launch.rank, self._launch.world_size, timeout=timeout
+                "env://", self.launch.rank, self.launch.world_size, timeout=timeout
             )
             _own_store = next(meeting)[0]
         return _own_store
 
-    def _until(self, missing: Callable[[Any], list[int]]) -> Any:
+    def _until(
+        self, missing: Callable[[Any], list[int]], check: Callable[[], None] = lambda: None
+    ) -> None:
+        started = checked = time.monotonic()
         try:
             store = self._store()
             while ranks := missing(store):
-                if time.monotonic() > self._deadline:
+                if time.monotonic() > started + self._seconds:
                     raise PeerLostError(
                         f"rank {ranks[0]} made no optimizer within fault_tolerance.step_timeout "
                         f"({self._seconds:g} s); every rank must make the same ones"
                     )
+                if time.monotonic() > checked + _CHECK_SECONDS:
+                    checked = time.monotonic()
+                    try:
+                        check()
+                    except PeerLostError:
+                        if missing(store):
+                            raise
+                        return  # the rank that has left was only quicker
                 time.sleep(_POLL_SECONDS)
         except dist.DistError as cause:
             raise PeerLostError(
                 f"the ranks did not meet at {_master()} ({cause}); see the other ranks' logs"
             ) from None
-        return store
 
-    def announce(self, port: int, secret: bytes) -> None:
-        """For rank 0."""
-        address = "127.0.0.1" if self._launch.is_on_one_node else _outer_address()
-        receipt = f"{self._prefix}/{uuid.uuid4()}"
-        answer = json.dumps([address, port, secret.hex(), receipt])
-        waiting = list(range(1, self._launch.world_size))
+    def meet(self) -> Place | None:
+        """Returns a place if the others are training already, and this rank is late."""
+        if self.launch.rank:
+            return self._ask()
+        if self.launch.world_size > 1:
+            self._announce()
+        return None
+
+    def _announce(self) -> None:
+        self._room = f"{self._prefix}/{uuid.uuid4()}"
+        waiting = list(range(1, self.launch.world_size))
 
         def answer_all(store: Any) -> list[int]:
-            waiting[:] = [rank for rank in waiting if not store.check([f"{receipt}/{rank}"])]
-            for question in (f"{self._prefix}/{rank}" for rank in waiting):
-                if store.check([question]):
-                    store.set(store.get(question).decode(), answer)
+            waiting[:] = [rank for rank in waiting if not store.check([f"{self._room}/{rank}"])]
+            _answer(store, self._prefix, waiting, {"room": self._room})
             return waiting
 
         self._until(answer_all)
 
-    def ask(self) -> tuple[str, int, bytes]:
-        """For the others: rank 0's address, port and secret."""
-        key, rank, answers = f"{self._prefix}/{uuid.uuid4()}", self._launch.rank, []
+    def _ask(self) -> Place | None:
+        global _serial
+        key, rank = f"{self._prefix}/{uuid.uuid4()}", self.launch.rank
+        answer: dict[str, Any] = {}
+        knocked = not self._may_be_late
 
         def look(store: Any) -> list[int]:
+            nonlocal knocked
             store.set(f"{self._prefix}/{rank}", key)
+            if not knocked:
+                store.set(f"{self._late_prefix}/{rank}", key)
+                knocked = store.add(self._late_prefix, 1) > 0
             if not store.check([key]):
                 return [0]
-            answers.append(json.loads(store.get(key)))
-            store.set(f"{answers[0][3]}/{rank}", "")
+            answer.update(json.loads(store.get(key)))
+            if "room" in answer:
+                store.set(f"{answer['room']}/{rank}", "")
             return []
 
         self._until(look)
-        address, port, secret, _ = answers[0]
-        return address or _resolve(_master())[1], port, bytes.fromhex(secret)
+        if "refusal" in answer:
+            raise PeerLostError(answer["refusal"])
+        if "room" in answer:
+            self._room = answer["room"]
+            return None
+        _serial = answer["serial"]
+        return Place(*answer["place"])
+
+    def share(self, value: Any, check: Callable[[], None] = lambda: None) -> list[Any]:
+        """On every rank that has met: each one's value, as JSON. ``check`` may end the wait."""
+        if self.launch.world_size == 1:
+            return [value]
+        self._shared += 1
+        keys = [f"{self._room}/{self._shared}/{rank}" for rank in range(self.launch.world_size)]
+        values: list[Any] = []
+        posted = False
+
+        def collect(store: Any) -> list[int]:
+            nonlocal posted
+            if not posted:
+                store.set(keys[self.launch.rank], json.dumps(value))
+                posted = True
+            while len(values) < len(keys) and store.check([keys[len(values)]]):
+                values.append(json.loads(store.get(keys[len(values)])))
+            return list(range(len(values), len(keys)))
+
+        self._until(collect, check)
+        return values
+
+    def answer_latecomers(self, place: Place, refusal: str | None) -> None:
+        """For rank 0. It does not wait, and costs one request to the store unless one has come."""
+        if self._knocks is None:
+            return
+        answer = {"refusal": refusal} if refusal else {"place": astuple(place), "serial": _serial}
+        try:
+            store = self._store()
+            if (knocks := store.add(self._late_prefix, 0)) != self._knocks:
+                self._knocks = knocks
+                _answer(store, self._late_prefix, range(1, self.launch.world_size), answer)
+        except (dist.DistError, InvalidArgumentError) as cause:
+            self._knocks = None
+            log.warning("gradd: the launcher's store has gone, so no rank can come back: %s", cause)
+
+
+def _answer(store: Any, prefix: str, ranks: Iterable[int], answer: dict[str, Any]) -> None:
+    for question in (f"{prefix}/{rank}" for rank in ranks):
+        if store.check([question]):
+            store.set(store.get(question).decode(), json.dumps(answer))

@@ -181,6 +181,8 @@ class Found(ctypes.Structure):
         ("record_size", c_uint64),
         ("path", ctypes.c_char * 4096),
         ("skipped", ctypes.c_char * 1020),
+        ("held_begin", c_double),
+        ("held_end", c_double),
         ("reserved", c_uint64 * 8),
     )
 

@@ -10,13 +10,14 @@ import torch
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
-from . import _cuda, _resume, _state_dict, _whole_norm
+from . import _cuda, _state_dict, _whole_norm
 from ._activations import Reminder
 from ._checkpoints import Checkpoint, Directory
 from ._continuity import Continuity
-from ._errors import Error, InvalidArgumentError
+from ._errors import Error, InvalidArgumentError, log
 from ._job import Config, check_name, read_config
 from ._native import Progress
+from ._opening import Opening
 from ._rows import Rows
 from ._rule import Group, Rule
 from ._session import Session
@@ -95,31 +96,33 @@ class Optimizer(torch.optim.Optimizer):
         self._continuity = Continuity(self)
         self._open(options.get("resume", "auto"))
 
-    def _open_session(self, *, afresh: bool) -> Session:
+    def _new_session(self, afresh: bool, former: str | None) -> Session:
         start = self._rule.start(self.defaults)
-        self._session = Session(self._rule, self._name, self._config, self._offload, start, afresh)
-        try:
-            every = (p for group in self.param_groups for p in group["params"])
-            on_gpu = any(_cuda.index(p) is not None for p in every)
-            self._session.team.join(named=self._name is not None, on_gpu=on_gpu)
-        except BaseException:
-            self._session.close(keep=self._session.job.progress.resumed)
-            raise
+        self._session = Session(
+            self._rule, self._name, self._config, self._offload, start, afresh, former
+        )
+        every = (p for group in self.param_groups for p in group["params"])
+        self._session.team.on_gpu = any(_cuda.index(p) is not None for p in every)
+        return self._session
+
+    def _open_session(self) -> Session:
+        """A new job, without tensors."""
+        with Opening(self._new_session, self._name, self._config, "never") as opening:
+            opening.find_source()
         return self._session
 
     def _open(self, resume: str) -> None:
-        afresh = resume == "never"
-        job = self._open_session(afresh=afresh).job
-        try:
-            source = None
-            if self._name is not None and not afresh:
-                source = _resume.find(job, self._config, must=resume == "must")
-            self._continuity.begin(source)
+        with Opening(self._new_session, self._name, self._config, resume) as opening:
+            source = opening.find_source()
+            if source and self._name is None:  # a latecomer, whose job has no record
+                self._continuity.begin(None)
+                self._session.catch_up()
+                log.warning("gradd: came back after step %d, from %s", self.completed_steps, source)
+            else:
+                self._continuity.begin(source)
             self.resumed = source is not None
             self._session.team.sync_new(resumed=self.resumed)
-        except BaseException:
-            self._session.close(keep=job.progress.resumed)
-            raise
+            opening.free_spare_jobs()
 
     def _follow_model(self) -> None:
         """Start a new job if the model was converted or moved while there was nothing to lose."""
@@ -154,6 +157,7 @@ class Optimizer(torch.optim.Optimizer):
         gathered = self._session.parameters.gather(self.param_groups)
         self._session.team.sync_new()
         self._session.team.warn_of_ddp()
+        self._session.team.answer_latecomers()
         _whole_norm.prepare(self._session, self._config, clips=self._max_grad_norm is not None)
         return gathered
 
@@ -343,6 +347,7 @@ class Optimizer(torch.optim.Optimizer):
             pre_hook(self)
         self._session.settle()
         self._follow_model()
+        self._session.team.check_may_save(just_resumed=self._session.provisional is not None)
         saved = _state_dict.save(self._session, self.param_groups)
         for post_hook in self._optimizer_state_dict_post_hooks.values():
             saved = post_hook(self, saved) or saved

@@ -33,6 +33,7 @@ class Session:
         offload: object,
         start: float | None,
         afresh: bool,
+        former: str | None,
     ) -> None:
         """``start`` is Adagrad's initial_accumulator_value, which holds for every group."""
         self.rule = rule
@@ -43,7 +44,7 @@ class Session:
         self.value_changes = self.option_changes = 0  # for those who cache what depends on them
         self.converted = False  # whether the script converts the model after making the optimizer
         self.provisional: Provisional | None = None  # from a resume until the first step
-        self.job = Job(rule.name, job_name(name), config, offload, afresh)
+        self.job = Job(rule.name, job_name(name), config, offload, afresh, former)
         self.checkpoints = Checkpoints(self.job)
         self.parameters = Parameters(self.job)
         self.team = Team(self.job, self.parameters)
@@ -113,6 +114,11 @@ class Session:
         finally:
             if not self.job.interrupted:
                 self.store.mirrors.catch_up()
+
+    def catch_up(self) -> None:
+        """For a job without a record, whose parameters are bound."""
+        self.job.catch_up()
+        self._take_weights()
 
     def _take_weights(self) -> None:
         self.end_lending([])

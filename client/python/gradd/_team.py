@@ -3,15 +3,24 @@
 import contextlib
 import gc
 import warnings
+import weakref
+from dataclasses import astuple
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from . import _cuda, _native
-from ._errors import PeerLostError
+from ._errors import InvalidArgumentError, PeerLostError
 from ._job import Job
-from ._launch import Launch, Rendezvous
+from ._launch import Launch, Place, Rendezvous
 from ._parameters import Parameters
+
+_ONLY_ONE = (
+    "the other ranks step several optimizers, and a rank can come back to only one; start all "
+    "ranks again"
+)
+
+_last_to_step: "weakref.ref[Team] | None" = None
 
 
 def job_name(name: str | None) -> str | None:
@@ -25,47 +34,88 @@ class Team:
 
     def __init__(self, job: Job, parameters: Parameters) -> None:
         self._job, self._parameters = job, parameters
-        self._joined = False
+        self.on_gpu = False  # whether the optimizer has parameters on one
+        self._native = _native.Team()
+        self._host: tuple[Rendezvous, Place] | None = None  # of rank 0
+        self._joined = self._has_stepped = False
         self._synced: int | None = None  # the tensors that every rank is known to have
         self._looked_for_ddp = False
 
-    def join(self, *, named: bool, on_gpu: bool) -> None:
-        progress = self._job.progress
-        if not (named or progress.replica):
-            return
-        launch = Launch.find()
-        if launch.world_size == 1 and not progress.replica:
-            return
-        team = _native.Team(launch.rank, launch.world_size, b"127.0.0.1", launch.is_on_one_node)
-        if on_gpu:
+    def join(self, rendezvous: Rendezvous, place: Place | None) -> None:
+        """On every rank that has met; or alone, with the ``place`` of those that are training."""
+        launch, team = rendezvous.launch, self._native
+        team.rank, team.world_size, team.loopback = (*astuple(launch), launch.is_on_one_node)
+        team.late = place is not None
+        if self.on_gpu:
             team.on_gpu, team.nccl_library = True, _cuda.nccl_library()
         if launch.rank == 0:
             self._job.call("host", team)
-            if launch.world_size > 1:
-                Rendezvous(launch, progress.step_timeout).announce(team.port, bytes(team.secret))
-        else:
-            address, team.port, team.secret[:] = Rendezvous(launch, progress.step_timeout).ask()
-            team.address = address.encode()
+            place = Place.here(launch, team.port, bytes(team.secret))
+        if not team.late:
+            place = Place(*rendezvous.share(place and astuple(place))[0])
+        assert place
+        team.address = (place.find_address() if launch.rank else "127.0.0.1").encode()
+        team.port, team.secret[:] = place.port, bytes.fromhex(place.secret)
         self._job.call("join", team)
         self._joined = True
+        if launch.rank == 0:
+            self._host = rendezvous, place
+
+    def check(self) -> None:
+        """Raise if the team has ended. A repeated Join does nothing else."""
+        self._job.call("join", self._native)
+
+    @property
+    def launched_rank(self) -> int:
+        return int(self._native.rank)
+
+    def answer_latecomers(self) -> None:
+        """Before each step. Rank 0 tells ranks that have been started again where to ask."""
+        global _last_to_step
+        if not self._joined:
+            return
+        own = weakref.ref(self)
+        takes_turns = self._has_stepped and _last_to_step != own
+        if self._host and self._job.progress.world_size < self._native.world_size:
+            rendezvous, place = self._host
+            rendezvous.answer_latecomers(place, _ONLY_ONE if takes_turns else None)
+        _last_to_step, self._has_stepped = own, True
+
+    def check_may_save(self, *, just_resumed: bool) -> None:
+        progress = self._job.progress
+        if not (progress.replica and progress.world_size > 1 and progress.accumulated_steps):
+            return
+        cause = "within an accumulation window, each rank has only its own sums"
+        if not just_resumed:  # Accelerate takes the state out and puts it back
+            raise InvalidArgumentError(
+                f"{cause}; save after a step that updates, when opt.last_step.updated is true"
+            )
+        warnings.warn(f"gradd: {cause}, so this state_dict() is for this rank alone", stacklevel=1)
 
     def join_for_norm(self) -> None:
         """On every rank of a sharded model, whose job may have had no need of the others so far."""
         if not self._joined:
-            self.join(
-                named=True, on_gpu=any(it.gpu is not None for it in self._parameters.declared)
-            )
+            rendezvous = Rendezvous(Launch.find(), self._job.progress.step_timeout, None)
+            self.on_gpu = any(it.gpu is not None for it in self._parameters.declared)
+            self.join(rendezvous, rendezvous.meet())
             self.sync_new()
 
     def wait_for_replicas(self) -> None:
         """Around a load, so that none reads another's state half way through it."""
-        if self._job.progress.replica and self._job.progress.world_size > 1:
+        others_are_in_a_step = self._native.late and not self._has_stepped
+        if (
+            self._job.progress.replica
+            and self._job.progress.world_size > 1
+            and not others_are_in_a_step
+        ):
             with contextlib.suppress(PeerLostError):  # then there is nobody to read it
                 self.sync(self._synced or 0)
 
     def sync_new(self, *, resumed: bool = False) -> None:
         """Give every replica rank 0's weights of the tensors that have been declared since."""
         count, replica = len(self._parameters.declared), self._job.progress.replica
+        if self._synced is None and self._native.late:  # catching up has done that
+            self._synced = count
         if self._joined and (self._synced is None or (replica and self._synced < count)):
             self.sync(count if resumed else self._synced or 0)
 

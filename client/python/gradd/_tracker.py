@@ -312,7 +312,9 @@ class Tracker:
                 self._signatures[entry] = _tree.encode(entry.signature)
             state = None if entry.cadence else entry.save()
             objects.append([entry.kind, self._signatures[entry], bool(entry.cadence), state])
-        return _tree.encode({"random": _random.save(), "objects": objects}, "the tracked state")
+        rank = self._optimizer._session.team.launched_rank
+        snapshot = {"random": _random.save(), "objects": objects, "rank": rank}
+        return _tree.encode(snapshot, "the tracked state")
 
     def epilogue(self, values: dict[str, Any] | None = None) -> bytes:
         followers = [

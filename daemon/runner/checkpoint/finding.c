@@ -68,6 +68,10 @@ static gradd_code examine(struct search *search, const char *name, struct found_
     TRY(supply_check(&supply, error));
     out->completed_steps = saved->manifest.progress.completed_steps;
     out->record_size = saved->manifest.record.size;
+    /* Ranks that are not fresh will give up their jobs for it, and share the state out anew. */
+    const struct team_record *team = &search->device->memory->control->team;
+    const bool for_new_jobs = search->own && team->joined && team->outlook.situation != GRADD_FRESH;
+    out->holding = for_new_jobs ? supply_extent(&supply) : team_holding(team);
     return GRADD_OK;
 }
 

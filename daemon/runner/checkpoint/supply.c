@@ -12,7 +12,7 @@
 #define THE_HOLDING UINT32_MAX
 
 gradd_code supply_open(struct supply *out, struct device *device, const char *path,
-                        gradd_error *error) {
+                       gradd_error *error) {
     *out = (struct supply){.base.state = SUPPLIER_OPEN};
     return saved_open(&out->base.saved, device, path, error);
 }
@@ -77,8 +77,9 @@ static bool can_give(struct supply *supply, struct supplier *other, uint32_t ten
     if (other->state == SUPPLIER_UNUSABLE || !has_element(saved, tensor, element))
         return false;
     if (other->state == SUPPLIER_OPEN) {
-        const bool whole = (tensor == THE_HOLDING || match_job(saved, damage) == GRADD_OK) &&
-                           saved_verify_file(saved, STATE_FILE, tensor != THE_HOLDING, damage) == GRADD_OK;
+        const bool whole =
+            (tensor == THE_HOLDING || match_job(saved, damage) == GRADD_OK) &&
+            saved_verify_file(saved, STATE_FILE, tensor != THE_HOLDING, damage) == GRADD_OK;
         other->state = whole ? SUPPLIER_VERIFIED : SUPPLIER_UNUSABLE;
     }
     return other->state == SUPPLIER_VERIFIED;
@@ -103,15 +104,14 @@ static gradd_code name_missing(const struct supply *supply, gradd_error *error) 
 }
 
 static gradd_code find_supplier(struct supply *supply, uint32_t tensor, uint64_t element,
-                              struct supplier **out, gradd_error *error) {
+                                struct supplier **out, gradd_error *error) {
     *out = &supply->base;
     if (has_element(&supply->base.saved, tensor, element))
         return GRADD_OK;
     TRY(list_others(supply, error));
     for (size_t i = 0; i < supply->set.count; i++) {
         *out = &supply->others[i];
-        if (holds_any(supply->set.all[i].author.holding) &&
-            can_give(supply, *out, tensor, element))
+        if (holds_any(supply->set.all[i].author.holding) && can_give(supply, *out, tensor, element))
             return GRADD_OK;
     }
     if (supply->damage.code != GRADD_OK)
@@ -139,6 +139,13 @@ static gradd_code cover(struct supply *supply, uint32_t tensor, struct range wan
 gradd_code supply_check(struct supply *supply, gradd_error *error) {
     const struct holding holding = team_holding(&supply->base.saved.device->memory->control->team);
     return cover(supply, THE_HOLDING, range_between(holding.begin, holding.end), error);
+}
+
+struct holding supply_extent(struct supply *supply) {
+    gradd_error ignored;
+    return cover(supply, THE_HOLDING, (struct range){0, WHOLE_HOLDING}, &ignored) == GRADD_OK
+               ? (struct holding){0, WHOLE_HOLDING}
+               : supply->base.saved.manifest.author.holding;
 }
 
 gradd_code supply_plan(struct supply *supply, gradd_error *error) {

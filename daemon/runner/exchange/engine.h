@@ -21,6 +21,7 @@ struct engine_options {
     uint32_t index, count; /* of this member, and of all */
     const char *address;   /* this member's own, in numbers */
     double timeout;
+    uint16_t first_port, last_port; /* to listen on; 0 for any */
     /* For an engine of device memory. */
     struct gpu *gpu;
     struct CUstream_st *stream;

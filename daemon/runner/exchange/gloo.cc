@@ -2,6 +2,8 @@
 #include <gloo/transport/context.h>
 #include <gloo/transport/tcp/device.h>
 
+#include <netinet/in.h>
+
 #include <algorithm>
 #include <cstring>
 #include <deque>
@@ -32,14 +34,14 @@ struct transfer {
 };
 
 struct mesh : engine {
-    std::shared_ptr<gloo::transport::Device> device;
-    std::shared_ptr<gloo::transport::Context> context;
+    std::vector<std::shared_ptr<gloo::transport::Context>> contexts; /* by peer */
     std::deque<transfer> batches[ENGINE_BATCHES];
     milliseconds timeout;
     gradd_error failure;
 
     std::mutex lock; /* of the rest */
     const transfer *awaited;
+    gloo::transport::Pair *connecting;
     bool aborted;
 };
 
@@ -73,6 +75,36 @@ void close_mesh(engine *base) {
     }
 }
 
+std::shared_ptr<gloo::transport::Context> make_context(const mesh &own,
+                                                       const gloo::transport::tcp::attr &place) {
+    const auto device = std::make_shared<gloo::transport::tcp::Device>(place);
+    auto context = device->createContext(int(own.index), int(own.count));
+    context->setTimeout(own.timeout / 5); /* for connecting alone, which waits five times as long */
+    return context;
+}
+
+/* A device listens on one given port at most, so each peer gets its own. `port` is the next to try.
+ */
+std::shared_ptr<gloo::transport::Context> listen_in_range(const mesh &own,
+                                                          gloo::transport::tcp::attr place,
+                                                          const engine_options &options,
+                                                          uint32_t peer, unsigned &port) {
+    while (port <= options.last_port) {
+        /* An IPv6 address has its port in the same place. */
+        reinterpret_cast<sockaddr_in &>(place.ai_addr).sin_port = htons(uint16_t(port++));
+        try {
+            auto context = make_context(own, place);
+            context->createPair(int(peer));
+            return context;
+        } catch (const std::exception &) { /* it is taken */
+        }
+    }
+    throw std::runtime_error("communication.port_range, " + std::to_string(options.first_port) +
+                             "-" + std::to_string(options.last_port) +
+                             ", has too few free ports: each rank of a node needs " +
+                             std::to_string(own.count - 1) + ", and rank 0 one more");
+}
+
 gradd_code open_mesh(const engine_options *options, engine **out, void *greetings,
                      gradd_error *error) {
     std::unique_ptr<mesh> own(new (std::nothrow) mesh{});
@@ -83,14 +115,18 @@ gradd_code open_mesh(const engine_options *options, engine **out, void *greeting
     TRY(attempt(*own, error, [&] {
         gloo::transport::tcp::attr place;
         place.hostname = options->address;
-        own->device = gloo::transport::tcp::CreateDevice(place);
-        own->context = own->device->createContext(int(own->index), int(own->count));
-        /* It is for connecting alone, which cannot be aborted, and waits five times as long. */
-        own->context->setTimeout(own->timeout / 5);
+        place = gloo::transport::tcp::CreateDeviceAttr(place);
+        unsigned port = options->first_port;
+        own->contexts.assign(own->count, port ? nullptr : make_context(*own, place));
         for (uint32_t i = 0; i < own->count; i++) {
             greeting mine = {};
             if (i != own->index) {
-                const std::vector<char> bytes = own->context->createPair(int(i))->address().bytes();
+                auto &context = own->contexts[i];
+                if (context)
+                    context->createPair(int(i));
+                else
+                    context = listen_in_range(*own, place, *options, i, port);
+                const std::vector<char> bytes = context->getPair(int(i))->address().bytes();
                 mine.size = uint32_t(bytes.size());
                 std::copy(bytes.begin(), bytes.end(), mine.address);
             }
@@ -101,24 +137,39 @@ gradd_code open_mesh(const engine_options *options, engine **out, void *greeting
     return GRADD_OK;
 }
 
+/* Returns whether the engine is still wanted. */
+bool set_connecting(mesh &own, gloo::transport::Pair *pair) {
+    const std::lock_guard<std::mutex> guard(own.lock);
+    own.connecting = pair;
+    return !own.aborted;
+}
+
 gradd_code connect_mesh(engine *base, const void *greetings, gradd_error *error) {
     mesh &own = *static_cast<mesh *>(base);
-    return attempt(own, error, [&] {
+    const gradd_code code = attempt(own, error, [&] {
         for (uint32_t i = 0; i < own.count; i++) {
+            if (i == own.index)
+                continue;
             greeting theirs;
             memcpy(&theirs, static_cast<const greeting *>(greetings) + i, sizeof theirs);
             const size_t size = std::min<size_t>(theirs.size, sizeof theirs.address);
-            if (i != own.index)
-                own.context->getPair(int(i))->connect({theirs.address, theirs.address + size});
+            gloo::transport::Pair *pair = own.contexts[i]->getPair(int(i)).get();
+            if (set_connecting(own, pair))
+                pair->connect({theirs.address, theirs.address + size});
+            if (!set_connecting(own, nullptr))
+                throw std::runtime_error("connecting was given up");
         }
     });
+    set_connecting(own, nullptr);
+    return code;
 }
 
 void start(engine *base, unsigned batch, bool sending, uint32_t peer, uint64_t tag, void *data,
            size_t size) {
     mesh &own = *static_cast<mesh *>(base);
     attempt(own, nullptr, [&] {
-        own.batches[batch].push_back({own.context->createUnboundBuffer(data, size), sending});
+        own.batches[batch].push_back(
+            {own.contexts[peer]->createUnboundBuffer(data, size), sending});
         gloo::transport::UnboundBuffer &buffer = *own.batches[batch].back().buffer;
         if (sending)
             buffer.send(int(peer), tag);
@@ -159,6 +210,8 @@ void abort_mesh(engine *base) {
     mesh &own = *static_cast<mesh *>(base);
     const std::lock_guard<std::mutex> guard(own.lock);
     own.aborted = true;
+    if (own.connecting) /* which ends its wait for a peer that will never dial */
+        own.connecting->close();
     if (own.awaited && own.awaited->sending)
         own.awaited->buffer->abortWaitSend();
     else if (own.awaited)

@@ -16,6 +16,7 @@ enum { STRANGERS = MAX_RANKS };
 struct seat {
     struct link link;
     double heard_at;
+    double late_since; /* it has been left out, and waits to be let in again; or 0 */
     bool arrived;
     char *brought;
     uint64_t size;
@@ -27,6 +28,7 @@ struct coordinator {
     struct team_config config;
     pthread_t thread;
     atomic_bool stopping;
+    atomic_uint latecomers;
     int listener;
 
     struct clock clock;
@@ -48,6 +50,17 @@ static void dismiss(struct link *link, const char *why) {
     link_send(link, MESSAGE_ENDED, why, strlen(why));
     if (link->fd >= 0)
         shutdown(link->fd, SHUT_WR);
+}
+
+static void set_late(struct coordinator *own, struct seat *seat, bool late) {
+    own->latecomers += (unsigned)late - (seat->late_since != 0);
+    seat->late_since = late ? own->clock.now : 0;
+}
+
+static void turn_away(struct coordinator *own, struct seat *seat, const char *why) {
+    if (seat->late_since != 0)
+        dismiss(&seat->link, why);
+    set_late(own, seat, false);
 }
 
 static void forget_arrivals(struct coordinator *own) {
@@ -91,6 +104,8 @@ static void leave_out(struct coordinator *own, uint32_t rank, const char *why) {
                       : "");
         FOR_EACH_MEMBER (other, own)
             dismiss(&own->seats[other].link, own->ending.message);
+        for (uint32_t other = 0; other < own->place.world_size; other++)
+            turn_away(own, &own->seats[other], own->ending.message);
         return;
     }
     gradd_error told;
@@ -98,6 +113,14 @@ static void leave_out(struct coordinator *own, uint32_t rank, const char *why) {
               why);
     own->roll->left_out[rank] = true;
     dismiss(&own->seats[rank].link, told.message);
+    regroup(own);
+}
+
+static void admit(struct coordinator *own) {
+    for (uint32_t rank = 0; rank < own->place.world_size; rank++) {
+        own->roll->left_out[rank] &= own->seats[rank].late_since == 0;
+        set_late(own, &own->seats[rank], false);
+    }
     regroup(own);
 }
 
@@ -184,6 +207,8 @@ static void hear(struct coordinator *own, uint32_t rank, struct message message)
         regroup(own);
     } else if (message.kind == MESSAGE_QUESTION || message.kind == MESSAGE_ANSWER) {
         pass_on(own, rank, message);
+    } else if (message.kind == MESSAGE_ADMISSION && current) {
+        admit(own);
     } else if (message.kind == MESSAGE_LEAVING) {
         char why[800];
         (void)snprintf(why, sizeof why, "%.*s", (int)message.size, message.data);
@@ -202,10 +227,13 @@ static void serve_member(struct coordinator *own, uint32_t rank) {
         seat->heard_at = own->clock.now;
         if (is_in(own, rank))
             hear(own, rank, message);
+        else if (message.kind == MESSAGE_LEAVING)
+            turn_away(own, seat, "this rank has left");
     }
     if (!seat->link.broken)
         return;
     link_close(&seat->link); /* its next runner may yet come */
+    set_late(own, seat, false);
     if (is_in(own, rank))
         regroup(own);
 }
@@ -233,7 +261,7 @@ static gradd_code check_hello(const struct coordinator *own, struct message mess
                     hello->rank, hello->world_size, own->place.world_size);
     if (own->ending.code != GRADD_OK)
         return FAIL(error, GRADD_PEER_LOST, "%s", own->ending.message);
-    if (own->roll->left_out[hello->rank])
+    if (own->roll->left_out[hello->rank] && !hello->late)
         return FAIL(error, GRADD_PEER_LOST,
                     "rank %u was lost, and the others have gone on without it", hello->rank);
     return GRADD_OK;
@@ -262,8 +290,21 @@ static void serve_stranger(struct coordinator *own, struct link *link) {
     char address[INET6_ADDRSTRLEN];
     if (link_address(&seat->link, address))
         memcpy(own->membership.outer_address, address, sizeof address);
-    regroup(own);
+    set_late(own, seat, own->roll->left_out[hello.rank]);
+    if (is_in(own, hello.rank))
+        regroup(own);
     serve_member(own, hello.rank);
+}
+
+static void check_latecomers(struct coordinator *own) {
+    for (struct seat *seat = own->seats; seat < own->seats + own->place.world_size; seat++) {
+        if (own->clock.now - seat->heard_at > own->config.peer_timeout)
+            turn_away(own, seat, "this rank gave no sign of life for fault_tolerance.peer_timeout");
+        if (own->clock.now - seat->late_since > own->config.step_timeout)
+            turn_away(own, seat,
+                      "the other ranks began no accumulation window within "
+                      "fault_tolerance.step_timeout, so this one was not let in");
+    }
 }
 
 static void check_deadlines(struct coordinator *own) {
@@ -293,8 +334,10 @@ static void check_deadlines(struct coordinator *own) {
     if (now - own->beaten_at < beat_interval(config->peer_timeout))
         return;
     own->beaten_at = now;
-    FOR_EACH_MEMBER (rank, own)
-        link_send(&own->seats[rank].link, MESSAGE_BEAT, NULL, 0);
+    check_latecomers(own);
+    for (uint32_t rank = 0; rank < own->place.world_size; rank++)
+        if (!own->roll->left_out[rank] || own->seats[rank].late_since != 0)
+            link_send(&own->seats[rank].link, MESSAGE_BEAT, NULL, 0);
 }
 
 /* Returns how many members are connected. */
@@ -349,23 +392,39 @@ static int bind_to(const void *address, socklen_t size) {
     return bind(fd, address, size) == 0 && listen(fd, MAX_RANKS) == 0 ? take_fd(&fd) : -1;
 }
 
-static gradd_code listen_for_members(struct team_record *record, int *fd, gradd_error *error) {
-    const in_port_t port = htons(record->place.port);
+static bool listen_on(struct team_record *record, uint16_t wanted, int *fd) {
+    const in_port_t port = htons(wanted);
     struct sockaddr_in6 wide = {AF_INET6, .sin6_port = port};
     const struct sockaddr_in narrow = {
         AF_INET, port, .sin_addr = {htonl(record->loopback ? INADDR_LOOPBACK : INADDR_ANY)}};
     if ((record->loopback || (*fd = bind_to(&wide, sizeof wide)) < 0) &&
         (*fd = bind_to(&narrow, sizeof narrow)) < 0)
-        return FAIL(error, GRADD_PEER_LOST, "cannot listen for the other ranks: %m");
+        return false;
     getsockname(*fd, (struct sockaddr *)&wide, &(socklen_t){sizeof wide});
     record->place.port = ntohs(wide.sin6_port); /* which lies where sin_port does */
-    return GRADD_OK;
+    return true;
+}
+
+/* From the range's end, because the engines start at its beginning: a new runner needs the same. */
+static gradd_code listen_for_members(struct team_record *record, struct port_range ports, int *fd,
+                                     gradd_error *error) {
+    if (record->place.port || !ports.first)
+        return listen_on(record, record->place.port, fd)
+                   ? GRADD_OK
+                   : FAIL(error, GRADD_PEER_LOST, "cannot listen for the other ranks: %m");
+    for (unsigned port = ports.last; port >= ports.first; port--)
+        if (listen_on(record, (uint16_t)port, fd))
+            return GRADD_OK;
+    return FAIL(error, GRADD_RESOURCE_EXHAUSTED,
+                "cannot listen for the other ranks on any port of communication.port_range, %u-%u "
+                "(%m); widen it",
+                ports.first, ports.last);
 }
 
 gradd_code coordinator_start(struct team_record *record, const struct team_config *config,
                              struct coordinator **out, gradd_error *error) {
     AUTO_CLOSE int listener = -1;
-    TRY(listen_for_members(record, &listener, error));
+    TRY(listen_for_members(record, config->ports, &listener, error));
     struct coordinator *own = calloc(1, sizeof *own);
     if (!own)
         return FAIL_NO_MEMORY(error);
@@ -388,6 +447,8 @@ gradd_code coordinator_start(struct team_record *record, const struct team_confi
     *out = own;
     return GRADD_OK;
 }
+
+bool coordinator_has_latecomers(const struct coordinator *own) { return own->latecomers > 0; }
 
 void coordinator_stop(struct coordinator *own) {
     if (!own)

@@ -14,5 +14,8 @@ struct coordinator;
 gradd_code coordinator_start(struct team_record *record, const struct team_config *config,
                              struct coordinator **out, gradd_error *error);
 
+/* Whether a rank that was left out has been started again, and waits to be let in. */
+bool coordinator_has_latecomers(const struct coordinator *own);
+
 /* Lets what it has sent arrive, for up to a second. Accepts null. */
 void coordinator_stop(struct coordinator *own);

@@ -141,7 +141,10 @@ static void note_weights(struct facts *facts, const struct memory *memory) {
 static void note_all(struct facts *facts, struct agenda agenda) {
     static const char *const doings[] = {
         [TO_FORM] = "forming",
+        [TO_SETTLE] = "a start together",
         [TO_JOIN] = "a new optimizer",
+        [TO_END_JOIN] = "a join's end",
+        [TO_CATCH_UP] = "catching up",
         [TO_SYNC] = "new parameters or sync()",
         [TO_END_SYNC] = "a sync's end",
         [TO_EXCHANGE] = "an update",
@@ -154,7 +157,9 @@ static void note_all(struct facts *facts, struct agenda agenda) {
     note_text(facts, "what comes next", doings[agenda.occasion]);
     if (agenda.occasion == TO_JOIN)
         note_settings(facts, memory);
-    if (agenda.occasion != TO_FORM && agenda.occasion != TO_JOIN)
+    if (agenda.occasion == TO_CATCH_UP)
+        note_tensors(facts, memory);
+    if (agenda.occasion > TO_CATCH_UP)
         note_progress(facts, memory);
     if (agenda.occasion == TO_SYNC) {
         note_tensors(facts, memory);

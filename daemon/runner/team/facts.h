@@ -4,10 +4,13 @@
 
 #include "daemon/runner/memory.h"
 
-/* Why the members meet. */
+/* Why the members meet. Up to TO_CATCH_UP, they may be at different steps. */
 enum occasion {
     TO_FORM,
+    TO_SETTLE,
     TO_JOIN,
+    TO_END_JOIN,
+    TO_CATCH_UP,
     TO_SYNC,
     TO_END_SYNC,
     TO_EXCHANGE,

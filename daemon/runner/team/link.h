@@ -28,6 +28,7 @@ enum message_kind {
     MESSAGE_WITHDRAWAL, /* the epoch; and back, once no round can follow */
     MESSAGE_QUESTION,   /* these two: a struct envelope, and anything for one other member */
     MESSAGE_ANSWER,
+    MESSAGE_ADMISSION, /* the epoch, which is to end with the latecomers let in */
 };
 
 struct envelope {
@@ -39,6 +40,7 @@ struct hello {
     uint8_t secret[TEAM_SECRET_SIZE];
     uint32_t protocol;
     uint32_t rank, world_size;
+    uint32_t late; /* it asks to be let in, should its rank have been left out */
 };
 
 struct membership {

@@ -162,7 +162,11 @@ static void dial(struct member *own) {
     freeaddrinfo(found);
     if (!started)
         return;
-    struct hello hello = {{0}, TEAM_PROTOCOL, own->place.rank, own->place.world_size};
+    struct hello hello = {{0},
+                          TEAM_PROTOCOL,
+                          own->place.rank,
+                          own->place.world_size,
+                          own->place.late && !own->control->team.welcomed};
     memcpy(hello.secret, own->place.secret, sizeof hello.secret);
     link_open(&own->link, take_fd(&fd), LONGEST_MESSAGE);
     link_send(&own->link, MESSAGE_HELLO, &hello, sizeof hello);
@@ -340,14 +344,20 @@ void member_guard(struct member *own, uint64_t epoch, struct engine *engine) {
     pthread_mutex_unlock(&own->lock);
 }
 
-void member_report_failure(struct member *own, uint64_t epoch) {
+static void end_epoch(struct member *own, enum message_kind how, uint64_t epoch) {
     pthread_mutex_lock(&own->lock);
     if (epoch == own->membership.epoch) {
-        link_send(&own->link, MESSAGE_FAILURE, &epoch, sizeof epoch);
+        link_send(&own->link, how, &epoch, sizeof epoch);
         call_off(own);
     }
     pthread_mutex_unlock(&own->lock);
 }
+
+void member_report_failure(struct member *own, uint64_t epoch) {
+    end_epoch(own, MESSAGE_FAILURE, epoch);
+}
+
+void member_admit(struct member *own, uint64_t epoch) { end_epoch(own, MESSAGE_ADMISSION, epoch); }
 
 static void flush(struct member *own) {
     link_flush(&own->link);

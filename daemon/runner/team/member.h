@@ -66,9 +66,13 @@ typedef void *answer_function(void *context, const void *question, size_t size, 
 /* The main thread is at rest from here until it says otherwise, and in every wait of this file. */
 void member_rest(struct member *own, bool resting, answer_function *answer, void *context);
 
-/* Free the answer. GRADD_NOT_FOUND if that rank is no member; after TEAM_REGROUPS, just ask again. */
+/* Free the answer. GRADD_NOT_FOUND if that rank is no member; after TEAM_REGROUPS, just ask again.
+ */
 gradd_code member_ask(struct member *own, uint32_t rank, const void *question, size_t size,
                       void **answer, size_t *length, gradd_error *error);
+
+/* Likewise, and the next one has the ranks that wait to come back. */
+void member_admit(struct member *own, uint64_t epoch);
 
 /* Every member that stays connected gets the verdict, or none does. It is valid until the next
  * meeting. */

@@ -18,7 +18,7 @@ void team_disband(struct team *team) {
     team_close_engine(&team->engine);
     team_close_engine(&team->gpu_engine);
     team->membership.epoch = 0;
-    team->routed = team->chosen = false;
+    team->routed = team->chosen = team->settled = false;
     early_forget(&team->early);
 }
 
@@ -56,7 +56,7 @@ gradd_code team_end_exchange(struct team *team, gradd_code code, gradd_error *er
     char why[640];
     (void)snprintf(why, sizeof why,
                    "could not exchange with the others in %u attempts (%.400s); check the firewall "
-                   "and communication.interface",
+                   "and communication.interface or port_range",
                    team->failures, error->message);
     member_leave(team->member, why);
     return TEAM_REGROUPS;
@@ -107,8 +107,12 @@ static gradd_code connect_engine(struct team *team, char address[INET6_ADDRSTRLE
                                  gradd_error *error) {
     const struct team_config *config = &config_of(team)->team;
     const struct engine_type *type = &gloo_engine;
-    const struct engine_options options = {control_of(team)->team.rank, team->membership.count,
-                                           address, .timeout = config->peer_timeout};
+    const struct engine_options options = {control_of(team)->team.rank,
+                                           team->membership.count,
+                                           address,
+                                           .timeout = config->peer_timeout,
+                                           .first_port = config->ports.first,
+                                           .last_port = config->ports.last};
     if (*config->interface)
         TRY(use_interface(config->interface, address, error));
     AUTO_FREE void *greetings = calloc(options.count, type->greeting_size);
@@ -116,6 +120,7 @@ static gradd_code connect_engine(struct team *team, char address[INET6_ADDRSTRLE
         return FAIL_NO_MEMORY(error);
     TRY(team_end_exchange(team, type->open(&options, &team->engine, greetings, error), error));
     TRY(team_swap_greetings(team, greetings, type->greeting_size, error));
+    crash_point("connecting");
     start_exchange(team);
     return team_end_exchange(team, type->connect(team->engine, greetings, error), error);
 }

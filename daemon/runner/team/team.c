@@ -1,14 +1,15 @@
 #include "daemon/runner/team/team.h"
 
-#include <inttypes.h>
 #include <xxhash.h>
 
 #include "common/crash.h"
 #include "daemon/runner/exchange/staged.h"
 #include "daemon/runner/paging/pager.h"
+#include "daemon/runner/team/catch_up.h"
 #include "daemon/runner/team/gpus.h"
 #include "daemon/runner/team/holdings.h"
 #include "daemon/runner/team/meeting.h"
+#include "daemon/runner/team/pledge.h"
 
 gradd_code team_start(struct team *team, gradd_error *error) {
     struct team_record *record = &control_of(team)->team;
@@ -33,20 +34,13 @@ void team_forget(struct team *team) {
     team_stop(team);
     record->roll = (struct roll){0};
     record->synced = 0;
+    record->welcomed = false;
+    record->pledge = (struct pledge){0};
+    record->fetched = (struct fetched){0};
     record->over = false;
 }
 
 /* ---- Forming ---- */
-
-struct standing {
-    uint64_t digest;
-    uint64_t completed_steps, history;
-};
-
-static struct standing standing_of(const struct team *team) {
-    const struct progress *progress = &control_of(team)->progress;
-    return (struct standing){0, progress->completed_steps, progress->history};
-}
 
 static bool needs_own_gradient(const void *context, uint32_t tensor) {
     const struct job_control *control = context;
@@ -86,7 +80,7 @@ static bool is_in_doubt(const struct team *team) {
 static bool has_any_committed(const struct team *team) {
     const struct progress *after = &control_of(team)->decision.after;
     for (uint32_t i = 0; i < team->membership.count; i++) {
-        const struct standing *other = team->verdict.data[i];
+        const struct progress *other = &((const struct standing *)team->verdict.data[i])->progress;
         if (other->completed_steps == after->completed_steps && other->history == after->history)
             return true;
     }
@@ -112,37 +106,22 @@ gradd_code team_form(struct team *team, bool *committed, gradd_error *error) {
     for (uint32_t i = 0; i < team->membership.count; i++)
         if (team->membership.ranks[i] == record->place.rank)
             record->rank = i;
-    struct standing standing = standing_of(team);
+    struct standing standing = standing_of(control_of(team), (struct wish){.want = WANT_NOTHING});
     TRY(team_meet(team, TO_FORM, 0, &standing.digest, sizeof standing, error));
     *committed = in_doubt && has_any_committed(team);
     record->prepared = *committed;
     return GRADD_OK;
 }
 
-/* ---- Joining ---- */
+/* ---- Syncing ---- */
 
-gradd_code team_join(struct team *team, gradd_error *error) {
-    struct standing standing = standing_of(team);
-    TRY(team_meet(team, TO_JOIN, 0, &standing.digest, sizeof standing, error));
-    const struct standing *first = team->verdict.data[0];
-    for (uint32_t i = 1; i < team->membership.count; i++) {
-        const struct standing *other = team->verdict.data[i];
-        /* A job that has neither step nor history may yet load a checkpoint. The sync checks it. */
-        if (first->history && other->history &&
-            (other->completed_steps != first->completed_steps || other->history != first->history))
-            return FAIL(error, GRADD_FAILED_PRECONDITION,
-                        "rank 0 has step %" PRIu64 " of its job, but rank %u has step %" PRIu64
-                        "%s; start all ranks with resume=\"never\", and restore a checkpoint",
-                        first->completed_steps, team->membership.ranks[i], other->completed_steps,
-                        other->completed_steps == first->completed_steps ? " of another run" : "");
-    }
-    return GRADD_OK;
-}
-
-gradd_code team_sync(struct team *team, uint32_t first_tensor, gradd_error *error) {
+gradd_code team_sync(struct team *team, uint32_t first_tensor, uint64_t number,
+                     gradd_error *error) {
     const struct memory *memory = team->work->memory;
-    if (!job_is_replica(&memory->config))
-        return team_check_in(team, TO_END_SYNC, 0, error);
+    if (!job_is_replica(&memory->config)) {
+        TRY(team_check_in(team, TO_FORM, 0, error));
+        return pledge_meet(team, TO_END_SYNC, number, error);
+    }
     TRY(team_check_in(team, TO_SYNC, first_tensor, error));
     TRY(team_need_routes(team, error));
     team->chosen = false; /* there may be new tensors */
@@ -156,8 +135,7 @@ gradd_code team_sync(struct team *team, uint32_t first_tensor, gradd_error *erro
     if (!gives)
         TRY(transit_return_weights(team->device, first_tensor, error));
     transit_drop_copies(team->device, first_tensor);
-    TRY(team_check_in(team, TO_END_SYNC, 0, error));
-    memory->control->team.synced = memory->cuts.count.tensors;
+    TRY(pledge_meet(team, TO_END_SYNC, number, error));
     team->failures = 0;
     return GRADD_OK;
 }
@@ -246,9 +224,12 @@ gradd_code team_commit(struct team *team, gradd_error *error) {
     struct job_control *control = control_of(team);
     struct team_record *record = &control->team;
     struct progress *after = &control->decision.after;
+    TRY(team_admit(team, error));
     after->history = XXH3_64bits_withSeed(record->place.secret, TEAM_SECRET_SIZE,
                                           team->membership.epoch << 40 ^ after->completed_steps) |
                      1;
+    after->run = control->progress.run ? control->progress.run : after->history;
+    after->author = record->place.rank;
     record->vote = facts_digest((struct agenda){team->work->memory, TO_COMMIT, 0});
     record->gradients_print = 0;
     record->will_spread = job_is_replica(config_of(team)) &&

@@ -33,6 +33,7 @@ struct team {
     struct engine *gpu_engine;
     uint32_t nccl_failures; /* to connect, in a row */
     gradd_error nccl_failure;
+    bool settled; /* no member of it wants anything of the others (catch_up.h) */
     struct early early;
     struct verdict verdict;
     uint32_t failures; /* of exchanges, since one last worked */
@@ -50,11 +51,8 @@ void team_forget(struct team *team);
  * carried out before anything else; call this again after that. */
 gradd_code team_form(struct team *team, bool *committed, gradd_error *error);
 
-/* Checks that the members have the same settings, and are at the same step. */
-gradd_code team_join(struct team *team, gradd_error *error);
-
 /* Checks that replicas have the same tensors, and sends rank 0's weights from this tensor on. */
-gradd_code team_sync(struct team *team, uint32_t first_tensor, gradd_error *error);
+gradd_code team_sync(struct team *team, uint32_t first_tensor, uint64_t number, gradd_error *error);
 
 /* For a replica whose work has been gathered: makes that every member's tensors, with their mean
  * gradient, and sets the overflow in `inputs` if any member has one. Before a window's last step,

@@ -31,6 +31,13 @@ def _serve(pipe, variables):
         pipe.send_bytes(pickle.dumps(result))  # by value: torch's own way shares memory
 
 
+def checked(outcomes):
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            raise outcome
+    return outcomes
+
+
 class Scope:
     """What a rank keeps between calls."""
 
@@ -44,6 +51,9 @@ class Rank:
 
     def begin(self, function, *arguments, **options):
         self._pipe.send((function, arguments, options))
+
+    def has_outcome(self):
+        return self._pipe.poll()
 
     def outcome(self):
         """What the function returned, or raised."""
@@ -60,17 +70,21 @@ class Ranks(list):
 
     def __init__(self, sockets, store=None):
         self.store = store or dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-        shared = {
+        self._shared = {
             "WORLD_SIZE": str(len(sockets)),
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(self.store.port),
             "TORCHELASTIC_USE_AGENT_STORE": "True",
             "GLOO_SOCKET_IFNAME": "lo",
         }
-        super().__init__(
-            Rank(shared | {"RANK": str(rank), "GRADD_SOCKET": socket})
-            for rank, socket in enumerate(sockets)
-        )
+        super().__init__(self._start(*each) for each in enumerate(sockets))
+
+    def _start(self, rank, socket):
+        return Rank(self._shared | {"RANK": str(rank), "GRADD_SOCKET": socket})
+
+    def relaunch(self, rank, node):
+        self[rank].kill()
+        self[rank] = self._start(rank, node.socket)
 
     def outcomes(self, function, *arguments, only=None, **options):
         chosen = self if only is None else [self[rank] for rank in only]
@@ -79,11 +93,7 @@ class Ranks(list):
         return [rank.outcome() for rank in chosen]
 
     def run(self, function, *arguments, **options):
-        results = self.outcomes(function, *arguments, **options)
-        for result in results:
-            if isinstance(result, Exception):
-                raise result
-        return results
+        return checked(self.outcomes(function, *arguments, **options))
 
     def kill(self):
         for rank in self:

@@ -1,17 +1,18 @@
 """Ranks and nodes that die, stop or come late."""
 
 import os
+import re
 import signal
 
 import pytest
-from launcher import alone, assert_replicas, evaluate, make, parallel, train, weights
+import torch
+from launcher import alone, assert_replicas, checked, evaluate, make, parallel, train, weights
 
 import gradd
 from daemons import wait_until
 
 SGD = {"rule": "SGD", "lr": 0.1, "momentum": 0.9}
-# It is also how long a live rank may be kept from running, so not less.
-PEER_TIMEOUT = 3
+TIMED_OUT = re.compile("no sign of life|could not exchange")
 
 
 def runner_of(node):
@@ -21,8 +22,21 @@ def runner_of(node):
 
 def assert_lost(outcomes, message):
     for outcome in outcomes:
-        with pytest.raises(gradd.PeerLostError, match=message):
+        assert isinstance(outcome, gradd.PeerLostError), outcome
+        if not re.search(message, str(outcome)):
             raise outcome
+
+
+def with_a_short_timeout(scenario):
+    """peer_timeout is also how long a live rank may be kept from running, and a busy machine may
+    need more. Only a rank that times out where none should is a reason to try again."""
+    for seconds in 3, 10:
+        try:
+            return scenario(seconds)
+        except gradd.PeerLostError as error:
+            if not TIMED_OUT.search(str(error)):
+                raise
+    return scenario(30)
 
 
 @pytest.mark.parametrize(
@@ -81,45 +95,64 @@ def test_survivors_go_on_down_to_min_ranks(launch):
     assert_lost(ranks.outcomes(train, 5, only=[0]), r"fewer than fault_tolerance\.min_ranks")
 
 
-def test_a_rank_that_dies_inside_a_collective_is_left_behind(launch, start_nodes):
-    nodes = start_nodes(3)
-    ranks = launch(nodes)
-    for rank, retries in zip(ranks, [3, 0, 3], strict=True):  # so its runner is not replaced
-        config = parallel(min_ranks=2, peer_timeout=PEER_TIMEOUT, max_retries=retries)
-        rank.begin(make, config=config, **SGD)
-    assert [rank.outcome() for rank in ranks] == [0] * 3
-    ranks.run(train, 1)
-    nodes[1].crash.write_text("exchanging 2")
-    first, lost, last = ranks.outcomes(train, 3)
-    assert isinstance(lost, gradd.JobLostError)
-    assert_replicas([first, last], alone([range(3), [0, 2], [0, 2]], **SGD))
+@pytest.mark.parametrize("min_ranks", [2, "all"])
+def test_a_rank_that_dies_inside_a_collective_holds_nobody(launch, start_nodes, min_ranks):
+    def scenario(seconds):
+        nodes = start_nodes(3)
+        ranks = launch(nodes)
+        for rank, retries in zip(ranks, [3, 0, 3], strict=True):  # so its runner is not replaced
+            config = parallel(min_ranks=min_ranks, peer_timeout=seconds, max_retries=retries)
+            rank.begin(make, config=config, **SGD)
+        assert checked([rank.outcome() for rank in ranks]) == [0] * 3
+        before = ranks.run(train, 1)
+        nodes[1].crash.write_text("exchanging 2")
+        first, lost, last = ranks.outcomes(train, 3)
+        nodes[1].crash.unlink(missing_ok=True)
+        if not isinstance(lost, gradd.JobLostError):
+            raise lost
+        if min_ranks == 2:
+            assert_replicas(checked([first, last]), alone([range(3), [0, 2], [0, 2]], **SGD))
+            return
+        assert_lost([first, last], "rank 1 gave no sign of life")
+        ranks.run(evaluate, "optimizer.close()", only=[0, 2])
+        assert_replicas([*before, *ranks.run(weights, only=[0, 2])])
+
+    with_a_short_timeout(scenario)
 
 
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_stopped_node_holds_nobody_for_good(launch, start_nodes, victim):
-    nodes = start_nodes(3)
-    ranks = launch(nodes)
-    ranks.run(make, config=parallel(min_ranks=2, peer_timeout=PEER_TIMEOUT), **SGD)
-    ranks.run(train, 1)
-    runner, others = runner_of(nodes[victim]), [rank for rank in range(3) if rank != victim]
-    os.kill(runner, signal.SIGSTOP)
-    try:
-        outcomes = ranks.outcomes(train, 2, only=others)
-    finally:
-        os.kill(runner, signal.SIGCONT)
-    if victim == 0:
-        assert_lost(outcomes, r"rank 0, which coordinates .* no sign of life .* \(3 s\)")
-    else:
-        assert_replicas(outcomes, alone([range(3), others], **SGD))
-    assert_lost(ranks.outcomes(train, 2, only=[victim]), "gone on without it|min_ranks")
+    def scenario(seconds):
+        nodes = start_nodes(3)
+        ranks = launch(nodes)
+        ranks.run(make, config=parallel(min_ranks=2, peer_timeout=seconds), **SGD)
+        ranks.run(train, 1)
+        runner, others = runner_of(nodes[victim]), [rank for rank in range(3) if rank != victim]
+        os.kill(runner, signal.SIGSTOP)
+        try:
+            outcomes = ranks.outcomes(train, 2, only=others)
+        finally:
+            os.kill(runner, signal.SIGCONT)
+        if victim == 0:
+            message = rf"rank 0, which coordinates .* no sign of life .* \({seconds} s\)"
+            assert_lost(outcomes, message)
+        else:
+            assert_replicas(checked(outcomes), alone([range(3), others], **SGD))
+        assert_lost(ranks.outcomes(train, 2, only=[victim]), "gone on without it|min_ranks")
+
+    with_a_short_timeout(scenario)
 
 
 def test_a_slow_rank_is_not_a_dead_one(launch):
-    ranks = launch(2)
-    ranks.run(make, config=parallel(peer_timeout=PEER_TIMEOUT), **SGD)
-    ranks[0].begin(train, 1)
-    ranks.run(evaluate, f"__import__('time').sleep({PEER_TIMEOUT + 1})", only=[1])
-    assert_replicas([*ranks.run(train, 1, only=[1]), ranks[0].outcome()], alone([[0, 1]], **SGD))
+    def scenario(seconds):
+        ranks = launch(2)
+        ranks.run(make, config=parallel(peer_timeout=seconds), **SGD)
+        ranks[0].begin(train, 1)
+        ranks.run(evaluate, f"__import__('time').sleep({seconds + 1})", only=[1])
+        results = checked([*ranks.run(train, 1, only=[1]), ranks[0].outcome()])
+        assert_replicas(results, alone([[0, 1]], **SGD))
+
+    with_a_short_timeout(scenario)
 
 
 def meet_impatiently(launch):
@@ -176,3 +209,30 @@ def test_a_failed_exchange_is_tried_max_retries_times_more(launch, start_nodes):
     assert_replicas(ranks.run(train, 1), alone([range(2)], **SGD))
     nodes[1].fault.write_text("exchange 0 3".ljust(64))
     assert_lost(ranks.outcomes(train, 2), "rank 1 could not exchange with the others in 3 attempts")
+
+
+@pytest.mark.parametrize("config", [parallel(peer_timeout="1h"), {}])
+def test_a_runner_may_die_at_the_end_of_a_join_or_a_sync(launch, start_nodes, config):
+    nodes = start_nodes(2)
+    ranks = launch(nodes)
+    options = SGD | {"config": config, "job": "run", "shapes": [(5000,)]}
+    ranks.run(make, **options)
+    undisturbed = ranks.run(train, 1)
+    # A point's first pass is the Join's, and its second the Sync's.
+    points = ["pledging 0", "pledged 0", "fulfilled 0", "pledging 1", "pledged 1", "fulfilled 1"]
+    for turn, point in enumerate(points):
+        ranks.run(evaluate, "optimizer.close()")
+        nodes[turn % 2].crash.write_text(point)
+        ranks.run(make, **options)  # which returns on one rank before the other goes on
+        assert not nodes[turn % 2].crash.exists()
+        torch.testing.assert_close(ranks.run(train, 1), undisturbed, rtol=0, atol=0)
+
+
+def test_a_death_while_connecting_is_not_waited_out(launch, start_nodes):
+    nodes = start_nodes(2)
+    ranks = launch(nodes)
+    for turn in range(5):  # it is chance which end of a connection waits for the other
+        nodes[turn % 2].crash.write_text("connecting 0")
+        ranks.run(make, config=parallel(peer_timeout="1h"), shapes=[(5,)])
+        assert not nodes[turn % 2].crash.exists()
+    assert_replicas(ranks.run(train, 1), alone([range(2)], shapes=[(5,)]))

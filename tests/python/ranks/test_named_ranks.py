@@ -45,8 +45,9 @@ def test_a_relaunch_resumes_whoever_was_ahead(launch, start_nodes, strategy):
 
 
 def is_busy(runner):
-    """Whether it waits for anything but a command, which comes on fd 3."""
-    return (runner / "syscall").read_text().split()[1:2] not in ([], ["0x3"])
+    """Whether it waits for anything but a command, for which it reads fd 3, or polls 3 fds."""
+    arguments = (runner / "syscall").read_text().split()[1:3]
+    return bool(arguments) and "0x3" not in arguments
 
 
 def threads_of(node):
@@ -54,16 +55,16 @@ def threads_of(node):
     return len(os.listdir(f"/proc/{job['runner_pid']}/task"))
 
 
-def leave_in_doubt(ranks, nodes, point):
-    """Rank 1's runner dies in step 2, and its daemon starts no other until rank 0 has gone."""
+def leave_in_doubt(ranks, nodes, point, step=2):
+    """Rank 1's runner dies in that step, and its daemon starts no other until rank 0 has gone."""
     [job] = nodes[1].ask("jobs")
     runner = Path(f"/proc/{job['runner_pid']}")
     nodes[1].crash.write_text(f"{point} 0")
-    ranks[1].begin(train, 2)
+    ranks[1].begin(train, step)
     wait_until(lambda: is_busy(runner), "the step to reach the runner")
     nodes[1].process.send_signal(signal.SIGSTOP)
     try:
-        ranks[0].begin(train, 2)
+        ranks[0].begin(train, step)
         wait_until(lambda: not nodes[1].crash.exists(), "the crash")
         if point == "voted":
             assert isinstance(ranks[0].outcome(), list)
@@ -78,18 +79,24 @@ def leave_in_doubt(ranks, nodes, point):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "point", "steps"),
-    [("data_parallel", "prepared", 1), ("data_parallel", "voted", 2), ("single", "voted", 2)],
+    ("strategy", "point", "step", "steps"),
+    [
+        ("data_parallel", "prepared", 2, 1),
+        ("data_parallel", "voted", 2, 2),
+        ("data_parallel", "prepared", 1, 0),
+        ("single", "voted", 2, 2),
+        ("single", "voted", 1, 1),
+    ],
 )
 def test_a_step_in_doubt_is_taken_everywhere_or_nowhere(
-    launch, start_nodes, strategy, point, steps
+    launch, start_nodes, strategy, point, step, steps
 ):
     options = SGD | {"config": STRATEGIES[strategy]}
     nodes = start_nodes(2)
     ranks = launch(nodes)
     ranks.run(make, job="run", **options)
-    ranks.run(train, 1)
-    leave_in_doubt(ranks, nodes, point)
+    ranks.run(train, step - 1)
+    leave_in_doubt(ranks, nodes, point, step)
     ranks.kill()
     ranks = launch(nodes, ranks.store)
     assert ranks.run(make, job="run", **options) == [steps] * 2
@@ -109,9 +116,8 @@ def test_a_step_in_doubt_is_not_taken_with_other_gradients(launch, start_nodes):
             raise outcome
 
 
-@every_strategy
-def test_a_rank_that_has_lost_its_job_harms_no_other(launch, start_nodes, strategy):
-    options = SGD | {"config": STRATEGIES[strategy], "job": "run"}
+def test_a_rank_that_has_lost_its_job_and_cannot_catch_up_harms_no_other(launch, start_nodes):
+    options = SGD | {"config": {}, "job": "run"}
     nodes = start_nodes(3)
     ranks = launch(nodes[:2])
     ranks.run(make, **options)
@@ -119,7 +125,9 @@ def test_a_rank_that_has_lost_its_job_harms_no_other(launch, start_nodes, strate
     ranks.kill()
     ranks = launch(nodes[::2])
     for outcome in ranks.outcomes(make, **options):
-        with pytest.raises(gradd.Error, match="completed steps: rank 0 has 2, but rank 1 has 0"):
+        with pytest.raises(
+            gradd.Error, match="a part of the state of step 2 is on none of the ranks"
+        ):
             raise outcome
     assert launch(nodes[:2]).run(make, **options) == [2, 2]
 
