@@ -2,24 +2,29 @@
 
 import contextlib
 import os
+import time
 import warnings
+from collections.abc import Callable
 
 from ._errors import CheckpointError, Error
 from ._job import Job
 
 Directory = str | os.PathLike[str]
 
+_OTHER_SHARDS_SECONDS = 10.0
+
 
 class Checkpoint:
     """What ``opt.checkpoint()`` returns."""
 
-    def __init__(self, job: Job, failed_before: int) -> None:
+    def __init__(self, job: Job, failed_before: int, has_set: Callable[[], bool] | None) -> None:
         self.step: int = job.progress.completed_steps
         self._job: Job | None = job  # until the outcome is known
         self._number = job.checkpoints.started
         self._failed_before = failed_before
         self._path: str | None = None
         self._failure = ""
+        self._has_set = has_set  # until it has been looked into
 
     def _follow(self) -> None:
         if self._job is None or self._job.checkpoints.finished < self._number:
@@ -32,6 +37,20 @@ class Checkpoint:
             self._failure = news.failure.decode()
         else:
             self._path = os.fsdecode(news.path)
+
+    def _warn_if_alone(self) -> None:
+        has_set, self._has_set = self._has_set, None
+        deadline = time.monotonic() + _OTHER_SHARDS_SECONDS
+        while has_set and not has_set():
+            if time.monotonic() > deadline:
+                warnings.warn(
+                    f"gradd: the checkpoint of step {self.step} has only this rank's shard of the "
+                    "state, and not all of the others have started theirs, so it cannot be loaded; "
+                    "with memory.parameter_sharding, call opt.checkpoint() on every rank",
+                    stacklevel=1,
+                )
+                return
+            time.sleep(0.01)
 
     def done(self) -> bool:
         """Whether `wait` would return, or raise, at once."""
@@ -47,6 +66,7 @@ class Checkpoint:
             self._follow()
         if self._path is None:
             raise CheckpointError(f"the checkpoint of step {self.step} failed: {self._failure}")
+        self._warn_if_alone()
         return self._path
 
 
@@ -58,11 +78,13 @@ class Checkpoints:
         self._newest: Checkpoint | None = None
         self._reported = 0
 
-    def start(self, directory: Directory | None, record: bytes) -> Checkpoint:
+    def start(
+        self, directory: Directory | None, record: bytes, has_set: Callable[[], bool] | None
+    ) -> Checkpoint:
         self.finish()
         failed = self._job.checkpoints.failed
         self._job.checkpoint(directory, record)
-        self._newest = Checkpoint(self._job, failed)
+        self._newest = Checkpoint(self._job, failed, has_set)
         self._newest._follow()
         return self._newest
 
@@ -77,6 +99,7 @@ class Checkpoints:
         """After each step, which brings news."""
         if self._newest:
             self._newest._follow()
+            self._newest._warn_if_alone()
         news = self._job.checkpoints
         if news.failed > self._reported:
             self._reported = news.failed

@@ -222,7 +222,7 @@ class Continuity:
         if directory is not None and session.parameters.has_shards:
             directory = _shard_checkpoints.own_directory(directory)
         with session.parameters.weights_in_job():
-            return session.checkpoints.start(directory, record)
+            return session.checkpoints.start(directory, record, session.team.note_checkpoint())
 
     def _session_for(self, outline: Outline) -> Session:
         """One whose tensors are the first of a checkpoint's, which cannot load in another order."""

@@ -111,6 +111,7 @@ class Rendezvous:
         _serial += 1
         self._room = ""  # a prefix that no earlier launch has used
         self._shared = 0
+        self._met_in: Any = None  # the store, which torch may since have let go of
         self._knocks: int | None = 0  # that rank 0 has answered; None once the store has gone
 
     def _store(self) -> Any:
@@ -136,7 +137,7 @@ class Rendezvous:
     ) -> None:
         started = checked = time.monotonic()
         try:
-            store = self._store()
+            store = self._met_in = self._store()
             while ranks := missing(store):
                 if time.monotonic() > started + self._seconds:
                     raise PeerLostError(
@@ -224,6 +225,13 @@ class Rendezvous:
 
         self._until(collect, check)
         return values
+
+    def add(self, counter: str, amount: int) -> int | None:
+        """To a sum of the ranks that have met. None once the store has gone."""
+        try:
+            return int(self._met_in.add(f"{self._room}/{counter}", amount))
+        except dist.DistError:
+            return None
 
     def answer_latecomers(self, place: Place, refusal: str | None) -> None:
         """For rank 0. It does not wait, and costs one request to the store unless one has come."""

@@ -4,6 +4,8 @@ import contextlib
 import gc
 import warnings
 import weakref
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import astuple
 
 import torch
@@ -19,6 +21,8 @@ _ONLY_ONE = (
     "the other ranks step several optimizers, and a rank can come back to only one; start all "
     "ranks again"
 )
+
+_WHOLE_HOLDING = 1 << 20
 
 _last_to_step: "weakref.ref[Team] | None" = None
 
@@ -40,6 +44,8 @@ class Team:
         self._joined = self._has_stepped = False
         self._synced: int | None = None  # the tensors that every rank is known to have
         self._looked_for_ddp = False
+        self._rendezvous: Rendezvous | None = None
+        self._checkpoints: Counter[int] = Counter()  # of a shard, by step
 
     def join(self, rendezvous: Rendezvous, place: Place | None) -> None:
         """On every rank that has met; or alone, with the ``place`` of those that are training."""
@@ -57,7 +63,7 @@ class Team:
         team.address = (place.find_address() if launch.rank else "127.0.0.1").encode()
         team.port, team.secret[:] = place.port, bytes.fromhex(place.secret)
         self._job.call("join", team)
-        self._joined = True
+        self._joined, self._rendezvous = True, rendezvous
         if launch.rank == 0:
             self._host = rendezvous, place
 
@@ -91,6 +97,21 @@ class Team:
                 f"{cause}; save after a step that updates, when opt.last_step.updated is true"
             )
         warnings.warn(f"gradd: {cause}, so this state_dict() is for this rank alone", stacklevel=1)
+
+    def note_checkpoint(self) -> Callable[[], bool] | None:
+        """With a shard: returns a test of whether the other shards' ranks have started theirs."""
+        standing, step = self._job.standing, self._job.progress.completed_steps
+        share = round((standing.held_end - standing.held_begin) * _WHOLE_HOLDING)
+        if (
+            self._rendezvous is None
+            or not self._job.progress.replica
+            or share % _WHOLE_HOLDING == 0
+        ):
+            return None
+        self._checkpoints[step] += 1
+        add, counter = self._rendezvous.add, f"checkpoints/{step}/{self._checkpoints[step]}"
+        add(counter, share)
+        return lambda: add(counter, 0) in (None, _WHOLE_HOLDING)
 
     def join_for_norm(self) -> None:
         """On every rank of a sharded model, whose job may have had no need of the others so far."""

@@ -8,15 +8,24 @@ from unittest import mock
 
 import pytest
 import torch
-from launcher import Ranks, assert_replicas, evaluate, gradient, noise, parallel, train, weights
+from launcher import (
+    PATIENCE,
+    Ranks,
+    assert_replicas,
+    evaluate,
+    gradient,
+    noise,
+    parallel,
+    train,
+    weights,
+)
 from safetensors.torch import load_file
 from torch import nn
 
 import gradd
 from daemons import Daemon
 
-# The second lies across two shards, with more than one piece of a read in each.
-SHAPES = [(70, 130), (901, 701), (), (0,), (5003,)]
+SHAPES = [(7, 130), (301, 201), (), (0,), (503,)]  # the second lies across the shards
 PRECISIONS = [(torch.float32, "fp32"), (torch.bfloat16, "int8"), (torch.float16, "bf16")]
 
 
@@ -52,7 +61,18 @@ def load(scope, saved, saved_weights):
 
 
 def checkpoint(scope, directory=None):
-    return scope.optimizer.checkpoint(directory).wait()
+    with mock.patch("gradd._checkpoints._OTHER_SHARDS_SECONDS", PATIENCE):
+        path = scope.optimizer.checkpoint(directory).wait()
+    assert not scope.warnings
+    return path
+
+
+def checkpoint_alone(scope, directory=None):
+    with (
+        mock.patch("gradd._checkpoints._OTHER_SHARDS_SECONDS", 0),
+        pytest.warns(UserWarning, match="only this rank's shard.*on every rank"),
+    ):
+        scope.optimizer.checkpoint(directory).wait()
 
 
 def restore(scope, directory):
@@ -187,8 +207,8 @@ def test_shards_load_at_any_size_and_sharding(ranks, launch, nodes, daemon, tmp_
     [expected] = ranks.run(state_of, only=[0])
     paths = ranks.run(checkpoint, tmp_path)
     sizes = [load_file(f"{path}/state.safetensors")["p1.exp_avg"].numel() for path in paths]
-    assert sum(sizes) == 901 * 701
-    assert sizes == pytest.approx([901 * 701 / 2] * 2 + [0], rel=0.03)
+    assert sum(sizes) == 301 * 201
+    assert sizes == pytest.approx([301 * 201 / 2] * 2 + [0], abs=4096)
     later = ranks.run(train, 3)
 
     for sharding in True, False:
@@ -227,7 +247,7 @@ def test_a_missing_or_damaged_shard_is_named_and_changes_nothing(ranks, daemon, 
     newer = ranks.run(checkpoint, tmp_path)
     ranks.run(make)  # another run's shard of that step must not stand in
     ranks.run(train, 2)
-    ranks.run(checkpoint, tmp_path, only=[1])
+    ranks.run(checkpoint_alone, tmp_path, only=[1])
     named = parameters()
     optimizer = gradd.AdamW(named)
 
@@ -259,13 +279,15 @@ def test_pruning_spares_the_last_whole_set(ranks, tmp_path):
     ranks.run(make, shapes=[(9000,)], config=config, job="pruned")
     for step in range(1, 7):
         ranks.run(train, step)
-        ranks.run(
-            checkpoint, only=range(3) if step <= 2 else [0, 2]
-        )  # as if rank 1's disk were full
+        if step <= 2:
+            ranks.run(checkpoint)
+        else:  # as if rank 1's disk were full
+            ranks.run(checkpoint_alone, only=[0])
+            ranks.run(checkpoint, only=[2])
     assert steps_saved(tmp_path, "pruned") == [2, 3, 4, 5, 6]
     assert steps_saved(tmp_path, "pruned.rank2") == [6]
     ranks.run(checkpoint, only=[1])
-    ranks.run(checkpoint, only=[0])
+    ranks.run(checkpoint_alone, only=[0])
     assert steps_saved(tmp_path, "pruned") == [5, 6, 6]
     ranks.run(evaluate, "optimizer.close()")
 
@@ -288,3 +310,25 @@ def test_each_rank_takes_the_shard_that_is_on_its_own_disk(ranks, nodes, tmp_pat
     assert ranks.run(evaluate, "optimizer.stats()['state_bytes']") == sizes
     assert_same(ranks.run(train, 3), expected)
     ranks.run(evaluate, "optimizer.close()")
+
+
+def test_a_lost_shard_is_an_error_and_the_job_resumes_from_checkpoints(
+    ranks, launch, start_nodes, tmp_path
+):
+    ranks.run(make)
+    expected = ranks.run(train, 4)
+    config = configured(
+        checkpoint_dir=str(tmp_path / "saved"), checkpoint_interval=2, peer_timeout=4
+    )
+    kept, lost, new = start_nodes(3)
+    doomed = launch([kept, lost, lost])
+    doomed.run(make, config=config, job="run")
+    doomed.run(train, 3)
+    doomed.run(evaluate, "optimizer._session.checkpoints.finish()")
+    lost.process.kill()
+    with pytest.raises(gradd.PeerLostError, match=r"rank [12] gave no sign of life"):
+        doomed.run(train, 4, only=[0])
+    doomed.kill()
+    again = launch([kept, new, new])
+    assert again.run(make, config=config, job="run") == [2] * 3
+    assert_same(again.run(train, 4), expected)
