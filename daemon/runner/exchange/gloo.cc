@@ -9,6 +9,8 @@
 #include <deque>
 #include <mutex>
 
+#include "daemon/runner/exchange/starter.hh"
+
 extern "C" {
 #include "common/error.h"
 #include "daemon/runner/exchange/engine.h"
@@ -33,8 +35,14 @@ struct transfer {
     }
 };
 
+/* One of Gloo's threads, with the connections that it serves. */
+struct hub {
+    std::shared_ptr<gloo::transport::Context> context;
+    std::shared_ptr<starter> starts;
+};
+
 struct mesh : engine {
-    std::vector<std::shared_ptr<gloo::transport::Context>> contexts; /* by peer */
+    std::vector<hub> hubs; /* by peer */
     std::deque<transfer> batches[ENGINE_BATCHES];
     milliseconds timeout;
     gradd_error failure;
@@ -60,10 +68,20 @@ template <typename Action> gradd_code attempt(mesh &own, gradd_error *error, Act
     return own.failure.code;
 }
 
+/* Returns what one of them threw, if any did. */
+std::exception_ptr await_starts(const mesh &own) {
+    std::exception_ptr thrown;
+    for (const hub &each : own.hubs)
+        if (const std::exception_ptr found = each.starts ? each.starts->drain() : nullptr)
+            thrown = found;
+    return thrown;
+}
+
 /* Only a wait that times out makes Gloo close its connections and let go of every buffer. Without
  * that, its thread could still be writing to them. */
 void close_mesh(engine *base) {
     const std::unique_ptr<mesh> own(static_cast<mesh *>(base));
+    await_starts(*own);
     for (const auto &batch : own->batches) {
         for (const transfer &pending : batch) {
             try {
@@ -75,27 +93,24 @@ void close_mesh(engine *base) {
     }
 }
 
-std::shared_ptr<gloo::transport::Context> make_context(const mesh &own,
-                                                       const gloo::transport::tcp::attr &place) {
+hub make_hub(const mesh &own, const gloo::transport::tcp::attr &place) {
     const auto device = std::make_shared<gloo::transport::tcp::Device>(place);
     auto context = device->createContext(int(own.index), int(own.count));
     context->setTimeout(own.timeout / 5); /* for connecting alone, which waits five times as long */
-    return context;
+    return {context, std::make_shared<starter>(device)};
 }
 
 /* A device listens on one given port at most, so each peer gets its own. `port` is the next to try.
  */
-std::shared_ptr<gloo::transport::Context> listen_in_range(const mesh &own,
-                                                          gloo::transport::tcp::attr place,
-                                                          const engine_options &options,
-                                                          uint32_t peer, unsigned &port) {
+hub listen_in_range(const mesh &own, gloo::transport::tcp::attr place,
+                    const engine_options &options, uint32_t peer, unsigned &port) {
     while (port <= options.last_port) {
         /* An IPv6 address has its port in the same place. */
         reinterpret_cast<sockaddr_in &>(place.ai_addr).sin_port = htons(uint16_t(port++));
         try {
-            auto context = make_context(own, place);
-            context->createPair(int(peer));
-            return context;
+            hub made = make_hub(own, place);
+            made.context->createPair(int(peer));
+            return made;
         } catch (const std::exception &) { /* it is taken */
         }
     }
@@ -117,15 +132,15 @@ gradd_code open_mesh(const engine_options *options, engine **out, void *greeting
         place.hostname = options->address;
         place = gloo::transport::tcp::CreateDeviceAttr(place);
         unsigned port = options->first_port;
-        own->contexts.assign(own->count, port ? nullptr : make_context(*own, place));
+        own->hubs.assign(own->count, port ? hub{} : make_hub(*own, place));
         for (uint32_t i = 0; i < own->count; i++) {
             greeting mine = {};
             if (i != own->index) {
-                auto &context = own->contexts[i];
+                const auto &context = own->hubs[i].context;
                 if (context)
                     context->createPair(int(i));
                 else
-                    context = listen_in_range(*own, place, *options, i, port);
+                    own->hubs[i] = listen_in_range(*own, place, *options, i, port);
                 const std::vector<char> bytes = context->getPair(int(i))->address().bytes();
                 mine.size = uint32_t(bytes.size());
                 std::copy(bytes.begin(), bytes.end(), mine.address);
@@ -153,7 +168,7 @@ gradd_code connect_mesh(engine *base, const void *greetings, gradd_error *error)
             greeting theirs;
             memcpy(&theirs, static_cast<const greeting *>(greetings) + i, sizeof theirs);
             const size_t size = std::min<size_t>(theirs.size, sizeof theirs.address);
-            gloo::transport::Pair *pair = own.contexts[i]->getPair(int(i)).get();
+            gloo::transport::Pair *pair = own.hubs[i].context->getPair(int(i)).get();
             if (set_connecting(own, pair))
                 pair->connect({theirs.address, theirs.address + size});
             if (!set_connecting(own, nullptr))
@@ -169,12 +184,9 @@ void start(engine *base, unsigned batch, bool sending, uint32_t peer, uint64_t t
     mesh &own = *static_cast<mesh *>(base);
     attempt(own, nullptr, [&] {
         own.batches[batch].push_back(
-            {own.contexts[peer]->createUnboundBuffer(data, size), sending});
-        gloo::transport::UnboundBuffer &buffer = *own.batches[batch].back().buffer;
-        if (sending)
-            buffer.send(int(peer), tag);
-        else
-            buffer.recv(int(peer), tag);
+            {own.hubs[peer].context->createUnboundBuffer(data, size), sending});
+        own.hubs[peer].starts->add(
+            {own.batches[batch].back().buffer.get(), sending, int(peer), tag});
         own.bytes_sent += sending ? size : 0;
     });
 }
@@ -197,6 +209,8 @@ bool set_awaited(mesh &own, const transfer *awaited) {
 gradd_code finish(engine *base, unsigned batch, gradd_error *error) {
     mesh &own = *static_cast<mesh *>(base);
     const gradd_code code = attempt(own, error, [&] {
+        if (const std::exception_ptr thrown = await_starts(own))
+            std::rethrow_exception(thrown);
         for (auto &pending = own.batches[batch]; !pending.empty(); pending.pop_front())
             if (!set_awaited(own, &pending.front()) || !pending.front().wait(own.timeout) ||
                 !set_awaited(own, nullptr))
