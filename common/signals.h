@@ -4,7 +4,8 @@
  * cancelled, and is undefined once the other process has died. Each watches its own events and says
  * here what has happened.
  *
- * The trainer zeroes it before each step. Neither side takes an address or a size from it. */
+ * The trainer zeroes a step's part before each one. Neither side takes an address or a size from
+ * it. */
 #pragma once
 
 #include <limits.h>
@@ -20,6 +21,8 @@ struct signals {
     /* From the trainer. 0 while its GPU is still at work on weights or gradients. Then 1 + the
      * number of segments whose weights and gradients are where they will be updated. */
     _Atomic uint32_t delivered;
+    /* From the runner, and it stays: it has a use for announcements of the GPU's gradients. */
+    _Atomic uint32_t listening;
     /* From the runner: the segment's new weights are in host memory. */
     _Alignas(64) _Atomic uint8_t updated[MAX_SEGMENTS];
 };

@@ -8,15 +8,18 @@ static uint64_t prints_size(const struct device *device) {
     return round_up(device->memory->cuts.count.tensors * sizeof(uint64_t), 256);
 }
 
+static uint64_t pieces_offset(const struct device *device) {
+    return prints_size(device) + (uint64_t)SAMPLE_BYTES * device->memory->cuts.count.tensors;
+}
+
 gradd_code transit_reserve(struct device *device, gradd_error *error) {
     const struct cuts *cuts = &device->memory->cuts;
     const struct job_config *config = &device->memory->config;
     if (!device->gpu)
         return GRADD_OK;
-    const uint64_t notes =
-        max_u64(prints_size(device) + 2 * sizeof(struct cuda_piece) * cuts->count.slices,
-                (uint64_t)SAMPLE_BYTES * cuts->count.tensors);
-    TRY(gpu_table_reserve(device->gpu, &device->notes, notes, error));
+    TRY(gpu_table_reserve(
+        device->gpu, &device->notes,
+        pieces_offset(device) + 2 * sizeof(struct cuda_piece) * cuts->count.slices, error));
     if (!job_is_replica(config))
         return GRADD_OK;
     const struct load_part **parts =
@@ -35,7 +38,7 @@ gradd_code transit_reserve(struct device *device, gradd_error *error) {
 }
 
 struct cuda_piece *transit_pieces(const struct device *device, const struct slice *slice) {
-    return (struct cuda_piece *)(device->notes.host + prints_size(device)) +
+    return (struct cuda_piece *)(device->notes.host + pieces_offset(device)) +
            2 * (slice - device->memory->cuts.slices);
 }
 
@@ -118,15 +121,15 @@ gradd_code transit_sample_weights(struct device *device, gradd_error *error) {
     const struct job_control *control = device->memory->control;
     if (!device->gpu)
         return GRADD_OK;
+    char *samples = device->notes.host + prints_size(device);
     for (uint32_t i = 0; i < device->memory->cuts.count.tensors; i++) {
         const struct span sample = weights_sample(control, i);
         if (control->tensors[i].home == HOME_POOL)
-            gpu_download(device->gpu, device->stream,
-                         device->notes.host + (uint64_t)i * SAMPLE_BYTES,
+            gpu_download(device->gpu, device->stream, samples + (uint64_t)i * SAMPLE_BYTES,
                          device_shared(device, i, BUFFER_WEIGHTS) + sample.offset, sample.size);
     }
     gpu_stream_finish(device->gpu, device->stream);
-    device->memory->samples = device->notes.host;
+    device->memory->samples = samples;
     return gpu_check(device->gpu, error);
 }
 
@@ -144,7 +147,7 @@ const uint64_t *transit_end_prints(struct device *device) {
 const uint64_t *transit_print_gradients(struct device *device,
                                         bool (*wanted)(const void *context, uint32_t tensor),
                                         const void *context) {
-    struct cuda_range *ranges = (void *)(device->notes.host + prints_size(device));
+    struct cuda_range *ranges = (void *)(device->notes.host + pieces_offset(device));
     uint64_t count = 0;
     uint64_t blocks = 0;
     FOR_EACH_SLICE_BETWEEN (slice, &device->memory->cuts, 0, device->memory->cuts.count.slices) {
@@ -158,7 +161,7 @@ const uint64_t *transit_print_gradients(struct device *device,
                                 (uint64_t *)device->notes.device.base + slice->tensor};
         blocks += cuda_range_blocks(size);
     }
-    char *table = device->notes.device.base + prints_size(device);
+    char *table = device->notes.device.base + pieces_offset(device);
     transit_begin_prints(device);
     gpu_upload(device->gpu, device->stream, table, ranges, count * sizeof *ranges);
     gpu_fingerprint(device->gpu, device->stream, (struct cuda_ranges){(void *)table, count},

@@ -5,7 +5,7 @@
 #include "daemon/runner/device.h"
 
 /* `device->transit` holds this many segments of fp32, and `device->snapshot` one. `device->notes`
- * has a fingerprint of each tensor and two pieces of each slice, or else the weights' samples. */
+ * has a fingerprint and a sample of each tensor, and two pieces of each slice. */
 enum { TRANSIT_SLOTS = 2 };
 
 /* Makes that room, if the job has a GPU. */
@@ -46,8 +46,7 @@ struct span weights_sample(const struct job_control *control, uint32_t tensor);
 /* Sets the memory's `samples`. */
 gradd_code transit_sample_weights(struct device *device, gradd_error *error);
 
-/* Between these two, kernels add to the fingerprints. The second gives them, by tensor. Like the
- * samples, they last until `device->notes` is used again. */
+/* Between these two, kernels add to the fingerprints. The second gives them, by tensor. */
 void transit_begin_prints(struct device *device);
 const uint64_t *transit_end_prints(struct device *device);
 

@@ -13,7 +13,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "python"))
 sys.path.insert(0, str(Path(__file__).parents[1] / "python/dropin"))
 sys.path.insert(0, str(Path(__file__).parents[1] / "python/ranks"))
 
-from gpu_ranks import Node
+from gpu_ranks import Node, close
 from posing import SIMULATED, pose
 
 from daemons import Daemon
@@ -56,6 +56,20 @@ def nodes(driver):
             started.append(Node(number, driver))
             stack.callback(started[-1].stop)
         yield started
+
+
+@pytest.fixture
+def use(request, nodes):
+    """Gives the ranks of a `reused` fixture, and closes their optimizers after the test."""
+
+    def ranks_of(name):
+        ranks = request.getfixturevalue(name)
+        request.addfinalizer(lambda: ranks.run(close))
+        for node in nodes:
+            node.collectives()
+        return ranks
+
+    return ranks_of
 
 
 @pytest.fixture(autouse=True)

@@ -76,6 +76,18 @@ def start_ranks(places, store=None):
     return ranks
 
 
+def reused(*places):
+    """Ranks that a module's tests share, since starting them takes longer than training."""
+
+    @pytest.fixture(scope="module")
+    def processes(nodes):
+        ranks = start_ranks([(nodes[node], gpu) for node, gpu in places])
+        yield ranks
+        ranks.kill()
+
+    return processes
+
+
 def parallel(gpu_strategy="direct", window=1, sharding=False, algorithm="auto", **fault_tolerance):
     return {
         "strategy": "data_parallel",
@@ -103,7 +115,10 @@ def make(scope, arrangement, config=None, dtype=torch.float32, shapes=SHAPES, **
     first = launcher.parameters(scope.rank, shapes, dtype)
     scope.params = [nn.Parameter(p.detach().to(device)) for p in first]
     config = parallel() if config is None else config
-    settings = SGD | settings | ({"config": config} if scope.on_cpu else options(own, config))
+    chosen = {"config": config} if scope.on_cpu else options(own)
+    if not scope.on_cpu:
+        chosen["config"] = config | {"gpu": chosen["config"]["gpu"] | config.get("gpu", {})}
+    settings = SGD | settings | chosen
     rule = getattr(gradd, settings.pop("rule"))
     if rule is not gradd.SGD:
         del settings["momentum"]

@@ -8,12 +8,11 @@ from arrangements import ARRANGEMENTS
 from gpu_ranks import (
     SHAPES,
     backward,
-    close,
     expected,
     make,
     parallel,
+    reused,
     simulated_only,
-    start_ranks,
     stat,
     train,
     weights,
@@ -32,34 +31,11 @@ MISSING = {(rank, 1, 0) for rank in range(4)} | {(rank, 2, 1) for rank in range(
 MISSING |= {(0, 0, 4), (1, 0, 1), (1, 2, 4), (1, 3, 4), (0, 3, 0), (0, 1, 2)}
 
 
-def reused(*places):
-    """Ranks that a module's tests share, since starting them takes longer than training."""
-
-    @pytest.fixture(scope="module")
-    def processes(nodes):
-        ranks = start_ranks([(nodes[node], gpu) for node, gpu in places])
-        yield ranks
-        ranks.kill()
-
-    return processes
-
 
 one_gpu = reused((0, 0), (0, 0))
 two_gpus = reused((0, 0), (0, 1))
 two_nodes = reused((0, 0), (1, 0), (0, 1), (1, 1))
 lone = reused((0, 0))
-
-
-@pytest.fixture
-def use(request, nodes):
-    def ranks_of(name):
-        ranks = request.getfixturevalue(name)
-        request.addfinalizer(lambda: ranks.run(close))
-        for node in nodes:
-            node.collectives()
-        return ranks
-
-    return ranks_of
 
 
 @pytest.mark.parametrize("arrangement", ARRANGEMENTS)

@@ -1,4 +1,6 @@
 /* The public calls for tensors on a GPU. */
+#include <sched.h>
+
 #include "client/lib/job.h"
 
 static void leave(struct link *const *link) { gpu_leave((*link)->gpu); }
@@ -140,6 +142,11 @@ gradd_code gradd_job_bind(gradd_job *job, uint32_t tensor, void *weights, const 
     return GRADD_OK;
 }
 
+static void announce_arrivals(gradd_job *job) {
+    for (uint32_t tensor; link_take_arrival(job->link, &tensor);)
+        gradd_job_announce(job, tensor, NULL);
+}
+
 gradd_code gradd_job_offer(gradd_job *job, uint32_t tensor, const void *gradient, bool add,
                            void *stream, gradd_error *error) {
     TRY(job_check_usable(job, error));
@@ -147,7 +154,9 @@ gradd_code gradd_job_offer(gradd_job *job, uint32_t tensor, const void *gradient
         return GRADD_INVALID_ARGUMENT;
     ENTER(link, job);
     gradd_error cause;
-    return conclude(job, link_offer(link, tensor, gradient, add, stream, &cause), &cause, error);
+    TRY(conclude(job, link_offer(link, tensor, gradient, add, stream, &cause), &cause, error));
+    announce_arrivals(job);
+    return GRADD_OK;
 }
 
 gradd_code job_fetch_from_gpu(gradd_job *job, gradd_error *error) {
@@ -168,11 +177,22 @@ static gradd_code begin(gradd_job *job, const Gradd__V1__Step *message, gpu_stre
     return conclude(job, pump_begin(link, message, &job->progress, stream, &cause), &cause, error);
 }
 
+/* The caller runs ahead of its GPU, which may have much of backward left. A step would wait for
+ * that anyway, and the runner hears no announcement within one. */
+static void follow_backward(gradd_job *job) {
+    ENTER(link, job);
+    for (announce_arrivals(job); link->arrivals.count && gpu_check(link->gpu, NULL) == GRADD_OK;
+         announce_arrivals(job))
+        sched_yield();
+}
+
 gradd_code job_step_on_gpu(gradd_job *job, Gradd__V1__Step *message, const gradd_step *step,
                            gradd_error *error) {
     const struct link *link = job->link;
     bool due = job->gpu.pooled && (!link->placed || (link->held && !step->hold_state));
     const bool hold = step->hold_state && link->held;
+    if (link->arrivals.count)
+        follow_backward(job);
     for (;; due = true) {
         const gradd_code placed = due ? place(job, hold, error) : GRADD_OK;
         job->step_unsent = placed == GRADD_INTERRUPTED;

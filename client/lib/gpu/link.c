@@ -55,6 +55,9 @@ static void close_gpu(struct link *link) {
     ring_free(link);
     gpu_table_free(gpu, &link->table);
     gpu_event_destroy(gpu, link->finished);
+    for (uint32_t i = 0; i < link->cuts.count.tensors; i++)
+        gpu_event_destroy(gpu, link->tensors[i].arrived);
+    gpu_stream_destroy(gpu, link->arrivals.stream);
     for (unsigned i = 0; i < SEND_WINDOW; i++)
         gpu_event_destroy(gpu, link->sent[i]);
     for (unsigned i = 0; i < link->stream_count; i++)

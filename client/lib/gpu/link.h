@@ -31,6 +31,10 @@ struct link_tensor {
     bool ready, involved; /* in this step: with a new, dense gradient; with any gradient */
     bool released;        /* the host's copy is the gradient */
     uint32_t offers, expected_offers; /* since the last step, and before it */
+
+    gpu_event arrived; /* its gradient is where the runner reads it */
+    bool awaited;
+    uint32_t next_awaited;
 };
 
 struct link_slice {
@@ -55,6 +59,12 @@ struct ring {
     uint64_t slot_size;
     unsigned next;
     gpu_event loaded, filled, drained[SLOTS_PER_STREAM * MAX_STREAMS];
+};
+
+/* The offered gradients that are yet to be announced, oldest first. */
+struct arrivals {
+    gpu_stream stream; /* follows an offloaded job's downloads */
+    uint32_t count, first, last;
 };
 
 /* How far the step in flight has got, in segments. */
@@ -88,6 +98,7 @@ struct link {
     gpu_event finished, sent[SEND_WINDOW];
     struct gpu_table table;
     struct ring ring;
+    struct arrivals arrivals;
     unsigned pause; /* steps for which offers are ignored */
     struct pump pump;
 };
@@ -175,6 +186,8 @@ gradd_code ring_reserve(struct link *link, gradd_error *error);
 void ring_free(struct link *link);
 gradd_code link_offer(struct link *link, uint32_t number, const void *gradient, bool add,
                       gpu_stream stream, gradd_error *error);
+/* Takes the oldest of `arrivals`, if it has arrived. */
+bool link_take_arrival(struct link *link, uint32_t *number);
 /* Learns from a finished step which offers are worth taking. */
 void link_judge_offers(struct link *link);
 

@@ -71,6 +71,42 @@ static bool is_worth_sending(const struct link *link, const struct link_tensor *
     return link->placed && !link->held && !link->pause && tensor->offers >= tensor->expected_offers;
 }
 
+/* An announcement is only a hint, so a full GPU does without. */
+static void await_arrival(struct link *link, uint32_t number, gpu_stream stream) {
+    struct arrivals *arrivals = &link->arrivals;
+    struct link_tensor *tensor = &link->tensors[number];
+    if (gpu_event_reserve(link->gpu, &tensor->arrived, false, NULL) != GRADD_OK)
+        return;
+    if (!link->facts->pooled) {
+        if (gpu_stream_reserve(link->gpu, &arrivals->stream, NULL) != GRADD_OK)
+            return;
+        stream = arrivals->stream;
+        /* Its last slices have the ring's newest slots, and the others left before those. */
+        const uint32_t slices = link->cuts.first_slice[number + 1] - link->cuts.first_slice[number];
+        for (unsigned back = 1; back <= min_u64(slices, slot_count(link)); back++) {
+            const unsigned slot = (link->ring.next + slot_count(link) - back) % slot_count(link);
+            gpu_stream_wait(link->gpu, stream, link->ring.drained[slot]);
+        }
+    }
+    gpu_event_record(link->gpu, tensor->arrived, stream);
+    if (tensor->awaited)
+        return;
+    tensor->awaited = true;
+    *(arrivals->count++ ? &link->tensors[arrivals->last].next_awaited : &arrivals->first) = number;
+    arrivals->last = number;
+}
+
+bool link_take_arrival(struct link *link, uint32_t *number) {
+    struct arrivals *arrivals = &link->arrivals;
+    if (!arrivals->count || !gpu_event_done(link->gpu, link->tensors[arrivals->first].arrived))
+        return false;
+    struct link_tensor *tensor = &link->tensors[ *number = arrivals->first];
+    tensor->awaited = false;
+    arrivals->first = tensor->next_awaited;
+    arrivals->count--;
+    return true;
+}
+
 gradd_code link_offer(struct link *link, uint32_t number, const void *gradient, bool add,
                       gpu_stream stream, gradd_error *error) {
     struct link_tensor *tensor = link_tensor(link, number, error);
@@ -103,6 +139,8 @@ gradd_code link_offer(struct link *link, uint32_t number, const void *gradient, 
         send_slice(link, slice, gradient, add, stream);
     }
     tensor->released = releases;
+    if (link->signals->listening && tensor->offers >= tensor->expected_offers)
+        await_arrival(link, number, stream);
     return link_check(link, error);
 }
 

@@ -9,6 +9,7 @@
 #include "daemon/runner/team/asking.h"
 #include "daemon/runner/team/meeting.h"
 #include "daemon/runner/trainer.h"
+#include "daemon/runner/transit.h"
 
 /* A round starts with this part of a bucket. Those behind a slow link then grow by themselves. */
 enum { OFFERS_PER_BUCKET = 4 };
@@ -74,13 +75,24 @@ static bool is_on_host(const struct memory *memory) {
     return true;
 }
 
+/* With nothing resident, the trainer could load other sums without a move to show it. */
+static bool suits_gpu(const struct team *team) {
+    const struct job_config *config = config_of(team);
+    const struct device *device = team->device;
+    return config->team.gpu_strategy == GPU_OVERLAPPED &&
+           (!device->gpu ||
+            (team->gpu_engine && (device->resident || config->accumulation_steps == 1)));
+}
+
+static bool has_engine(const struct team *team) { return team->engine || team->gpu_engine; }
+
 /* A round has no meeting, so it needs the engine and the routes at hand. A prepared step needs
  * "reduced" as it is. */
 static bool is_wanted(struct team *team, const struct step_inputs *inputs) {
     const struct memory *memory = memory_of(team);
     const struct team_record *record = &memory->control->team;
-    return memory->config.team.overlap && !team->early.pause && team->engine && team->routed &&
-           team->chosen && is_on_host(memory) && team->membership.count > 1 &&
+    return memory->config.team.overlap && !team->early.pause && has_engine(team) && team->routed &&
+           team->chosen && (is_on_host(memory) || suits_gpu(team)) && team->membership.count > 1 &&
            record->synced == memory->cuts.count.tensors && !record->prepared &&
            !record->spreading && decide_ends_window(inputs) && !decide_overflowed(inputs) &&
            !has_sums_on_disk(memory) && member_is_current(team->member, team->membership.epoch) &&
@@ -105,7 +117,7 @@ static gradd_code have_round(void *context, const void *round, size_t size, grad
     struct early *own = &team->early;
     const struct memory *memory = memory_of(team);
     const uint32_t members = team->membership.count;
-    if (!team->engine || size != round_size(members, own->tensor_count)) {
+    if (!has_engine(team) || size != round_size(members, own->tensor_count)) {
         member_leave(team->member, "was called to an exchange that makes no sense");
         return TEAM_REGROUPS;
     }
@@ -218,7 +230,19 @@ struct check {
     const struct team *team;
     float unscale;
     uint8_t *marks;
+    const uint64_t *gpu_prints; /* if the rounds went through the GPU */
 };
+
+static bool was_sent(const void *context, uint32_t tensor) {
+    const struct team *team = context;
+    return tensor < team->early.tensor_count && team->early.tensors[tensor].fate == FATE_SENT &&
+           control_of(team)->marks[tensor] & MARK_READY;
+}
+
+static uint64_t print_now(const struct check *check, const struct load_part *part) {
+    return check->gpu_prints ? check->gpu_prints[part->tensor] + check->team->device->moves
+                             : gradient_print(memory_of(check->team), part);
+}
 
 static void check_tensors(void *context, uint64_t begin, uint64_t end) {
     const struct check *check = context;
@@ -229,7 +253,7 @@ static void check_tensors(void *context, uint64_t begin, uint64_t end) {
         const struct load_part part = part_in_step(memory->control, (uint32_t)i);
         if (has_left(tensor) &&
             (tensor->fate != FATE_SENT || tensor->unscale != check->unscale ||
-             has_sums_on_disk(memory) || gradient_print(memory, &part) != own->prints[i]))
+             has_sums_on_disk(memory) || print_now(check, &part) != own->prints[i]))
             check->marks[i] |= MARK_STALE;
     }
 }
@@ -241,9 +265,11 @@ void early_enter_step(struct team *team, const struct step_inputs *inputs, uint8
     bool any_left = false;
     for (uint32_t i = 0; i < own->tensor_count; i++)
         any_left |= has_left(&own->tensors[i]);
+    struct check check = {team, decide_unscale(inputs), marks, NULL};
+    if (any_left && team->gpu_engine)
+        check.gpu_prints = transit_print_gradients(team->device, was_sent, team);
     if (any_left)
-        workers_run(team->workers, own->tensor_count, 1, check_tensors,
-                    &(struct check){team, decide_unscale(inputs), marks});
+        workers_run(team->workers, own->tensor_count, 1, check_tensors, &check);
     if (is_wanted(team, inputs))
         make_offer(team, inputs, true);
 }

@@ -185,6 +185,10 @@ static void note_way(const struct team *team, const gradd_error *obstacle) {
                   control->description.name, reason);
     (void)snprintf(noted, STAGING_REASON_SIZE, "%.*s", STAGING_REASON_SIZE - 1, reason);
     control->team.uses_nccl = obstacle->code == GRADD_OK;
+    /* A staged pool's gradients reach the host only in the step. */
+    team->device->trainer->signals->listening =
+        config_of(team)->team.gpu_strategy == GPU_OVERLAPPED &&
+        (team->gpu_engine || !team->device->gpu);
 }
 
 gradd_code team_choose_way(struct team *team, gradd_error *error) {
