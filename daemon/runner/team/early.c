@@ -276,7 +276,8 @@ void early_enter_step(struct team *team, const struct step_inputs *inputs, uint8
 
 static void back_off(struct early *own, uint64_t kept, uint64_t resent) {
     if (resent > kept)
-        own->pause = own->last_pause = min_u64(max_u64(2 * own->last_pause, 1), LONGEST_PAUSE);
+        own->pause = own->last_pause =
+            min_u64(max_u64(UINT64_C(2) * own->last_pause, 1), LONGEST_PAUSE);
     else if (kept)
         own->last_pause /= 2;
     else if (own->pause)
