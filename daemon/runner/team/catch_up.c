@@ -313,10 +313,12 @@ static gradd_code hold_rounds(struct round *round, gradd_error *error) {
         bool late;
         TRY(open_round(round, &served, &late, error));
         team->settled = served == WANT_NOTHING;
+        team->serves_latecomers = late && round->wish.want == WANT_NOTHING;
         const gradd_code code = served == WANT_JOIN     ? serve_join(round, error)
                                 : served == WANT_RECORD ? serve_records(round, error)
                                 : served == WANT_STATE  ? serve_state(round, error)
                                                         : GRADD_OK;
+        team->serves_latecomers = false;
         /* A latecomer that does not fit leaves again, and the others go on as they were. */
         if (late && (code == GRADD_INVALID_ARGUMENT || code == GRADD_FAILED_PRECONDITION)) {
             if (round->wish.want == WANT_NOTHING)
@@ -337,7 +339,15 @@ gradd_code team_settle(struct team *team, struct device *device, struct wish wis
     if (!round)
         return FAIL_NO_MEMORY(error);
     *round = (struct round){team, device, wish, .own = control_of(team)->team.rank};
-    return hold_rounds(round, error);
+    const gradd_code code = hold_rounds(round, error);
+    /* It may not be the first to see an exchange fail, and must not hold the others for good. */
+    if (code == TEAM_REGROUPS && wish.want != WANT_NOTHING && control_of(team)->team.place.late &&
+        team->setbacks++ > config_of(team)->max_retries)
+        member_leave(team->member, "could not catch up within fault_tolerance.max_retries; check "
+                                   "its firewall");
+    if (code == GRADD_OK)
+        team->setbacks = 0;
+    return code;
 }
 
 gradd_code team_admit(struct team *team, gradd_error *error) {

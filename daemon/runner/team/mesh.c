@@ -49,7 +49,7 @@ gradd_code team_end_exchange(struct team *team, gradd_code code, gradd_error *er
         TRY(gpu_check(team->device->gpu, error));
     if (!current)
         return TEAM_REGROUPS;
-    if (team->failures++ < config_of(team)->max_retries) {
+    if (team->serves_latecomers || team->failures++ < config_of(team)->max_retries) {
         member_report_failure(team->member, epoch);
         return TEAM_REGROUPS;
     }

@@ -33,7 +33,9 @@ struct team {
     struct engine *gpu_engine;
     uint32_t nccl_failures; /* to connect, in a row */
     gradd_error nccl_failure;
-    bool settled; /* no member of it wants anything of the others (catch_up.h) */
+    bool settled;           /* no member of it wants anything of the others (catch_up.h) */
+    bool serves_latecomers; /* so a failed exchange is theirs to count */
+    uint32_t setbacks;      /* of its own catching up, as a latecomer */
     struct early early;
     struct verdict verdict;
     uint32_t failures; /* of exchanges, since one last worked */

@@ -3,6 +3,7 @@
 import logging
 import random
 import shutil
+import zlib
 
 import numpy
 import pytest
@@ -20,7 +21,7 @@ from launcher import (
 from torch import nn
 
 import gradd
-from daemons import wait_until
+from daemons import Daemon, wait_until
 
 SGD = {"rule": "SGD", "lr": 0.1, "momentum": 0.9}
 SMALL = [(70, 130), (33,), (), (0,), (9001,)]
@@ -215,6 +216,32 @@ def test_a_new_rank_takes_over_a_window_with_anothers_sums(cluster):
     assert_replicas(cluster.ranks.run(train, 2), expected([[0, 0], [0, 1]], window=2))
 
 
+def step(scope):
+    train(scope, scope.optimizer.completed_steps + 1)
+    return scope.optimizer.world_size
+
+
+def state_sums(scope):
+    [entry] = scope.optimizer.state_dict()["state"].values()
+    return {name: zlib.crc32(value.numpy().tobytes()) for name, value in entry.items()}
+
+
+def test_state_is_sent_from_a_disk_to_a_disk(launch, stack, tmp_path):
+    disk = {"name": "disk", "path": str(tmp_path), "latency_us": 100, "bandwidth_mb_per_s": 1000}
+    config = {"memory": {"hierarchical_memory": {"levels": [{"capacity_mb": 82}, disk]}}}
+    nodes = [Daemon("--threads", "1", config=config) for _ in range(2)]
+    for node in nodes:
+        stack.callback(node.stop)
+    ranks, options = launch(nodes), {"job": "run", "shapes": [(4_500_000,)]}
+    ranks.run(make, **options)
+    ranks.run(step)
+    before = ranks.run(state_sums)
+    lose_job(ranks, 0)
+    assert ranks.run(make, **options) == [1, 1]
+    assert all(node.ask("jobs")[0]["spilled_bytes"] for node in nodes)
+    assert ranks.run(state_sums) == before
+
+
 # ---- Shards and checkpoints ----
 
 
@@ -306,11 +333,6 @@ def test_saving_within_a_window_is_refused(launch, tmp_path):
 # ---- While the others train ----
 
 
-def step(scope):
-    train(scope, scope.optimizer.completed_steps + 1)
-    return scope.optimizer.world_size
-
-
 def let_in(ranks, late, take_step=step):
     """Steps the others until the late rank has its optimizer, which it has begun to make.
 
@@ -382,3 +404,44 @@ def test_a_latecomer_gets_the_schedule_and_a_misfit_harms_nobody(cluster):
         len(set(ranks.run(evaluate, "scheduler.last_epoch, optimizer.param_groups[0]['lr']"))) == 1
     )
     assert_replicas(ranks.run(weights))
+
+
+def test_exchanges_that_fail_for_a_latecomer_cost_the_others_nothing(cluster):
+    window = {"memory": {"gradient_accumulation": {"accumulation_steps": 2}}}
+    options = NAMED | {"config": parallel(min_ranks=1, max_retries=0) | window}
+    ranks = cluster.launch(0, 1)
+    ranks.run(make, **options)
+    ranks.run(evaluate, "optimizer.close()", only=[1])
+    ranks.run(train, 2, only=[0])
+    ranks[1].begin(make, **options)
+    steps, fault = 2, cluster.nodes[0].fault
+    while not ranks[1].has_outcome():
+        fault.write_text("exchange 0 100".ljust(64))  # a window's first step has no other exchange
+        assert ranks.run(step, only=[0]) == [1]
+        fault.unlink()
+        ranks.run(train, steps := steps + 2, only=[0])
+        assert steps < 100 * PATIENCE
+    assert_all_raise([ranks[1].outcome()], "rank 1 could not .* gone on", gradd.PeerLostError)
+    members = [[0]] * steps
+    assert_replicas(ranks.run(weights, only=[0]), expected(members, window=2))
+
+
+def make_two(scope):
+    make(scope, **NAMED | {"job": "first", "config": parallel(min_ranks=1)})
+    scope.first = scope.optimizer
+    make(scope, **NAMED | {"job": "second", "config": parallel(min_ranks=1)})
+
+
+def step_both(scope):
+    scope.first.step()
+    return step(scope)
+
+
+def test_no_rank_comes_back_to_two_optimizers(cluster):
+    ranks = cluster.launch(0, 0)
+    ranks.run(make_two)
+    ranks.relaunch(1, cluster.nodes[0])
+    ranks.run(step_both, only=[0])
+    ranks[1].begin(make_two)
+    assert_all_raise(let_in(ranks, 1, step_both)[:1], "several optimizers", gradd.PeerLostError)
+    assert ranks[0].outcome() == 1

@@ -72,6 +72,8 @@ def test_calls_out_of_order_are_refused(hosting, new_session):
     for kind, message in [
         ({"step": session.next_step()}, "send Join first"),
         ({"sync": pb.Sync()}, "send Join first"),
+        ({"catch_up": pb.CatchUp()}, "send Join first"),
+        ({"join": join(hosted, late=True)}, "lets a rank in late"),
         ({"join": join(hosted, address="localhost")}, "in numbers"),
         ({"join": join(hosted, port=65536)}, "in numbers"),
         ({"join": join(hosted, secret=b"")}, "in numbers"),
@@ -82,9 +84,16 @@ def test_calls_out_of_order_are_refused(hosting, new_session):
         with pytest.raises(Refused, match=message):
             session.call(**kind)
     session.call(join=join(hosted))
+    with pytest.raises(Refused, match="no rank has a step to catch up with"):
+        session.call(catch_up=pb.CatchUp(record_only=True))
     with pytest.raises(Refused, match="send Sync"):
         session.step()
     session.call(sync=pb.Sync())
+    assert session.step().updated
+    with pytest.raises(Refused, match="record_only first"):
+        session.call(catch_up=pb.CatchUp())
+    with pytest.raises(Refused, match="not in the job's memory"):
+        session.call(catch_up=pb.CatchUp(record=pb.Span(offset=1 << 50, size=8)))
     assert session.step().updated
     with pytest.raises(Refused, match="shares memory"):
         new_session().open(config=PARALLEL).call(host=pb.Host(world_size=1))
