@@ -25,6 +25,7 @@ libm = cc.find_library('m')
 subdir('kernels')
 if not get_option('kernels_only')
   grpc = dependency('grpc_unsecure')
+  grpc_tls = [dependency('grpc'), dependency('libcrypto')] # for the daemon alone
   add_languages('cpp', native: false)
   gloo = meson.get_compiler('cpp').find_library('gloo', has_headers: 'gloo/transport/context.h')
   jansson = dependency('jansson', version: '>=2.14')

@@ -60,6 +60,7 @@ executable(
   'gradctl',
   'gradctl/commands.c',
   'gradctl/main.c',
+  'gradctl/peers.c',
   'gradctl/sparse.c',
   'gradctl/table.c',
   dependencies: [client, common],

@@ -20,7 +20,9 @@ enum {
     MAX_GPUS = 64,
     MAX_RANKS = 256, /* each is connected to every other */
     MAX_LEVELS = 16,
-    MAX_DISKS = 4, /* each costs every job a file */
+    MAX_DISKS = 4, /* with the peer levels; each costs every job a file */
+    MAX_PEERS = 256,
+    PEER_ADDRESS_SIZE = 128,
     MAX_CALLS_PER_CONNECTION = 128,
 };
 

@@ -7,6 +7,7 @@
 #include "common/holding.h"
 #include "common/paging.h"
 #include "common/regions.h"
+#include "common/relay.h"
 #include "common/row_lists.h"
 
 /* How gradd starts a runner: its own executable under this name, with these fds. */
@@ -17,7 +18,8 @@ enum {
     RUNNER_REGION_FD,
     RUNNER_DOOR_FD = RUNNER_REGION_FD + REGION_COUNT, /* a socket to the trainer: see gradd.proto */
     RUNNER_DISK_FD,
-    RUNNER_FDS = RUNNER_DISK_FD + MAX_DISKS,
+    RUNNER_RELAY_FD = RUNNER_DISK_FD + MAX_DISKS, /* only on a node with peers */
+    RUNNER_FDS = RUNNER_RELAY_FD + RELAY_LANES,
 };
 
 enum command_kind {
@@ -56,6 +58,8 @@ struct start_command {
     uint32_t isa;
     uint32_t disks; /* the disk fds that it has, as a bit mask */
     uint32_t try_uring;
+    uint32_t peer_count;
+    uint16_t peers[MAX_DISKS]; /* by disk fd: 1 + the peer that it stands for, or 0 */
 };
 
 struct map_command {

@@ -23,13 +23,15 @@ static const struct setting level_rows[] = {
     {"name", &setting_text, NULL, "the level's name in reports",
      FIELD(level_config, name, 1, LEVEL_NAME_SIZE - 1)},
     {"kind", &setting_choice, NULL, "the kind of memory",
-     CHOICE(level_config, kind, "[\"host\", \"device\", \"disk\"]"), .later_words = "[\"peer\"]"},
+     CHOICE(level_config, kind, "[\"host\", \"device\", \"disk\", \"peer\"]")},
     {"capacity_mb", &setting_integer, "0", "what all jobs together may hold; 0 for automatic",
      FIELD(level_config, capacity_mb, 0, 0x1p40)},
     {"path", &setting_text, NULL, "a disk level's directory",
      FIELD(level_config, path, 0, LEVEL_PATH_SIZE - 1)},
     {"gpu", &setting_text, NULL, "the UUID of a device level's GPU",
      FIELD(level_config, gpu, 0, LEVEL_NAME_SIZE - 1)},
+    {"peer", &setting_address, NULL, "the one of `peers` whose RAM a peer level is",
+     FIELD(level_config, peer, 0, 0)},
     {"latency_us", &setting_number, "0", "the wait for one small read; 0 to measure it",
      FIELD(level_config, latency_us, 0, 1e9)},
     {"bandwidth_mb_per_s", &setting_number, "0", "the speed of long transfers; 0 to measure it",
@@ -74,10 +76,26 @@ static const struct setting node_rows[] = {
      FIELD(node_config, per_user, 0, 0x1p40)},
     {"quotas.per_job_mb", &setting_quotas, NULL, "what one job may hold, by level",
      FIELD(node_config, per_job, 0, 0x1p40)},
-    FIXED("memory.cross_node_pooling", NULL),
-    FIXED("listen", NULL),
-    FIXED("peers", "[[]]"),
-    FIXED("tls", NULL),
+    {"memory.cross_node_pooling.pool_size_mb", &setting_integer, "0",
+     "the RAM that peers may borrow", FIELD(node_config, cluster.pool_size_mb, 0, 0x1p40)},
+    {"memory.cross_node_pooling.loan_timeout", &setting_duration, "\"10min\"",
+     "take pages back from a borrower that has been silent for this long",
+     FIELD(node_config, cluster.loan_timeout, 3, TEN_YEARS)},
+    {"memory.cross_node_pooling.borrow", &setting_choice, "true",
+     "make levels of the first peers, unless the list of levels has a peer level",
+     CHOICE(node_config, cluster.borrow, "[false, true]")},
+    {"listen", &setting_address, NULL, "where peers reach this daemon; needs tls",
+     FIELD(node_config, cluster.listen, 0, 0)},
+    {"peers", &setting_peers, NULL, "the other daemons", FIELD(node_config, cluster.peers, 0, 0)},
+    {"peer_call_timeout", &setting_duration, "\"10s\"",
+     "how long a peer may take to answer, or to move 1 MiB",
+     FIELD(node_config, cluster.call_timeout, 0.1, 3600)},
+    {"tls.ca", &setting_text, NULL, "the certificate of the cluster's authority",
+     FIELD(node_config, cluster.ca, 0, PATH_MAX - 1)},
+    {"tls.cert", &setting_text, NULL, "this node's certificate",
+     FIELD(node_config, cluster.cert, 0, PATH_MAX - 1)},
+    {"tls.key", &setting_text, NULL, "this node's private key",
+     FIELD(node_config, cluster.key, 0, PATH_MAX - 1)},
     FIXED("metrics", NULL),
 };
 
@@ -227,9 +245,6 @@ gradd_code gpu_config_check(const struct gpu_config *config, gradd_error *error)
 
 static gradd_code check_job(const void *config, gradd_error *error) {
     const struct job_config *job = config;
-    if (job->checkpoint_interval && !*job->checkpoint_dir)
-        return FAIL(error, GRADD_INVALID_ARGUMENT,
-                    "fault_tolerance.checkpoint_interval needs a checkpoint_dir; give one");
     if (job_is_replica(job) && job->checkpoint_interval % job->accumulation_steps)
         return FAIL(error, GRADD_INVALID_ARGUMENT,
                     "within an accumulation window each rank has only its own sums, so make "
@@ -260,6 +275,7 @@ static gradd_code check_job(const void *config, gradd_error *error) {
 
 static gradd_code check_node(const void *config, gradd_error *error) {
     const struct node_config *node = config;
+    TRY(cluster_config_check(node, error));
     TRY(quotas_check(&node->per_user, &node->levels, "quotas.per_user_mb", error));
     return quotas_check(&node->per_job, &node->levels, "quotas.per_job_mb", error);
 }

@@ -8,14 +8,15 @@
 
 enum { LEVEL_NAME_SIZE = 64, LEVEL_PATH_SIZE = 1024 };
 
-enum level_kind { LEVEL_HOST, LEVEL_DEVICE, LEVEL_DISK, LEVEL_KINDS };
+enum level_kind { LEVEL_HOST, LEVEL_DEVICE, LEVEL_DISK, LEVEL_PEER, LEVEL_KINDS };
 
 struct level_config {
     char name[LEVEL_NAME_SIZE];
     uint64_t kind;
-    uint64_t capacity_mb;       /* 0 for automatic; of a device level: on each of its GPUs */
-    char path[LEVEL_PATH_SIZE]; /* of a disk level; empty for the default */
-    char gpu[LEVEL_NAME_SIZE];  /* of a device level; empty for the GPUs that no other names */
+    uint64_t capacity_mb;         /* 0 for automatic; of a device level: on each of its GPUs */
+    char path[LEVEL_PATH_SIZE];   /* of a disk level; empty for the default */
+    char gpu[LEVEL_NAME_SIZE];    /* of a device level; empty for the GPUs that no other names */
+    char peer[PEER_ADDRESS_SIZE]; /* of a peer level; empty for one that no other names */
     double latency_us, bandwidth_mb_per_s; /* 0 to measure it */
     double cost_factor;
 };
@@ -40,6 +41,24 @@ uint64_t quota_of(const struct quota_list *quotas, const char *level);
 gradd_code quotas_check(const struct quota_list *quotas, const struct level_list *levels,
                         const char *key, gradd_error *error);
 
+struct peer_list {
+    uint32_t count;
+    char all[MAX_PEERS][PEER_ADDRESS_SIZE];
+};
+
+/* Its place; `count` if the list lacks it. */
+uint32_t peer_list_find(const struct peer_list *peers, const char *address);
+
+struct cluster_config {
+    char listen[PEER_ADDRESS_SIZE]; /* empty for no port */
+    struct peer_list peers;
+    char ca[PATH_MAX], cert[PATH_MAX], key[PATH_MAX];
+    double call_timeout;
+    uint64_t pool_size_mb;
+    double loan_timeout;
+    uint64_t borrow;
+};
+
 struct node_config {
     char socket[PATH_MAX];    /* empty for the default */
     char state_dir[PATH_MAX]; /* empty for none */
@@ -53,7 +72,13 @@ struct node_config {
     double offload_threshold;
     double gc_threshold, gc_interval;
     struct quota_list per_user, per_job;
+    struct cluster_config cluster;
 };
+
+gradd_code cluster_config_check(const struct node_config *node, gradd_error *error);
+/* Once the flags have had their say: gives each peer level its peer, and adds the automatic ones.
+ */
+gradd_code cluster_config_complete(struct node_config *node, gradd_error *error);
 
 enum { LOSS_SCALE_NONE = 0, LOSS_SCALE_DYNAMIC = -1 };
 

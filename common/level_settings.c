@@ -9,10 +9,10 @@
 
 #define REFUSE(error, ...) FAIL((error), GRADD_INVALID_ARGUMENT, __VA_ARGS__)
 
-static const char *const default_names[LEVEL_KINDS] = {"ram", "gpu", "disk"};
+static const char *const default_names[LEVEL_KINDS] = {"ram", "gpu", "disk", "peer"};
 
 const char *level_kind_name(enum level_kind kind) {
-    static const char *const names[LEVEL_KINDS] = {"host", "device", "disk"};
+    static const char *const names[LEVEL_KINDS] = {"host", "device", "disk", "peer"};
     return names[kind];
 }
 
@@ -22,9 +22,14 @@ static gradd_code read_level(const struct setting *row, const json_t *value, con
     level->kind = LEVEL_KINDS;
     TRY(settings_read(row->items, value, path, level, error));
     if (level->kind == LEVEL_KINDS)
-        level->kind = *level->path ? LEVEL_DISK : *level->gpu ? LEVEL_DEVICE : LEVEL_HOST;
+        level->kind = *level->path   ? LEVEL_DISK
+                      : *level->gpu  ? LEVEL_DEVICE
+                      : *level->peer ? LEVEL_PEER
+                                     : LEVEL_HOST;
     if (*level->path && level->kind != LEVEL_DISK)
         return REFUSE(error, "%s has a path, so its kind must be \"disk\"", path);
+    if (*level->peer && level->kind != LEVEL_PEER)
+        return REFUSE(error, "%s has a peer, so its kind must be \"peer\"", path);
     if (*level->gpu && level->kind != LEVEL_DEVICE)
         return REFUSE(error, "%s has a gpu, so its kind must be \"device\"", path);
     if (*level->gpu && strncmp(level->gpu, "GPU-", 4) != 0)
@@ -44,9 +49,13 @@ static gradd_code check_pair(const struct level_config *a, const struct level_co
     if (a->kind == LEVEL_HOST && !(a->capacity_mb && b->capacity_mb))
         return REFUSE(error, "%s: \"%s\" and \"%s\" divide the RAM; give each a capacity_mb", path,
                       a->name, b->name);
-    if (a->kind != LEVEL_HOST && strcmp(a->path, b->path) == 0 && strcmp(a->gpu, b->gpu) == 0)
+    if (a->kind != LEVEL_HOST && strcmp(a->path, b->path) == 0 && strcmp(a->gpu, b->gpu) == 0 &&
+        strcasecmp(a->peer, b->peer) == 0)
         return REFUSE(error, "%s: \"%s\" and \"%s\" are the same memory; give each its own %s",
-                      path, a->name, b->name, a->kind == LEVEL_DISK ? "path" : "gpu");
+                      path, a->name, b->name,
+                      a->kind == LEVEL_DISK   ? "path"
+                      : a->kind == LEVEL_PEER ? "peer"
+                                              : "gpu");
     return GRADD_OK;
 }
 
@@ -73,6 +82,9 @@ static gradd_code add_level(const struct setting *row, const json_t *value, cons
     levels->all[place] = level;
     if (count_kind(levels, LEVEL_DISK) > MAX_DISKS)
         return REFUSE(error, "%s has more than %d disk levels; join some as a RAID", path,
+                      MAX_DISKS);
+    if (count_kind(levels, LEVEL_DISK) + count_kind(levels, LEVEL_PEER) > MAX_DISKS)
+        return REFUSE(error, "%s has more than %d disk and peer levels; remove some", path,
                       MAX_DISKS);
     return GRADD_OK;
 }

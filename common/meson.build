@@ -9,6 +9,7 @@ common = declare_dependency(
     'error.c',
     'level_settings.c',
     'movable.c',
+    'peer_settings.c',
     'regions.c',
     'segments.c',
     'setting_types.c',

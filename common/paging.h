@@ -62,6 +62,7 @@ struct paging {
     uint64_t weights_origin;     /* where the weights' region starts in the disk files */
     uint32_t dirty[MOST_FRAMES]; /* by frame: 1 + its page's number, or 0 */
     uint32_t failed_disk;        /* 1 + the one that refused the last move, or 0 */
+    uint32_t viewed; /* the peer levels whose pages are in the job's own files, as a bit mask */
     _Atomic uint32_t suspended;
     char suspension[512]; /* why */
 };

@@ -38,11 +38,13 @@ extern const struct setting_type setting_duration; /* double, in seconds */
 extern const struct setting_type setting_text;     /* char[most + 1] */
 extern const struct setting_type setting_loss_scale; /* double */
 extern const struct setting_type setting_choice;     /* uint64_t: its place in `words` */
-extern const struct setting_type setting_share;  /* double; -1 for the one word, if it has one */
-extern const struct setting_type setting_number; /* double */
-extern const struct setting_type setting_ports;  /* struct port_range */
-extern const struct setting_type setting_levels; /* struct level_list */
-extern const struct setting_type setting_quotas; /* struct quota_list */
+extern const struct setting_type setting_share;   /* double; -1 for the one word, if it has one */
+extern const struct setting_type setting_number;  /* double */
+extern const struct setting_type setting_ports;   /* struct port_range */
+extern const struct setting_type setting_levels;  /* struct level_list */
+extern const struct setting_type setting_address; /* char[PEER_ADDRESS_SIZE] */
+extern const struct setting_type setting_peers;   /* struct peer_list */
+extern const struct setting_type setting_quotas;  /* struct quota_list */
 /* A setting that cannot be changed in this version. It has no field, and accepts only the values
  * that describe what gradd does anyway. */
 extern const struct setting_type setting_fixed;

@@ -133,3 +133,23 @@ bool socket_receive_fds(int socket, int *fds, size_t count) {
     }
     return whole;
 }
+
+bool socket_write_all(int socket, const void *data, size_t size) {
+    for (size_t done = 0; done < size;) {
+        const ssize_t count = send(socket, (const char *)data + done, size - done, MSG_NOSIGNAL);
+        if (count < 0 && errno != EINTR)
+            return false;
+        done += count > 0 ? (size_t)count : 0;
+    }
+    return true;
+}
+
+bool socket_read_all(int socket, void *data, size_t size) {
+    for (size_t done = 0; done < size;) {
+        const ssize_t count = read(socket, (char *)data + done, size - done);
+        if (count == 0 || (count < 0 && errno != EINTR))
+            return false;
+        done += count > 0 ? (size_t)count : 0;
+    }
+    return true;
+}

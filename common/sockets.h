@@ -42,3 +42,7 @@ bool socket_receive_fds(int socket, int *fds, size_t count);
 /* The same with any bytes, as send() and recv(). `count` gets the number of fds that came. */
 ssize_t socket_send(int socket, const void *data, size_t size, const int *fds, size_t count);
 ssize_t socket_receive(int socket, void *data, size_t size, int fds[MAX_PASSED_FDS], size_t *count);
+
+/* On a blocking stream. False if it has ended. */
+bool socket_write_all(int socket, const void *data, size_t size);
+bool socket_read_all(int socket, void *data, size_t size);

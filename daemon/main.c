@@ -22,9 +22,11 @@ enum { DISCONNECT_TIMEOUT_MS = 2000 };
 static const int stop_signals[] = {SIGTERM, SIGINT, SIGHUP};
 
 static const struct method *const methods[] = {
-    &method_session,    &method_status,        &method_list_jobs,
-    &method_get_job,    &method_remove_job,    &method_collect,
-    &method_get_sparse, &method_set_threshold, NULL,
+    &method_session,    &method_status,
+    &method_list_jobs,  &method_get_job,
+    &method_remove_job, &method_collect,
+    &method_get_sparse, &method_set_threshold,
+    &method_list_peers, NULL,
 };
 
 struct daemon {
@@ -42,6 +44,8 @@ struct daemon {
 static void on_server_stopped(void *context) {
     struct daemon *daemon = context;
     daemon->stopped_cleanly = true;
+    if (daemon->jobs.cluster)
+        cluster_stop(daemon->jobs.cluster);
     uv_close((uv_handle_t *)&daemon->timer, NULL);
     for (size_t i = 0; i < COUNT_OF(stop_signals); i++)
         uv_close((uv_handle_t *)&daemon->signals[i], NULL);
@@ -66,7 +70,13 @@ static void shut_down(struct daemon *daemon, const char *why) {
     daemon->jobs.on_change(&daemon->jobs);
 }
 
-static void on_idle(uv_timer_t *timer) { shut_down(timer->data, "no job within idle_exit"); }
+static void on_idle(uv_timer_t *timer) {
+    struct daemon *daemon = timer->data;
+    if (daemon->jobs.cluster && daemon->jobs.cluster->lender.ledger.lent_bytes)
+        daemon->jobs.on_change(&daemon->jobs);
+    else
+        shut_down(daemon, "no job within idle_exit");
+}
 
 static void on_signal(uv_signal_t *handle, int number) {
     shut_down(handle->data, strsignal(number));
@@ -114,7 +124,8 @@ static gradd_code take_state_dir(struct daemon *daemon, gradd_error *error) {
 }
 
 static void log_disks(const struct levels *levels) {
-    for (const struct disk *disk = levels->disks; disk < levels->disks + levels->disk_count; disk++)
+    for (const struct disk *disk = levels->disks; disk < levels->disks + levels->local_disk_count;
+         disk++)
         log_event("the level \"%s\" has %s in %s, at %.0f MiB/s", disk->pool.level.name,
                   text_bytes(disk->pool.capacity).text, disk->pool.level.path,
                   disk->pool.level.bandwidth_mb_per_s);
@@ -157,6 +168,8 @@ static gradd_code start(struct daemon *daemon, uv_loop_t *loop, gradd_error *err
     gradd_code code = take_state_dir(daemon, error);
     if (code == GRADD_OK)
         code = levels_open(&daemon->jobs.levels, config, error);
+    if (code == GRADD_OK)
+        code = cluster_start(loop, &daemon->jobs.levels, config, &daemon->jobs.cluster, error);
     if (code != GRADD_OK) {
         listener_stop(&daemon->listener);
         return code;

@@ -73,7 +73,8 @@ static int apply(const char *const values[FLAG_COUNT], struct options *out) {
         if (values[i] &&
             settings_set(&node_settings, flags[i].key, values[i], &out->config, &error) != GRADD_OK)
             return complain(error.code == GRADD_UNIMPLEMENTED ? EXIT_FAILURE : EXIT_USAGE, &error);
-    if (choose_isa(&out->isa, &error) != GRADD_OK ||
+    if (cluster_config_complete(&out->config, &error) != GRADD_OK ||
+        choose_isa(&out->isa, &error) != GRADD_OK ||
         (!*out->config.socket && choose_socket(&out->config, &error) != GRADD_OK))
         return complain(EXIT_FAILURE, &error);
     return KEEP_GOING;

@@ -7,4 +7,11 @@ proto_sources = custom_target(
   command: [protoc_c, '--proto_path=@CURRENT_SOURCE_DIR@', '--c_out=@OUTDIR@', '@INPUT@'],
 )
 
-install_data('gradd.proto')
+peer_sources = custom_target(
+  'peer.pb-c',
+  input: 'peer.proto',
+  output: ['peer.pb-c.c', 'peer.pb-c.h'],
+  command: [protoc_c, '--proto_path=@CURRENT_SOURCE_DIR@', '--c_out=@OUTDIR@', '@INPUT@'],
+)
+
+install_data('gradd.proto', 'peer.proto')

@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "client/gradctl/fields.h"
+#include "client/gradctl/peers.h"
 #include "client/gradctl/sparse.h"
 #include "client/gradctl/table.h"
 #include "common/config.h"
@@ -79,7 +80,8 @@ static void show_pools(const json_t *levels) {
         else
             table_cell(table, "-");
         table_cell(table, "%g", number_of(level, "cost_factor"));
-        table_cell(table, "%s%s", text_of(level, "path"), text_of(level, "gpu"));
+        table_cell(table, "%s%s%s", text_of(level, "path"), text_of(level, "gpu"),
+                   text_of(level, "peer"));
     }
     table_print(table, "llrrrrrrrl");
 }
@@ -231,6 +233,8 @@ static gradd_code run_check_config(gradd_client *client, char *const *operands, 
 const struct command commands[] = {
     {"status", NULL, "the daemon, its kernels and its pools", true, run_status, show_status, NULL},
     {"pools", NULL, "the levels of memory: use, quotas and speed", true, run_pools, show_pools,
+     NULL},
+    {"peers", NULL, "the other daemons, and the jobs that span ranks", true, run_peers, show_peers,
      NULL},
     {"gc", NULL, "move idle jobs to disk, and free what is not needed", true, run_gc, show_gc,
      NULL},

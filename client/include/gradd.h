@@ -109,6 +109,8 @@ gradd_code gradd_list_jobs(gradd_client *client, char **json, gradd_error *error
 gradd_code gradd_describe_job(gradd_client *client, const char *name, char **json,
                               gradd_error *error);
 gradd_code gradd_remove_job(gradd_client *client, const char *name, gradd_error *error);
+/* The daemon's peers, and its jobs that span ranks. */
+gradd_code gradd_list_peers(gradd_client *client, char **json, gradd_error *error);
 /* Moves idle jobs to disk, and frees caches and the files of dead jobs. */
 gradd_code gradd_collect(gradd_client *client, char **json, gradd_error *error);
 /* A job's sparse statistics: "overall", and "parameters", or only those of the name `parameter` if

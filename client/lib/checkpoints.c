@@ -159,7 +159,8 @@ gradd_code gradd_job_find_checkpoint_between(gradd_job *job, const char *directo
 }
 
 gradd_code gradd_job_load_checkpoint(gradd_job *job, const gradd_found *found, gradd_error *error) {
-    TRY(gradd_job_fetch_state(job, error));
+    TRY(job_check_usable(job, error));
+    TRY(job_fetch_from_gpu(job, error)); /* but no loan, which would fetch a peer's pages too */
     if (job->link)
         link_distrust_weights(job->link);
     Gradd__V1__Span span;

@@ -112,6 +112,12 @@ gradd_code gradd_list_jobs(gradd_client *client, char **json, gradd_error *error
                json, error);
 }
 
+gradd_code gradd_list_peers(gradd_client *client, char **json, gradd_error *error) {
+    const Gradd__V1__ListPeersRequest request = GRADD__V1__LIST_PEERS_REQUEST__INIT;
+    return ask(client, METHOD_LIST_PEERS, &request.base, &gradd__v1__peer_report__descriptor, NULL,
+               json, error);
+}
+
 gradd_code gradd_describe_job(gradd_client *client, const char *name, char **json,
                               gradd_error *error) {
     Gradd__V1__JobRequest request = GRADD__V1__JOB_REQUEST__INIT;

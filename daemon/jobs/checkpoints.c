@@ -65,10 +65,11 @@ void job_grant_checkpoint_buffer(struct job *job) {
 }
 
 static gradd_code write_path(struct job *job, const char *path, gradd_error *error) {
-    if (!*path && !*(path = job->config.checkpoint_dir))
+    if (!*path && !*(path = job->config.checkpoint_dir) && !job->config.checkpoint_interval)
         return FAIL(error, GRADD_INVALID_ARGUMENT,
                     "the job has no fault_tolerance.checkpoint_dir; name a directory");
-    if (*path != '/' || strlen(path) > LONGEST_PATH || !text_is_printable(path))
+    if ((*path && *path != '/' && !path_is_of_copy(path)) || strlen(path) > LONGEST_PATH ||
+        !text_is_printable(path))
         return FAIL(error, GRADD_INVALID_ARGUMENT,
                     "\"%.200s\" must be an absolute path of up to %d printable bytes", path,
                     LONGEST_PATH);
@@ -93,7 +94,8 @@ void job_await_checkpoint(struct job *job, bool wait, struct waiter *waiter) {
 }
 
 void job_checkpoint_at_exit(struct job *job) {
-    if (job->fate.code != GRADD_OK || !*job->config.checkpoint_dir)
+    if (job->fate.code != GRADD_OK ||
+        !(*job->config.checkpoint_dir || job->config.checkpoint_interval))
         return;
     job_grant_checkpoint_buffer(job);
     job->control->checkpoint_at_exit = job->saves_at_exit = true;
@@ -107,7 +109,7 @@ void job_log_last_checkpoint(struct job *job) {
     const bool saved = job->control->checkpoints.saved_step == job->progress.completed_steps;
     log_event("step %" PRIu64 " of job \"%s\" of user %u %s %s", job->progress.completed_steps,
               job->name, job->owner.uid, saved ? "is saved in" : "could NOT be saved in",
-              job->config.checkpoint_dir);
+              *job->config.checkpoint_dir ? job->config.checkpoint_dir : "a peer's RAM");
 }
 
 gradd_code job_find_checkpoint(struct job *job, const char *directory, struct find_command find,

@@ -21,7 +21,7 @@ gradd_code job_find_checkpoint(struct job *job, const char *directory, struct fi
 gradd_code job_load_checkpoint(struct job *job, const char *path, struct span record,
                                bool record_only, struct waiter *waiter, gradd_error *error);
 
-/* Has the runner write one when it is stopped, if the job has a checkpoint_dir. */
+/* Has the runner write one when it is stopped, if the job has a place for it. */
 void job_checkpoint_at_exit(struct job *job);
 /* Says what came of that, and of any other, as the runner exits. */
 void job_log_last_checkpoint(struct job *job);

@@ -165,7 +165,7 @@ static void on_soon(uv_timer_t *timer) {
 
 static void sweep(uv_work_t *work) {
     struct jobs *jobs = CONTAINER_OF(work, struct jobs, gc.sweep);
-    for (uint32_t i = 0; i < jobs->levels.disk_count; i++)
+    for (uint32_t i = 0; i < jobs->levels.local_disk_count; i++)
         disk_sweep(&jobs->levels.disks[i], &jobs->gc.sweeping_found);
     malloc_trim(0);
 }

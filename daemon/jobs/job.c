@@ -45,6 +45,7 @@ static void close_files(uv_work_t *release) {
 static void release_files(uv_work_t *release) {
     close_files(release);
     spilling_remove_files(CONTAINER_OF(release, struct job, release));
+    borrowing_release(CONTAINER_OF(release, struct job, release));
 }
 
 void job_announce(struct job *job) { waiters_tell(&job->awaiting_news); }
@@ -54,6 +55,7 @@ static void on_released(uv_work_t *release, int status) {
     struct job *job = CONTAINER_OF(release, struct job, release);
     spilling_release(job);
     residence_release(job);
+    borrowing_leave(job);
     gc_announce(job->jobs);
     waiters_tell(&job->awaiting_release);
     job->released = true;

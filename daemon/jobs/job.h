@@ -10,6 +10,7 @@
 #pragma once
 
 #include "common/sockets.h"
+#include "daemon/jobs/borrowing.h"
 #include "daemon/jobs/catalog.h"
 #include "daemon/jobs/gc.h"
 #include "daemon/jobs/process.h"
@@ -29,6 +30,7 @@ struct jobs {
     enum isa isa;
     struct levels levels;
     struct gpus gpus;
+    struct cluster *cluster;              /* null without `listen` and `peers` */
     double started;                       /* monotonic_seconds() */
     void (*on_change)(struct jobs *jobs); /* `holding` has changed */
 
@@ -62,6 +64,7 @@ struct job {
     struct residence residence;
     struct account account;
     struct spilling spilling;
+    struct borrowing borrowing;
     int fds[MOST_FILES];
     int runner_door, trainer_door; /* a socket's ends; the trainer's is kept until it is fetched */
     struct job_control *control;

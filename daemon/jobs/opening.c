@@ -83,7 +83,8 @@ static gradd_code open_new(struct jobs *jobs, const struct caller *caller,
     if (setting && jobs->gpus.count == 0)
         return FAIL(error, GRADD_UNIMPLEMENTED, "the job has %s, but the daemon has no GPU: %.800s",
                     setting, jobs->gpus.problem.message);
-    if (spec->config.page_size && jobs->levels.disk_count == 0)
+    TRY(borrowing_check_config(jobs, &spec->config, *spec->name, error));
+    if (spec->config.page_size && jobs->levels.local_disk_count == 0)
         return FAIL(
             error, GRADD_FAILED_PRECONDITION,
             "the job has memory.memory_mapping.page_size, but the daemon has no disk level; "

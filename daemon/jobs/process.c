@@ -216,9 +216,10 @@ static int spawn(struct process *process) {
     for (enum region region = 0; region < REGION_COUNT; region++)
         fds[RUNNER_REGION_FD + region] =
             (uv_stdio_container_t){UV_INHERIT_FD, .data.fd = process->options.region_fds[region]};
-    for (int disk = 0; disk < MAX_DISKS; disk++) {
-        const int fd = process->options.disk_fds[disk];
-        fds[RUNNER_DISK_FD + disk] =
+    for (int i = 0; i < MAX_DISKS + RELAY_LANES; i++) {
+        const int fd =
+            i < MAX_DISKS ? process->options.disk_fds[i] : process->options.lane_fds[i - MAX_DISKS];
+        fds[RUNNER_DISK_FD + i] =
             (uv_stdio_container_t){fd < 0 ? UV_IGNORE : UV_INHERIT_FD, .data.fd = fd};
     }
     char *arguments[] = {RUNNER_NAME, NULL};

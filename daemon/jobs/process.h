@@ -15,7 +15,8 @@ struct process_options {
     uv_loop_t *loop;
     int control_fd, door_fd;
     const int *region_fds;
-    int disk_fds[MAX_DISKS]; /* -1 for none */
+    int disk_fds[MAX_DISKS];   /* -1 for none */
+    int lane_fds[RELAY_LANES]; /* likewise */
     const _Atomic uint64_t *heartbeat;
     double timeout;
     /* The answer to process_send(). `error` is null on success; `data` is valid during the call. */

@@ -142,19 +142,37 @@ static gradd_code spawn_runner(struct job *job, gradd_error *error) {
         options.disk_fds[file] = job->spilling.disks[file] ? job->fds[FILE_COUNT + file] : -1;
         disks |= (options.disk_fds[file] >= 0) << file;
     }
-    TRY(process_start(&options, &job->runner, error));
+    gradd_code code = borrowing_open_lanes(job, options.lane_fds, error);
+    if (code == GRADD_OK)
+        code = process_start(&options, &job->runner, error);
+    for (size_t i = 0; i < RELAY_LANES; i++)
+        cleanup_close(&options.lane_fds[i]);
+    TRY(code);
+    borrowing_enter(job);
     job->starting = true;
-    const struct command start = {
+    struct command start = {
         COMMAND_START,
-        .start = {job->owner.uid, job->owner.gid, job->owner.pid, (uint32_t)jobs->config->threads,
-                  jobs->isa, disks, (uint32_t)jobs->config->io_uring},
+        .start = {job->owner.uid,
+                  job->owner.gid,
+                  job->owner.pid,
+                  (uint32_t)jobs->config->threads,
+                  jobs->isa,
+                  disks,
+                  (uint32_t)jobs->config->io_uring,
+                  jobs_peer_count(jobs),
+                  {0}},
     };
+    for (unsigned file = 0; file < MAX_DISKS; file++) {
+        const struct disk *disk = job->spilling.disks[file];
+        start.start.peers[file] = disk && disk_is_peer(disk) ? 1 + disk->peer : 0;
+    }
     process_send(job->runner, &start, NULL);
     return GRADD_OK;
 }
 
 static void create_files(uv_work_t *work) {
     struct creation *creation = CONTAINER_OF(work, struct creation, work);
+    borrowing_prepare(creation->job);
     creation->code = spilling_create_files(creation->job, &creation->files, &creation->error);
 }
 

@@ -23,6 +23,7 @@ struct spilling {
     struct disk *disks[MAX_DISKS]; /* by file; null for a file of a level that this daemon lacks */
     uint32_t file_count;
     double avoid_until[MAX_DISKS];
+    bool refused_by_peer; /* the last declaration was; another try would go elsewhere */
 
     uint64_t bytes;            /* that the job would take of the host if nothing were spilled */
     uint64_t fixed[MAX_DISKS]; /* mapped weights and gradients, or scratch */

@@ -12,6 +12,7 @@
 #include <sys/vfs.h>
 
 #include "common/crash.h"
+#include "common/relay.h"
 #include "common/text.h"
 #include "daemon/log.h"
 #include "daemon/memory/figures.h"
@@ -67,6 +68,11 @@ static gradd_code create(const struct disk *disk, struct file_name name, uid_t o
 
 gradd_code disk_create(struct disk *disk, struct file_name name, uid_t owner, int *out,
                        gradd_error *error) {
+    if (disk_is_peer(disk)) {
+        char label[sizeof PEER_FILE_PREFIX + PEER_ADDRESS_SIZE];
+        (void)snprintf(label, sizeof label, PEER_FILE_PREFIX "%s", disk->pool.level.peer);
+        return pool_create_file(label, 0, out, error);
+    }
     if (disk->creating++ == 0)
         disk->answered = monotonic_seconds();
     const bool stuck = monotonic_seconds() - disk->answered > STUCK_SECONDS;
@@ -89,7 +95,11 @@ bool disk_has(const struct disk *disk, struct file_name name, int fd) {
     char found[sizeof expected];
     (void)snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
     const char *path = disk->pool.level.path;
-    const int length = snprintf(expected, sizeof expected, "%s/%s", path[1] ? path : "", name.text);
+    const int length =
+        disk_is_peer(disk)
+            ? snprintf(expected, sizeof expected, "/memfd:" PEER_FILE_PREFIX "%s ",
+                       disk->pool.level.peer)
+            : snprintf(expected, sizeof expected, "%s/%s", path[1] ? path : "", name.text);
     /* What follows the name says that someone has deleted the file, which does it no harm. */
     return (fcntl(fd, F_GETFL) & O_ACCMODE) == O_RDWR &&
            readlink(link, found, sizeof found) >= length &&

@@ -3,7 +3,10 @@
  * Invariant: a job's file is locked through its open file description, which gradd, the trainer and
  * systemd share. So it is unlocked exactly when nobody is left who could bring its job back, and
  * only then does a sweep remove it. Whatever touches the disk may wait, and is not for the loop's
- * thread once that serves. */
+ * thread once that serves.
+ *
+ * A peer level passes for a disk too. It has no directory, and a job's file for it is shared memory
+ * with the peer's address in its name (runner/paging/remote.c). */
 #pragma once
 
 #include "common/job_memory.h"
@@ -12,9 +15,14 @@
 struct disk {
     struct pool pool; /* its level's path is absolute, and has no link in it */
     int directory;
+    uint32_t peer;             /* of a peer level: its place in the node's `peers` */
     _Atomic uint32_t creating; /* threads that are in disk_create() */
     _Atomic double answered;   /* when one of them last left it, or the first came */
 };
+
+static inline bool disk_is_peer(const struct disk *disk) {
+    return disk->pool.level.kind == LEVEL_PEER;
+}
 
 /* Makes the directory if need be, and measures what the level leaves out. */
 gradd_code disk_open(struct disk *disk, const struct node_config *config, uint32_t number,

@@ -43,6 +43,17 @@ gradd_code levels_open(struct levels *levels, const struct node_config *config,
     }
     qsort(levels->hosts, levels->host_count, sizeof *levels->hosts, compare_pools);
     qsort(levels->disks, levels->disk_count, sizeof *levels->disks, compare_pools);
+    levels->local_disk_count = levels->disk_count;
+    for (uint32_t number = 0; number < config->levels.count; number++) {
+        const struct level_config *level = &config->levels.all[number];
+        if (level->kind != LEVEL_PEER)
+            continue;
+        struct disk *disk = &levels->disks[levels->disk_count++];
+        pool_init(&disk->pool, config, number, 0);
+        disk->pool.capacity = 0; /* until the peer has been heard */
+        disk->directory = -1;
+        disk->peer = peer_list_find(&config->cluster.peers, level->peer);
+    }
     return GRADD_OK;
 }
 

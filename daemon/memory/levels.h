@@ -8,6 +8,7 @@ struct levels {
     struct pool hosts[MAX_LEVELS];
     struct disk disks[MAX_DISKS];
     uint32_t host_count, disk_count;
+    uint32_t local_disk_count; /* the first; the rest are peer levels, whose figures change */
     struct user_account *users;
     uint64_t untaken; /* of the host: charged, but still free as the machine counts */
 };

@@ -21,6 +21,7 @@ static Gradd__V1__LevelInfo *describe_level(struct level_infos *infos, struct po
     level->capacity_bytes = pool->capacity;
     level->used_bytes = pool->used;
     level->path = pool->level.path;
+    level->peer = pool->level.peer;
     level->latency_us = pool->level.latency_us;
     level->bandwidth_mb_per_s = pool->level.bandwidth_mb_per_s;
     level->cost_factor = pool->level.cost_factor;
@@ -33,6 +34,8 @@ static void on_status(struct call *call, const void *request) {
     (void)request;
     struct jobs *jobs = call->jobs;
     struct level_infos levels = {0};
+    if (jobs->cluster)
+        cluster_update_levels(jobs->cluster);
     for (uint32_t i = 0; i < jobs->levels.host_count; i++)
         describe_level(&levels, &jobs->levels.hosts[i]);
     for (struct gpu_pool *gpu = jobs->gpus.all; gpu < jobs->gpus.all + jobs->gpus.count; gpu++) {
@@ -250,6 +253,8 @@ static void on_remove_job(struct call *call, const void *request) {
     char why[64];
     (void)snprintf(why, sizeof why, "was removed by user %u", call->caller.uid);
     call->waiter.done = on_removed;
+    if (job)
+        borrowing_note_removal(job);
     if (job && job_end(job, why, &call->waiter))
         on_removed(&call->waiter, NULL, NULL, 0);
 }

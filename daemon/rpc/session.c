@@ -86,6 +86,8 @@ static void respond(struct session *session, const void *data, size_t size) {
     }
 }
 
+static void attempt(struct session *session);
+
 static void on_job_done(struct waiter *waiter, const gradd_error *error, const void *data,
                         size_t size) {
     struct call *call = CONTAINER_OF(waiter, struct call, waiter);
@@ -95,6 +97,12 @@ static void on_job_done(struct waiter *waiter, const gradd_error *error, const v
     if (opening && !session->job) { /* the job that was in its way has changed */
         if (open_job(session, &refusal) != GRADD_OK)
             respond_error(call, &refusal);
+        return;
+    }
+    if (error && session->pending == GRADD__V1__REQUEST__KIND_DECLARE &&
+        session->job->spilling.refused_by_peer) {
+        session->job->spilling.refused_by_peer = false;
+        attempt(session);
         return;
     }
     if (error)
@@ -191,6 +199,7 @@ static gradd_code dispatch(struct session *session, gradd_error *error) {
     if (job->fate.code == GRADD_UNAVAILABLE) /* even Close is for the next daemon */
         return FAIL(error, GRADD_UNAVAILABLE, "%s", job->fate.message);
     if (request->kind_case == GRADD__V1__REQUEST__KIND_CLOSE) {
+        borrowing_note_close(job);
         if (job_end(job, "was closed", waiter))
             on_job_done(waiter, NULL, NULL, 0);
         return GRADD_OK;

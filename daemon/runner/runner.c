@@ -12,6 +12,7 @@
 #include "common/sockets.h"
 #include "daemon/runner/checkpoint/checkpoint.h"
 #include "daemon/runner/confine.h"
+#include "daemon/runner/relay.h"
 #include "daemon/runner/step.h"
 #include "daemon/runner/team/asking.h"
 #include "kernels/sparse/sparse.h"
@@ -29,29 +30,13 @@ static struct team team;
 static const struct stepper stepper = {&work, &cpu, &device, &room, &windows, &team};
 
 static bool receive(void *data, size_t size) {
-    for (size_t done = 0; done < size;) {
-        const ssize_t count = read(RUNNER_CHANNEL_FD, (char *)data + done, size - done);
-        if (count == 0 || (count < 0 && errno != EINTR))
-            return false;
-        done += count > 0 ? (size_t)count : 0;
-    }
-    return true;
-}
-
-static bool transmit(const void *data, size_t size) {
-    for (size_t done = 0; done < size;) {
-        const ssize_t count =
-            send(RUNNER_CHANNEL_FD, (const char *)data + done, size - done, MSG_NOSIGNAL);
-        if (count < 0 && errno != EINTR)
-            return false;
-        done += count > 0 ? (size_t)count : 0;
-    }
-    return true;
+    return socket_read_all(RUNNER_CHANNEL_FD, data, size);
 }
 
 static bool reply(gradd_code code, const void *data, size_t size) {
     const struct reply header = {code, (uint32_t)size};
-    return transmit(&header, sizeof header) && transmit(data, size);
+    return socket_write_all(RUNNER_CHANNEL_FD, &header, sizeof header) &&
+           socket_write_all(RUNNER_CHANNEL_FD, data, size);
 }
 
 static bool report(gradd_code code, const gradd_error *error) {
@@ -81,7 +66,7 @@ static gradd_code take_over(const struct start_command *command, gradd_error *er
     }
     for (uint32_t i = 0; i < control->description.extent_count; i++)
         TRY(memory_map_extent(&memory, i, error));
-    TRY(pager_open(&pager, &memory, &workers, command->disks, command->try_uring, error));
+    TRY(pager_open(&pager, &memory, &workers, command, error));
     TRY(work_reserve(&work, error));
     TRY(trainer_prepare(&trainer, error));
     TRY(room_open(&room, control->description.row_room, &workers, error));
@@ -95,6 +80,7 @@ static gradd_code start(const struct start_command *command, gradd_error *error)
     unsigned cpus;
     TRY(confine(command, &cpus, error));
     TRY(memory_open(&memory, error));
+    relay_start(command->peer_count);
     /* Not initialisers, which would put these large structs into the executable. */
     trainer.control = memory.control;
     work.memory = device.memory = &memory;
@@ -122,6 +108,8 @@ static gradd_code attach(pid_t process, gradd_error *error) {
 }
 
 static gradd_code step(gradd_error *error) {
+    if (memory.control->paging.viewed) /* a step of rows alone would leave them there */
+        TRY(pager_refresh(&pager, error));
     TRY(stepper_step(&stepper, error));
     checkpoint_if_due();
     return GRADD_OK;

@@ -7,7 +7,7 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 from . import _native, _resume
-from ._errors import Error, InvalidArgumentError, NotFoundError, TakenError, log
+from ._errors import Error, InvalidArgumentError, NotFoundError, PeerLostError, TakenError, log
 from ._job import Job, setting
 from ._launch import Launch, Rendezvous
 from ._resume import Source
@@ -25,6 +25,13 @@ class _Offer:
     begin: float = 0
     end: float = 0
     failure: str = ""
+
+
+def _has_checkpoints(config: bytes) -> bool:
+    """On a disk, or in a peer's RAM."""
+    interval = setting(config, "faulttolerance", "checkpointinterval")
+    periodic = str(interval or 0).lower() not in ("0", "off")
+    return periodic or bool(setting(config, "faulttolerance", "checkpointdir"))
 
 
 def _cover_all(offers: list[_Offer]) -> bool:
@@ -51,8 +58,8 @@ class Opening:
     ) -> None:
         self._new_session, self._name, self._resume = new_session, name, resume
         self._session = new_session(resume == "never", None)
-        self._has_directory = bool(setting(config, "faulttolerance", "checkpointdir"))
-        self._any_directory = self._late = False
+        self._has_checkpoints = _has_checkpoints(config)
+        self._any_checkpoints = self._late = False
         self._no_checkpoint = _NO_DIRECTORY  # why this rank has none
         self._rendezvous: Rendezvous
 
@@ -103,10 +110,17 @@ class Opening:
 
     def _look(self, least: int = 0, below: int = 0) -> Source | None:
         try:
-            if self._has_directory:
+            if self._has_checkpoints:
                 return _resume.find_checkpoint(self._job, None, least, below)
         except NotFoundError as cause:
             self._no_checkpoint = str(cause)
+        except PeerLostError as cause:
+            self._no_checkpoint = str(cause)
+            log.warning(
+                'gradd: job "%s" has no checkpoint, unless a copy is out of reach: %s',
+                self._job.name,
+                cause,
+            )
         return None
 
     # ---- With other ranks ----
@@ -119,10 +133,8 @@ class Opening:
             return _resume.fetch(self._job)
         afresh = self._name is None or self._resume == "never"
         # From here on, every rank has opened the job of its own name.
-        wishes, directories = zip(
-            *self._rendezvous.share([afresh, self._has_directory]), strict=True
-        )
-        self._any_directory = any(directories)
+        wishes, savers = zip(*self._rendezvous.share([afresh, self._has_checkpoints]), strict=True)
+        self._any_checkpoints = any(savers)
         if not any(wishes):
             self._take_best_job()
         self._session.team.join(self._rendezvous, None)
@@ -228,7 +240,7 @@ class Opening:
 
         With ``must``, it is an error if there are checkpoints, but no such step.
         """
-        if not self._any_directory:
+        if not self._any_checkpoints:
             return None, None
         offer, own = self._offer(least, 0) if looks else (_Offer(), None)
         first: list[_Offer] = []

@@ -76,8 +76,8 @@ class Parameters:
         if stats["spilled_bytes"] and not stats["mapped_bytes"]:
             warnings.warn(
                 f"gradd: the job does not fit in RAM, so {stats['spilled_bytes'] >> 20} MiB of its "
-                "state are on disk, which is slower; see `gradctl pools`, or set precision.state "
-                'to "int8"',
+                "state are on disk or at a peer, which is slower; see `gradctl pools`, or set "
+                'precision.state to "int8"',
                 stacklevel=1,
             )
 

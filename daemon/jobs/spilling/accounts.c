@@ -5,9 +5,12 @@
 #include "common/movable.h"
 #include "common/text.h"
 #include "daemon/jobs/gc.h"
+#include "daemon/memory/figures.h"
 
 /* More than any disk holds, and too little for a sum to overflow. */
 #define MOST_BYTES (UINT64_C(1) << 56)
+/* How long a job leaves a peer alone that has refused it. */
+#define PEER_PATIENCE_SECONDS 300.0
 
 static uint64_t count_extent(const struct job *job, const struct extent *extent,
                              enum region region) {
@@ -29,8 +32,15 @@ static uint64_t disk_room(const struct job *job, unsigned file, double now) {
     const struct spilling *own = &job->spilling;
     if (!own->disks[file] || now < own->avoid_until[file])
         return own->now.pages[file];
+    /* A job that only waits is not made to depend on a second node. */
+    if (disk_is_peer(own->disks[file]) && !job->attached)
+        return own->now.pages[file];
     const uint64_t room = pool_room(&own->disks[file]->pool, &job->account, 1).bytes;
     return max_u64(own->now.pages[file], excess(room, own->fixed[file]) / PAGE_BYTES);
+}
+
+static double price_of(const struct disk *disk) {
+    return disk ? figures_price(&disk->pool.level) : 0;
 }
 
 struct spill_inputs spilling_describe(const struct job *job, bool staged) {
@@ -48,9 +58,8 @@ struct spill_inputs spilling_describe(const struct job *job, bool staged) {
     const double now = monotonic_seconds();
     for (unsigned file = 0; file < MAX_DISKS; file++) {
         inputs.disk_room[file] = disk_room(job, file, now);
-        unsigned place = file; /* the levels lie in their order */
-        for (;
-             place && (uintptr_t)own->disks[inputs.order[place - 1]] > (uintptr_t)own->disks[file];
+        unsigned place = file;
+        for (; place && price_of(own->disks[inputs.order[place - 1]]) > price_of(own->disks[file]);
              place--)
             inputs.order[place] = inputs.order[place - 1];
         inputs.order[place] = (uint8_t)file;
@@ -105,7 +114,7 @@ static void advise(const struct job *job, char *out, size_t size) {
     uint64_t room = 0;
     for (unsigned file = 0; file < MAX_DISKS; file++)
         room += inputs.disk_room[file];
-    char disks[128] = "";
+    char disks[160] = "";
     if (!own->file_count)
         (void)snprintf(disks, sizeof disks, "%s",
                        job->jobs->levels.disk_count
@@ -117,15 +126,18 @@ static void advise(const struct job *job, char *out, size_t size) {
     else if (!own->movable)
         (void)snprintf(disks, sizeof disks, ", open the job with movable_state");
     else if (room < inputs.state_pages)
-        (void)snprintf(disks, sizeof disks,
-                       ", allow it more of the disk levels (they have %s for %s of state)",
-                       text_bytes(room * PAGE_BYTES).text,
-                       text_bytes(inputs.state_pages * PAGE_BYTES).text);
+        (void)snprintf(
+            disks, sizeof disks, ", allow it more of the %s levels (they have %s for %s of state)",
+            !job->jobs->levels.local_disk_count                                 ? "peer"
+            : job->jobs->levels.local_disk_count < job->jobs->levels.disk_count ? "disk and peer"
+                                                                                : "disk",
+            text_bytes(room * PAGE_BYTES).text, text_bytes(inputs.state_pages * PAGE_BYTES).text);
     const bool smallest =
         job->config.state_format == STATE_INT8 || (own->movable && room && !*disks);
     (void)snprintf(out, size, "%s%s%s", disks, smallest ? "" : ", set precision.state to \"int8\"",
-                   own->file_count && !is_mapped(job) ? ", set memory.memory_mapping.page_size"
-                                                      : "");
+                   own->file_count && job->jobs->levels.local_disk_count && !is_mapped(job)
+                       ? ", set memory.memory_mapping.page_size"
+                       : "");
 }
 
 gradd_code spilling_refuse(struct job *job, struct room room, uint64_t cost, gradd_error *error) {
@@ -261,8 +273,12 @@ void spilling_recount(struct job *job) {
     spill.frames = min_u64(spill.frames, MOST_FRAMES);
     spill.shelved = spill.shelved != 0;
     own->now = own->goal = spill;
+    const bool at_peer =
+        failed < MAX_DISKS && own->disks[failed] && disk_is_peer(own->disks[failed]);
+    const double now = monotonic_seconds();
+    own->refused_by_peer = at_peer && now >= own->avoid_until[failed];
     if (failed < MAX_DISKS)
-        own->avoid_until[failed] = monotonic_seconds() + gc_patience(job->jobs);
+        own->avoid_until[failed] = now + (at_peer ? PEER_PATIENCE_SECONDS : gc_patience(job->jobs));
     job->control->paging.failed_disk = 0;
     spilling_settle(job);
 }

@@ -22,7 +22,7 @@ gradd_code spilling_create_files(const struct job *job, struct disk_files *out,
     }
     if (!is_mapped(job))
         return GRADD_OK;
-    if (!out->count)
+    if (!out->count || disk_is_peer(out->disks[0]))
         return error->code;
     for (enum region region = 0; region < REGION_STATE; region++)
         TRY(disk_create(out->disks[0], name_of(job, region), owner, &out->regions[region], error));
@@ -61,6 +61,8 @@ gradd_code spilling_find_files(struct job *job, gradd_error *error) {
 void spilling_remove_files(const struct job *job) {
     for (unsigned file = 0; file < job->spilling.file_count; file++) {
         const struct disk *disk = job->spilling.disks[file];
+        if (disk && disk_is_peer(disk))
+            continue;
         if (disk && !job->condemned) /* whether anyone else holds them is for a sweep to find */
             disk_sweep(disk, &(struct swept){0});
         for (enum region region = 0; disk && job->condemned && region < REGION_COUNT; region++)

@@ -39,6 +39,8 @@ static gradd_code choose_disk(const struct job *job, uint64_t size, uint32_t *ou
     const struct disk *best = NULL;
     for (unsigned i = 0; i < MAX_DISKS; i++) {
         *out = inputs.order[i];
+        if (own->disks[*out] && disk_is_peer(own->disks[*out])) /* a trainer cannot map it */
+            continue;
         if (inputs.disk_room[*out] >= size / PAGE_BYTES)
             return GRADD_OK;
         best = best ? best : own->disks[*out];

@@ -21,7 +21,8 @@ enum checkpoint_cause {
  *
  * On demand, `record` is captured at once. Otherwise it is the committed one, which the trainer may
  * amend until its next request: it is captured then, or after a second without one. Only the job's
- * own checkpoint_dir is pruned. */
+ * own checkpoint_dir is pruned. A peer gets a copy of those that the job writes by itself, and
+ * alone gets one whose `directory` is empty. */
 void checkpoint_start(struct device *device, const char *directory, struct span record,
                       enum checkpoint_cause cause);
 
@@ -40,7 +41,8 @@ void checkpoint_wait(void);
 /* Finds the newest checkpoint that is whole, in `directory` or being it, by reading all of it, and
  * what it needs of the other ranks' (set.h). With `own`, only those of a job of this name count.
  * GRADD_NOT_FOUND if there is none at all; another error, naming the file, if there are only
- * damaged ones or one has a newer format. */
+ * damaged ones or one has a newer format. A job with a checkpoint_interval also looks for its own
+ * among the peers: see copy_find(). */
 gradd_code checkpoint_find(struct device *device, const char *directory, struct find_command wanted,
                            struct found_checkpoint *out, gradd_error *error);
 

@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 
 #include "daemon/runner/checkpoint/checkpoint.h"
+#include "daemon/runner/checkpoint/copy.h"
 #include "daemon/runner/checkpoint/directory.h"
 #include "daemon/runner/checkpoint/input.h"
 #include "daemon/runner/checkpoint/supply.h"
@@ -59,7 +60,8 @@ static gradd_code examine(struct search *search, const char *name, struct found_
         (saved->manifest.job ? !is_own(search, &saved->manifest)
                              : code == GRADD_PERMISSION_DENIED && is_another_users(out->path)))
         return GRADD_NOT_FOUND;
-    if (code != GRADD_OK && access(out->path, F_OK) != 0 && errno == ENOENT)
+    if (code != GRADD_OK && !path_is_of_copy(out->path) && access(out->path, F_OK) != 0 &&
+        errno == ENOENT)
         return GRADD_NOT_FOUND; /* pruned since it was listed */
     TRY(code);
     if (name && !is_chosen(search, &saved->manifest, name))
@@ -102,9 +104,9 @@ static gradd_code none(const char *directory, gradd_error *error) {
                 directory);
 }
 
-gradd_code checkpoint_find(struct device *device, const char *directory, struct find_command wanted,
-                           struct found_checkpoint *out, gradd_error *error) {
-    checkpoint_wait();
+static gradd_code find_on_disk(struct device *device, const char *directory,
+                               struct find_command wanted, struct found_checkpoint *out,
+                               gradd_error *error) {
     AUTO_CLOSE const int fd = open(directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     AUTO_FREE struct entry *entries = NULL;
     size_t count;
@@ -138,6 +140,67 @@ gradd_code checkpoint_find(struct device *device, const char *directory, struct 
         skipped.message);
 }
 
+/* As on disk, the newest is the last written: a run may have gone back to an earlier step. */
+static bool is_newer(const struct copy_label *copy, const struct found_checkpoint *found) {
+    struct stat info;
+    return copy->step > found->completed_steps && stat(found->path, &info) == 0 &&
+           copy->written > (double)info.st_mtim.tv_sec + (double)info.st_mtim.tv_nsec * 1e-9;
+}
+
+/* `code`, `out` and `error` say what the disk has. */
+static gradd_code consider_copy(struct device *device, struct find_command wanted, gradd_code code,
+                                struct found_checkpoint *out, gradd_error *error) {
+    struct copy_label label;
+    struct found_checkpoint copy = {0};
+    gradd_error failure;
+    gradd_code outcome = copy_find(device->memory->control, &label, copy.path, &failure);
+    if (outcome == GRADD_OK) {
+        if (label.step < wanted.least_steps ||
+            (wanted.below_steps && label.step >= wanted.below_steps) ||
+            (code == GRADD_OK && !is_newer(&label, out)))
+            return code;
+        outcome = examine(&(struct search){device, -1, .own = false}, NULL, &copy, &failure);
+    }
+    if (outcome == GRADD_OK) {
+        if (code != GRADD_NOT_FOUND)
+            memcpy(copy.skipped, code == GRADD_OK ? out->skipped : error->message,
+                   sizeof copy.skipped);
+        *out = copy;
+        return GRADD_OK;
+    }
+    if (outcome == GRADD_NOT_FOUND)
+        return code;
+    if (code == GRADD_OK && !*out->skipped)
+        (void)snprintf(out->skipped, sizeof out->skipped, "a peer may have a newer one, but %.900s",
+                       failure.message);
+    return code == GRADD_NOT_FOUND ? FAIL(error, outcome, "%s", failure.message) : code;
+}
+
+gradd_code checkpoint_find(struct device *device, const char *directory, struct find_command wanted,
+                           struct found_checkpoint *out, gradd_error *error) {
+    checkpoint_wait();
+    const gradd_code code =
+        *directory ? find_on_disk(device, directory, wanted, out, error)
+                   : FAIL(error, GRADD_NOT_FOUND, "no peer has a copy of its checkpoint");
+    if (!wanted.own || !device->memory->config.checkpoint_interval || code == GRADD_UNIMPLEMENTED)
+        return code;
+    return consider_copy(device, wanted, code, out, error);
+}
+
+static bool find_author_of_copy(const struct memory *memory, struct author *out) {
+    struct copy_label label;
+    char path[PATH_MAX];
+    gradd_error error;
+    AUTO_MANIFEST struct manifest manifest = {0};
+    if (!memory->config.checkpoint_interval ||
+        copy_find(memory->control, &label, path, &error) != GRADD_OK ||
+        copy_open(path) != COPY_DIRECTORY ||
+        manifest_read(COPY_DIRECTORY, path, &manifest, &error) != GRADD_OK)
+        return false;
+    *out = manifest.author;
+    return true;
+}
+
 void checkpoint_want_holding(const struct memory *memory) {
     const struct job_description *job = &memory->control->description;
     struct team_record *team = &memory->control->team;
@@ -146,8 +209,9 @@ void checkpoint_want_holding(const struct memory *memory) {
     AUTO_CLOSE const int fd =
         open(memory->config.checkpoint_dir, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     struct author author;
-    if (fd >= 0 && set_newest_author(fd, job->name, &author) && author.sharded &&
-        author.world_size == team->place.world_size) {
+    if (((fd >= 0 && set_newest_author(fd, job->name, &author)) ||
+         find_author_of_copy(memory, &author)) &&
+        author.sharded && author.world_size == team->place.world_size) {
         team->holding = author.holding;
         team->holding_is = HOLDING_WANTED;
     }

@@ -3,8 +3,14 @@
 #pragma once
 
 #include <errno.h>
+#include <sys/stat.h>
 
 #include "common/error.h"
+
+/* These two are open() and fstat(). A checkpoint may also be a peer's copy, which only the main
+ * thread may read, and whose fds are below -1. */
+int input_open_directory(const char *path);
+int input_stat(int fd, struct stat *out);
 
 /* Only a regular file, and without waiting for the other end of a pipe. */
 gradd_code input_open(int directory, const char *path, const char *name, int *out,

@@ -82,8 +82,9 @@ static json_t *list_tensors(const struct memory *memory, uint32_t count) {
         double threshold;
         if (json_object_set_new(tensor, "buffers", list_buffers(memory, i, owners)) != 0 ||
             (record->held_count != record->elements &&
-             json_object_set_new(tensor, "held", json_pack("[II]", (json_int_t)record->held_first,
-                                                           (json_int_t)record->held_count))) ||
+             json_object_set_new(tensor, "held",
+                                 json_pack("[II]", (json_int_t)record->held_first,
+                                           (json_int_t)record->held_count))) ||
             (memory->config.sparse.enabled &&
              sparse_own_threshold(&memory->control->sparse[i], &threshold) &&
              json_object_set_new(tensor, THRESHOLD_KEY, json_real(threshold)) != 0) ||
@@ -137,7 +138,8 @@ struct range manifest_held(const struct manifest *manifest, uint32_t tensor, uin
     if (json_unpack(held, "[II!]", &first, &count) != 0 || first < 0 || count < 0)
         return (struct range){0};
     const uint64_t end = (uint64_t)first + (uint64_t)count;
-    const bool in_chunks = first % CHUNK_ELEMENTS == 0 && (end % CHUNK_ELEMENTS == 0 || end == elements);
+    const bool in_chunks =
+        first % CHUNK_ELEMENTS == 0 && (end % CHUNK_ELEMENTS == 0 || end == elements);
     return in_chunks && end <= elements ? range_between((uint64_t)first, end) : (struct range){0};
 }
 
@@ -168,13 +170,13 @@ char *manifest_text(const struct manifest *manifest) {
     if (manifest->author.run && !team)
         return NULL;
     json_auto_t *root = json_pack(
-        "{ss si ss sO* ss ss* sI so s{so so} so sO}", "format", FORMAT_NAME, "version", FORMAT_VERSION,
-        "job", manifest->job, "team", team, "rule", manifest->rule, "state", small ? manifest->state : NULL,
-        "accumulation_steps", (json_int_t)manifest->accumulation_steps, "progress",
-        pack_progress(&manifest->progress), "files", data_file_name(WEIGHTS_FILE),
-        pack_digest(manifest->files[WEIGHTS_FILE]), data_file_name(STATE_FILE),
-        pack_digest(manifest->files[STATE_FILE]), "record", pack_digest(manifest->record),
-        "tensors", manifest->tensors);
+        "{ss si ss sO* ss ss* sI so s{so so} so sO}", "format", FORMAT_NAME, "version",
+        FORMAT_VERSION, "job", manifest->job, "team", team, "rule", manifest->rule, "state",
+        small ? manifest->state : NULL, "accumulation_steps",
+        (json_int_t)manifest->accumulation_steps, "progress", pack_progress(&manifest->progress),
+        "files", data_file_name(WEIGHTS_FILE), pack_digest(manifest->files[WEIGHTS_FILE]),
+        data_file_name(STATE_FILE), pack_digest(manifest->files[STATE_FILE]), "record",
+        pack_digest(manifest->record), "tensors", manifest->tensors);
     AUTO_FREE char *whole = root ? json_dumps(root, JSON_INDENT(1)) : NULL;
     AUTO_FREE char *rest = NULL;
     char *text;
@@ -219,8 +221,8 @@ static bool unpack_author(json_t *object, struct author *out) {
         json_unpack(object, "{s[II!] sb}", "holding", &begin, &end, "sharded", &sharded) != 0 ||
         begin < 0 || begin > end || end > WHOLE_HOLDING)
         return false;
-    *out = (struct author){(uint32_t)rank, (uint32_t)size, run, {(uint32_t)begin, (uint32_t)end},
-                           sharded != 0};
+    *out = (struct author){
+        (uint32_t)rank, (uint32_t)size, run, {(uint32_t)begin, (uint32_t)end}, sharded != 0};
     return true;
 }
 
@@ -315,7 +317,7 @@ gradd_code manifest_read(int directory, const char *path, struct manifest *out,
     AUTO_CLOSE int fd = -1;
     TRY(input_open(directory, path, MANIFEST_FILE, &fd, error));
     struct stat info;
-    if (fstat(fd, &info) != 0)
+    if (input_stat(fd, &info) != 0)
         return input_unreadable(path, MANIFEST_FILE, error);
     const uint64_t size = (uint64_t)info.st_size;
     if (size > MOST_MANIFEST_BYTES)

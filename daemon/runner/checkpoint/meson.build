@@ -1,4 +1,5 @@
 checkpoint_sources = files(
+  'copy.c',
   'directory.c',
   'finding.c',
   'image.c',

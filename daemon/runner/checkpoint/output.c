@@ -10,11 +10,14 @@ static void set_direct(struct output *output, bool direct) {
     output->direct = fcntl(output->fd, F_SETFL, direct ? O_DIRECT : 0) == 0 && direct;
 }
 
-bool output_create(struct output *out, int directory, const char *name, uint64_t size) {
-    *out = (struct output){.fd = -1, .hash = XXH3_createState()};
+bool output_create(struct output *out, int directory, const char *name, uint64_t size,
+                   struct copy *copy) {
+    *out = (struct output){.fd = -1, .hash = XXH3_createState(), .copy = copy};
     if (!out->hash)
         return false;
     XXH3_64bits_reset(out->hash);
+    if (directory < 0)
+        return true;
     out->fd = openat(directory, name, O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
     if (out->fd < 0)
         return false;
@@ -35,6 +38,12 @@ static bool flush_some(struct output *output) {
 
 bool output_write(struct output *output, const char *data, uint64_t size) {
     XXH3_64bits_update(output->hash, data, size);
+    if (output->copy)
+        copy_append(output->copy, data, size);
+    if (output->fd < 0) {
+        output->size += size;
+        return true;
+    }
     while (size) {
         if (output->direct && (size < SECTOR || (uintptr_t)data % SECTOR))
             set_direct(output, false);
@@ -55,7 +64,9 @@ bool output_write(struct output *output, const char *data, uint64_t size) {
 
 bool output_finish(struct output *output, struct digest *out) {
     *out = (struct digest){output->size, XXH3_64bits_digest(output->hash)};
-    return fsync(output->fd) == 0;
+    if (output->copy)
+        copy_end_file(output->copy);
+    return output->fd < 0 || fsync(output->fd) == 0;
 }
 
 void output_close(struct output *output) {

@@ -22,8 +22,8 @@ gradd_code saved_open(struct saved *out, struct device *device, const char *path
                       gradd_error *error) {
     *out = (struct saved){device, path, .files = {-1, -1}};
     atomic_fetch_add(&device->memory->control->heartbeat, 1);
-    out->directory = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (out->directory < 0)
+    out->directory = input_open_directory(path);
+    if (out->directory == -1)
         return input_unreadable(path, MANIFEST_FILE, error);
     return manifest_read(out->directory, path, &out->manifest, error);
 }
@@ -104,7 +104,7 @@ static gradd_code open_data_file(struct saved *saved, enum data_file file, struc
     const char *name = data_file_name(file);
     TRY(input_open(saved->directory, saved->path, name, &saved->files[file], error));
     struct stat info;
-    if (fstat(saved->files[file], &info) != 0)
+    if (input_stat(saved->files[file], &info) != 0)
         return input_unreadable(saved->path, name, error);
     *out = (struct identity){info.st_dev, info.st_ino, info.st_ctim, saved->manifest.files[file]};
     if ((uint64_t)info.st_size == out->digest.size)

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "common/relay.h"
 #include "daemon/runner/checkpoint/input.h"
 #include "daemon/runner/checkpoint/matching.h"
 
@@ -35,7 +36,7 @@ void supply_close(struct supply *supply) {
 
 static gradd_code list_others(struct supply *supply, gradd_error *error) {
     const struct saved *base = &supply->base.saved;
-    if (supply->others)
+    if (supply->others || path_is_of_copy(base->path)) /* which has nothing beside it */
         return GRADD_OK;
     AUTO_FREE char *parent = realpath(base->path, NULL);
     if (parent)

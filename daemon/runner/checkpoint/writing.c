@@ -27,6 +27,8 @@ static struct checkpoint {
     struct device *device;
     char directory[PATH_MAX];
     struct manifest manifest;
+    bool wants_copy;
+    struct copy *copy; /* the writer's, if so */
     struct image image;
     uint64_t record_offset;
     char *record;
@@ -46,7 +48,7 @@ static void report_failure(struct job_control *control, const char *directory, u
     struct checkpoint_report *report = &control->checkpoints;
     gradd_error whole;
     error_set(&whole, cause->code, "cannot write the checkpoint of step %" PRIu64 " in %.600s: %s",
-              step, directory, cause->message);
+              step, *directory ? directory : "a peer's RAM", cause->message);
     memcpy(report->failure, whole.message, strlen(whole.message) + 1);
     report->failed++;
 }
@@ -65,12 +67,11 @@ static void report_end(const gradd_error *failure) {
     pthread_mutex_unlock(&lock);
 }
 
-static void report_whole(const struct entry *entry, bool own) {
+static void report_whole(const char *path, bool own) {
     struct checkpoint_report *report = &current.device->memory->control->checkpoints;
     pthread_mutex_lock(&lock);
     if (!current.reported) {
-        (void)snprintf(report->path, sizeof report->path, "%.*s/%s", PATH_MAX - ENTRY_NAME_SIZE - 1,
-                       current.directory, entry->name);
+        (void)snprintf(report->path, sizeof report->path, "%s", path);
         report->step = current.manifest.progress.completed_steps;
         if (own)
             report->saved_step = report->step;
@@ -158,7 +159,7 @@ static gradd_code write_data_file(int directory, enum data_file file, gradd_erro
     const uint64_t record_size = file == STATE_FILE ? current.manifest.record.size : 0;
     __attribute__((cleanup(output_close))) struct output output;
     if (!output_create(&output, directory, data_file_name(file),
-                       current.image.files[file].size + record_size))
+                       current.image.files[file].size + record_size, current.copy))
         return disk_failed(data_file_name(file), error);
     TRY(write_blocks(&output, file, error));
     if (file == STATE_FILE)
@@ -174,10 +175,22 @@ static gradd_code write_manifest(int fd, gradd_error *error) {
     if (!text)
         return FAIL_NO_MEMORY(error);
     crash_point("checkpoint-manifest");
-    if (dprintf(fd, "%s", text) < 0 || fsync(fd) != 0)
+    if (current.copy) {
+        copy_append(current.copy, text, strlen(text));
+        copy_end_file(current.copy);
+    }
+    if (fd >= 0 && (dprintf(fd, "%s", text) < 0 || fsync(fd) != 0))
         return disk_failed(MANIFEST_FILE, error);
     show_progress();
     return GRADD_OK;
+}
+
+/* Both are -1 for a checkpoint that only a peer keeps. */
+static gradd_code write_files(int directory, int manifest, gradd_error *error) {
+    for (enum data_file file = 0; file < DATA_FILES; file++)
+        TRY(write_data_file(directory, file, error));
+    TRY(write_manifest(manifest, error));
+    return ring_fail(&ring, NULL, error);
 }
 
 static gradd_code write_whole(int directory, struct entry *out, gradd_error *error) {
@@ -186,10 +199,7 @@ static gradd_code write_whole(int directory, struct entry *out, gradd_error *err
         return disk_failed("making its directory", error);
     crash_point("checkpoint-begun");
     show_progress();
-    for (enum data_file file = 0; file < DATA_FILES; file++)
-        TRY(write_data_file(partial.fd, file, error));
-    TRY(write_manifest(partial.lock, error));
-    TRY(ring_fail(&ring, NULL, error));
+    TRY(write_files(partial.fd, partial.lock, error));
     if (!partial_publish(&partial, current.manifest.progress.completed_steps, out))
         return disk_failed("naming its directory", error);
     return GRADD_OK;
@@ -204,16 +214,44 @@ static gradd_code write_and_prune(gradd_error *error) {
     struct entry entry = {0};
     TRY(write_whole(directory, &entry, error));
     const bool own = directory_is(directory, config->checkpoint_dir);
-    report_whole(&entry, own);
+    char path[PATH_MAX];
+    (void)snprintf(path, sizeof path, "%.*s/%s", PATH_MAX - ENTRY_NAME_SIZE - 1, current.directory,
+                   entry.name);
+    report_whole(path, own);
     if (own)
-        directory_prune(directory, current.manifest.job, &entry, max_u64(config->checkpoints_kept, set_least_kept(directory, &current.manifest)),
-                        show_progress);
+        directory_prune(
+            directory, current.manifest.job, &entry,
+            max_u64(config->checkpoints_kept, set_least_kept(directory, &current.manifest)),
+            show_progress);
     return GRADD_OK;
+}
+
+static gradd_code write_with_copy(gradd_error *error) {
+    uint64_t size = current.manifest.record.size;
+    for (enum data_file file = 0; file < DATA_FILES; file++)
+        size += current.image.files[file].size;
+    __attribute__((cleanup(copy_close))) struct copy copy;
+    copy_begin(&copy, current.device->memory->pager, size, show_progress);
+    const bool on_disk = *current.directory;
+    gradd_code code = GRADD_OK;
+    current.copy = &copy;
+    if (on_disk || copy.failure.code == GRADD_OK)
+        code = on_disk ? write_and_prune(error) : write_files(-1, -1, error);
+    current.copy = NULL;
+    TRY(code);
+    char path[PATH_MAX];
+    const bool kept = copy_commit(&copy, current.manifest.progress.completed_steps, path);
+    if (kept && !on_disk)
+        report_whole(path, true);
+    if (kept || (on_disk && copy.failure.code == GRADD_NOT_FOUND))
+        return GRADD_OK;
+    return FAIL(error, GRADD_INTERNAL, "%s%.900s",
+                on_disk ? "it is whole there, but no peer has a copy: " : "", copy.failure.message);
 }
 
 static void *run_writer(void *unused) {
     gradd_error failure = {.code = GRADD_OK};
-    if (write_and_prune(&failure) != GRADD_OK)
+    if ((current.wants_copy ? write_with_copy : write_and_prune)(&failure) != GRADD_OK)
         ring_fail(&ring, &failure, &failure);
     report_end(&failure);
     ring_close(&ring);
@@ -306,6 +344,8 @@ static gradd_code begin(struct device *device, const char *directory, struct spa
         return FAIL(error, GRADD_PEER_LOST, "the other ranks' weights of that step never came");
     TRY(pager_refresh(device->memory->pager, error));
     current.device = device;
+    current.wants_copy = !*directory || (cause != CHECKPOINT_ON_DEMAND && relay_peer_count() &&
+                                         device->memory->config.checkpoint_interval);
     (void)snprintf(current.directory, sizeof current.directory, "%s", directory);
     TRY(manifest_describe(device->memory, count_tensors(control, cause), &current.manifest, error));
     current.manifest.record.size = record.size;

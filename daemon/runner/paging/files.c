@@ -30,8 +30,13 @@ static struct link_text link_to(int fd) {
 struct path_text file_directory(int fd) {
     char path[PATH_MAX] = "";
     struct path_text directory = {"the host's memory"};
-    if (readlink(link_to(fd).text, path, sizeof path - 1) > 0 && strncmp(path, "/memfd:", 7) != 0 &&
-        strrchr(path, '/'))
+    static const char peer[] = "/memfd:" PEER_FILE_PREFIX;
+    if (readlink(link_to(fd).text, path, sizeof path - 1) <= 0)
+        return directory;
+    if (strncmp(path, peer, strlen(peer)) == 0)
+        (void)snprintf(directory.text, sizeof directory.text, "the RAM of the peer %.*s",
+                       (int)strcspn(path + strlen(peer), " "), path + strlen(peer));
+    else if (strncmp(path, "/memfd:", 7) != 0 && strrchr(path, '/'))
         (void)snprintf(directory.text, sizeof directory.text, "%.*s",
                        (int)(strrchr(path, '/') - path), path);
     return directory;
@@ -101,8 +106,12 @@ bool next_spilled_run(const struct pager *pager, struct pages *rest, struct page
 
 struct transfer page_transfer(const struct pager *pager, uint32_t page, unsigned disk, char *data,
                               bool writing) {
-    return (struct transfer){RUNNER_DISK_FD + (int)disk, pager->direct_disks >> disk & 1, writing,
-                             data, .offset = page_offset_on_disk(pager, page)};
+    return (struct transfer){RUNNER_DISK_FD + (int)disk,
+                             pager->direct_disks >> disk & 1,
+                             writing,
+                             data,
+                             .offset = page_offset_on_disk(pager, page),
+                             .peer = level_is_remote(pager, disk) ? pager->peers[disk] : 0};
 }
 
 /* The same hash in the widest vectors, which only some builds of the library have. */
@@ -143,13 +152,16 @@ void page_condemn(struct pager *pager, uint32_t page) {
     uint32_t tensor;
     enum buffer buffer;
     const bool found = find_owner(memory, page, &tensor, &buffer);
+    const bool at_peer = pager->peers[pager->table[page].place - 1];
     if (pager->damage.code == GRADD_OK)
-        error_set(&pager->damage, GRADD_ABORTED,
-                  "the %s of \"%.255s\" is damaged on the disk at %s: it is not what was written",
+        error_set(&pager->damage, GRADD_ABORTED, "the %s of \"%.255s\" is %s %s: %s",
                   found ? buffer_name(memory->rule, &memory->control->tensors[tensor], buffer)
                         : "state",
                   found ? memory->control->labels[tensor].name : "a parameter",
-                  file_directory(RUNNER_DISK_FD + pager->table[page].place - 1).text);
+                  at_peer ? "lost from" : "damaged on the disk at",
+                  file_directory(RUNNER_DISK_FD + pager->table[page].place - 1).text,
+                  at_peer ? "that daemon was restarted, took its loan back, or returned other bytes"
+                          : "it is not what was written");
     pthread_cond_broadcast(&pager->changed);
 }
 
@@ -164,7 +176,8 @@ static gradd_code open_disk(struct pager *pager, unsigned disk, gradd_error *err
         return FAIL(error, GRADD_RESOURCE_EXHAUSTED, "cannot open the job's file in %s: %s",
                     file_directory(fd).text, strerror(cause));
     }
-    if (!fault_point("direct-io", EINVAL) && fcntl(fd, F_SETFL, O_DIRECT) == 0)
+    if (!pager->peers[disk] && !fault_point("direct-io", EINVAL) &&
+        fcntl(fd, F_SETFL, O_DIRECT) == 0)
         pager->direct_disks |= 1U << disk;
     return GRADD_OK;
 }
@@ -181,7 +194,10 @@ gradd_code pager_prepare(struct pager *pager, gradd_error *error) {
     const struct span span = {TABLE_OFFSET, CONTROL_END - TABLE_OFFSET};
     void *table;
     TRY(region_map(RUNNER_CONTROL_FD, span, &table, error));
-    const gradd_code code = io_start(&pager->io, pager->try_uring, error);
+    bool has_peers = false;
+    for (unsigned disk = 0; disk < MAX_DISKS; disk++)
+        has_peers |= pager->peers[disk] != 0;
+    const gradd_code code = io_start(&pager->io, pager->try_uring, has_peers, error);
     if (code != GRADD_OK) {
         munmap(table, span.size);
         return code;
@@ -221,12 +237,13 @@ static gradd_code recount(struct pager *pager, gradd_error *error) {
 }
 
 gradd_code pager_open(struct pager *pager, struct memory *memory, struct workers *workers,
-                      unsigned disks, bool try_uring, gradd_error *error) {
+                      const struct start_command *start, gradd_error *error) {
     pager->memory = memory;
     pager->workers = workers;
     pager->paging = &memory->control->paging;
-    pager->disks = disks;
-    pager->try_uring = try_uring;
+    pager->disks = start->disks;
+    pager->try_uring = start->try_uring;
+    memcpy(pager->peers, start->peers, sizeof pager->peers);
     pthread_mutex_init(&pager->lock, NULL);
     pthread_cond_init(&pager->changed, NULL);
     pager->paging->suspended = false;
@@ -236,6 +253,7 @@ gradd_code pager_open(struct pager *pager, struct memory *memory, struct workers
         return spill_pages(&pager->paging->spill) ? unsound(error) : GRADD_OK;
     TRY(pager_prepare(pager, error));
     TRY(recount(pager, error));
+    remote_empty_views(pager);
     /* Half-updated pages go to the disk as they are. The journal still says what they lack. */
     for (uint32_t i = 0; i < MOST_FRAMES; i++) {
         const uint32_t page = pager->paging->dirty[i] - 1;

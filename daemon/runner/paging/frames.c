@@ -58,10 +58,12 @@ static void on_transferred(struct transfer *transfer) {
     pthread_mutex_lock(&pager->lock);
     atomic_fetch_add(&pager->memory->control->heartbeat, 1);
     frame->since = monotonic_seconds();
-    if (transfer->failure == ENODATA && !transfer->writing) {
+    if (transfer->failure == ENODATA && (!transfer->writing || transfer->peer)) {
         frame->state = FRAME_EMPTY;
         page_condemn(pager, frame->page);
     } else if (transfer->failure) {
+        if (!frame->troubled)
+            frame->troubled_since = frame->since;
         frame->failed = frame->troubled = true;
     } else {
         frame->troubled = false;

@@ -6,11 +6,14 @@
 #include <string.h>
 
 #include "common/crash.h"
+#include "common/relay.h"
 
 /* Each has one page in flight. With io_uring, one takes what the ring cannot. */
 enum { THREADS = 16 };
 
 static int carry_out(const struct transfer *transfer) {
+    if (transfer->peer)
+        return remote_transfer(transfer);
     for (size_t done = 0; done < PAGE_BYTES;) {
         const off_t at = (off_t)(transfer->offset + done);
         const ssize_t count =
@@ -120,7 +123,7 @@ static void start_uring(struct io *io) {
     io->uring = NULL;
 }
 
-gradd_code io_start(struct io *io, bool try_uring, gradd_error *error) {
+gradd_code io_start(struct io *io, bool try_uring, bool has_peers, gradd_error *error) {
     *io = (struct io){
         .lock = PTHREAD_MUTEX_INITIALIZER, .queued = PTHREAD_COND_INITIALIZER, .end = &io->first};
     const int failure = start_thread(serve_queue, io);
@@ -130,7 +133,8 @@ gradd_code io_start(struct io *io, bool try_uring, gradd_error *error) {
                     strerror(failure));
     if (try_uring)
         start_uring(io);
-    for (int threads = 1; threads < THREADS && !io->uring; threads++)
+    const int wanted = !io->uring ? THREADS : has_peers ? RELAY_LANES : 1;
+    for (int threads = 1; threads < wanted; threads++)
         start_thread(serve_queue, io); /* fewer are only slower */
     return GRADD_OK;
 }

@@ -18,7 +18,8 @@ struct transfer {
     char *data;
     uint64_t offset;
     void (*done)(struct transfer *transfer);
-    int failure; /* an errno; ENODATA if the file is too short */
+    int failure;   /* an errno; ENODATA if the file is too short */
+    unsigned peer; /* 1 + the one that has the page, or 0 if the file does */
     struct transfer *next;
 };
 
@@ -30,6 +31,9 @@ struct io {
 };
 
 /* Containers and hardened kernels often forbid io_uring, so it is only tried. */
-gradd_code io_start(struct io *io, bool try_uring, gradd_error *error);
+gradd_code io_start(struct io *io, bool try_uring, bool has_peers, gradd_error *error);
 
 void io_submit(struct io *io, struct transfer *transfer);
+
+/* remote.c: carries one out at its peer, and returns an errno. */
+int remote_transfer(const struct transfer *transfer);

@@ -33,6 +33,7 @@ gradd_code pager_refresh(struct pager *pager, gradd_error *error) {
             write_back(pager, run);
     }
     pager->was_writable = pager->paging->loan == LOAN_WRITE;
+    remote_end_views(pager);
     return pager_settle(pager, error);
 }
 
@@ -40,8 +41,10 @@ static void check_pages(void *context, uint64_t begin, uint64_t end) {
     struct pager *pager = context;
     for (uint64_t i = begin; i < end; i++) {
         const struct pages page = {pager->plan[i].page, pager->plan[i].page + 1, NULL};
-        if (pager_hold(pager, page, false))
-            pager_release(pager, page);
+        if (!pager_hold(pager, page, false))
+            continue;
+        remote_show(pager, pager->plan[i]);
+        pager_release(pager, page);
     }
 }
 
@@ -75,12 +78,14 @@ gradd_code pager_lend(struct pager *pager, struct spilled_run **out, uint32_t *c
     list_runs(pager, *out);
 
     TRY(pager_refresh(pager, error));
+    TRY(remote_begin_views(pager, *out, *count, error));
     for (uint32_t extent = 0; extent < pager->memory->control->description.extent_count; extent++)
         pager_plan(pager, BUFFER_SLOT, extent_pages(pager->memory, extent, REGION_STATE));
     const uint64_t pages = pager->plan_length;
     pager_start(pager);
     workers_run(pager->workers, pages, 1, check_pages, pager);
     TRY(pager_settle(pager, error));
+    remote_finish_views(pager);
     for (uint64_t i = 0; i < pages && pager->paging->loan == LOAN_WRITE; i++)
         pager->table[pager->plan[i].page].unchecked = true;
     return GRADD_OK;

@@ -5,12 +5,13 @@
  * kernels.
  *
  * A transfer that fails, or hangs, suspends whoever waits for it, and is tried until it works. A
- * page that is damaged is the end of the job: every hold fails from then on, and pager_settle()
- * says why.
+ * page that is damaged, or whose peer is lost, is the end of the job: every hold fails from then
+ * on, and pager_settle() says why.
  *
  * The main thread only, unless a function says otherwise. */
 #pragma once
 
+#include "common/channel.h"
 #include "daemon/runner/memory.h"
 #include "daemon/runner/paging/io.h"
 
@@ -35,6 +36,7 @@ struct frame {
     double since;  /* of the transfer, or of the last use */
     bool failed;   /* its transfer waits to be tried again */
     bool troubled; /* it has failed, and not worked since */
+    double troubled_since;
 };
 
 struct planned_page {
@@ -49,6 +51,8 @@ struct pager {
     struct paging *paging;
     unsigned disks, direct_disks; /* bit masks */
     bool try_uring;
+    uint16_t peers[MAX_DISKS]; /* as in struct start_command */
+    double return_after;       /* viewed pages are left where they are until then */
 
     struct page *table; /* null until a page is first spilled */
     char *frame_memory;
@@ -70,7 +74,7 @@ struct pager {
 /* Takes over from the job's last runner, whose transfers it waits for. Every extent must be mapped.
  */
 gradd_code pager_open(struct pager *pager, struct memory *memory, struct workers *workers,
-                      unsigned disks, bool try_uring, gradd_error *error);
+                      const struct start_command *start, gradd_error *error);
 
 static inline bool pager_has_pages(const struct pager *pager) {
     return pager->table && pager->paging->spill.frames;

@@ -68,6 +68,27 @@ gradd_code pager_reserve_plan(struct pager *pager, uint64_t pages, gradd_error *
 /* Holds one page, which no plan has announced. Any thread. */
 bool pager_hold_now(struct pager *pager, struct pages page, bool writing);
 
+/* ---- remote.c ---- */
+
+/* Whether the level's pages are at a peer now. */
+bool level_is_remote(const struct pager *pager, unsigned disk);
+/* As file_reserve() and file_discard(), for a level of either kind. */
+gradd_code level_reserve(struct pager *pager, unsigned disk, struct span span, gradd_error *error);
+void level_discard(struct pager *pager, unsigned disk, struct span span);
+
+/* Under the lock: sets `damage` if the frame has waited for its peer for too long. */
+void remote_check_patience(struct pager *pager, const struct frame *frame, double now);
+
+/* For a loan: takes the room, shows each page while it is held (any thread), and finishes. */
+gradd_code remote_begin_views(struct pager *pager, const struct spilled_run *runs, uint32_t count,
+                              gradd_error *error);
+void remote_show(struct pager *pager, struct planned_page page);
+void remote_finish_views(struct pager *pager);
+/* With empty frames: sends the pages back if the loan has ended. Those that cannot go stay. */
+void remote_end_views(struct pager *pager);
+/* Frees what a view that is over, or was never finished, has left. */
+void remote_empty_views(const struct pager *pager);
+
 /* ---- suspension.c ---- */
 
 /* Under the lock: waits for news, but not for long, and looks after the frames' transfers. */

@@ -157,16 +157,15 @@ static uint64_t checksum_of_zeros(void) {
 
 static gradd_code move_out(struct pager *pager, struct pages pages, unsigned disk, bool blank,
                            gradd_error *error) {
-    const int fd = RUNNER_DISK_FD + (int)disk;
     if (blank) /* a declaration that a crash cut short may have left something here */
-        file_discard(fd, span_on_disk(pager, pages));
-    gradd_code code = file_reserve(fd, span_on_disk(pager, pages), error);
+        level_discard(pager, disk, span_on_disk(pager, pages));
+    gradd_code code = level_reserve(pager, disk, span_on_disk(pager, pages), error);
     const int failure = code != GRADD_OK || blank ? 0 : transfer(pager, pages, disk, true);
     if (failure)
         code = disk_failed(pager, disk, "write", failure, error);
     if (code != GRADD_OK) {
         pager->paging->failed_disk = 1 + disk;
-        file_discard(fd, span_on_disk(pager, pages));
+        level_discard(pager, disk, span_on_disk(pager, pages));
         return code;
     }
     const uint64_t zeros = blank ? checksum_of_zeros() : 0;
@@ -218,7 +217,7 @@ static gradd_code move_in(struct pager *pager, struct pages pages, gradd_error *
         pager->table[page].place = 0;
         pager->paging->spill.pages[disk]--;
     }
-    file_discard(RUNNER_DISK_FD + (int)disk, span_on_disk(pager, pages));
+    level_discard(pager, disk, span_on_disk(pager, pages));
     return GRADD_OK;
 }
 
@@ -377,7 +376,7 @@ void pager_drop_extent(struct pager *pager, uint32_t extent, uint32_t frames) {
     struct pages rest = extent_pages(pager->memory, extent, REGION_STATE);
     for (struct pages run; next_spilled_run(pager, &rest, &run);) {
         const unsigned disk = pager->table[run.first].place - 1U;
-        file_discard(RUNNER_DISK_FD + (int)disk, span_on_disk(pager, run));
+        level_discard(pager, disk, span_on_disk(pager, run));
         memset(pager->table + run.first, 0, length_of(run) * sizeof *pager->table);
         pager->paging->spill.pages[disk] -= length_of(run);
     }

@@ -1,4 +1,4 @@
-/* Waiting for a disk that is full, failing or stuck. */
+/* Waiting for a disk that is full, failing or stuck, or for a peer. */
 #include <errno.h>
 #include <poll.h>
 #include <stdio.h>
@@ -22,7 +22,9 @@ static void suspend(struct pager *pager, const struct transfer *transfer, bool f
         return;
     (void)snprintf(paging->suspension, sizeof paging->suspension, "cannot %s its state in %s: %s",
                    transfer->writing ? "write" : "read", file_directory(transfer->fd).text,
-                   failed ? strerror(transfer->failure) : "the disk does not answer");
+                   transfer->peer ? "it does not answer, and the job fails after peer_timeout"
+                   : failed       ? strerror(transfer->failure)
+                                  : "the disk does not answer");
     paging->suspended = true;
     log_event("job \"%.128s\" of user %u is suspended: %s; it goes on once that works",
               pager->memory->control->description.name, geteuid(), paging->suspension);
@@ -45,6 +47,7 @@ void pager_wait(struct pager *pager) {
     FOR_EACH_FRAME (frame, pager) {
         if (frame->failed || is_stuck(frame, now))
             suspend(pager, &frame->transfer, frame->failed);
+        remote_check_patience(pager, frame, now);
         if (frame->failed && now - frame->since > RETRY_SECONDS) {
             frame->failed = false;
             frame->since = now;

@@ -34,12 +34,14 @@ def pools(host, device, threshold):
         {"kind": "host"} | host | figures,
         {"kind": "device", "gpu": "GPU-1"} | device | figures,
         {"kind": "disk", "name": "nvme", "path": "/scratch", "capacity_mb": 9} | figures,
+        {"kind": "peer", "name": "next", "peer": "[::1]:7443", "capacity_mb": 5} | figures,
     ]
     return {
         "memory": {
             "hierarchical_memory": {"levels": levels, "io_uring": False},
             "cpu_offloading": {"offload_threshold": threshold},
             "smart_gc": {"gc_threshold": 0.25, "gc_interval": 3},
+            "cross_node_pooling": {"pool_size_mb": 7, "loan_timeout": 60, "borrow": False},
         }
     }
 
@@ -60,6 +62,10 @@ NODE = {
     "retention": 5400,
     "runner_timeout": 2.5,
     "idle_exit": 0.1,
+    "listen": "node1:7443",
+    "peers": ["node2:7443", "[::1]:7443"],
+    "peer_call_timeout": 4,
+    "tls": {"ca": "ca.pem", "cert": "node1.pem", "key": "node1.key"},
     "quotas": {"per_user_mb": {"dram": 256, "nvme": 1}, "per_job_mb": {"hbm": 8}},
 } | pools({"name": "dram", "capacity_mb": 512}, {"name": "hbm", "capacity_mb": 64}, 0.5)
 JOB = {
@@ -134,6 +140,9 @@ def test_defaults_are_filled_in(check):
         "retention": 86400,
         "runner_timeout": 60,
         "idle_exit": 0,
+        "peers": [],
+        "peer_call_timeout": 10,
+        "tls": {"ca": "", "cert": "", "key": ""},
         "quotas": {"per_user_mb": {}, "per_job_mb": {}},
         "memory": {
             "hierarchical_memory": {
@@ -146,6 +155,7 @@ def test_defaults_are_filled_in(check):
             },
             "cpu_offloading": {"offload_threshold": 0.9},
             "smart_gc": {"gc_threshold": 0.8, "gc_interval": 30},
+            "cross_node_pooling": {"pool_size_mb": 0, "loan_timeout": 600, "borrow": True},
         },
     }
     assert check({"strategy": "single"}) == {
@@ -268,7 +278,15 @@ def test_other_spellings_mean_the_same(check, written, plain):
         ({"gpu": {"gpu_cpu_load_balance": 70}}, '"auto" or a number from 0 to 1, not 70'),
         ({"gpu": {"acceleration": "gpu", "release_gradients": True}}, "leave one out"),
         (pools({"name": "a"}, {"name": "a"}, 1), 'both named "a"'),
-        ({"fault_tolerance": {"checkpoint_interval": 100}}, "needs a checkpoint_dir"),
+        ({"listen": "node1"}, "listen must be HOST:PORT"),
+        ({"listen": "node1:65536"}, "listen must be HOST:PORT"),
+        ({"peers": "node2:7443"}, "peers must be a list"),
+        ({"peers": ["::1:7443"]}, "each of peers must be HOST:PORT"),
+        ({"peers": ["a:1", "A:1"]}, "twice"),
+        ({"peers": ["a:1"], "tls": {"ca": "ca.pem"}}, "peers needs tls.cert"),
+        (level(kind="peer"), "has no peer to be on"),
+        (level(peer="a:1"), "is on a:1, which is not among peers"),
+        (level(kind="host", peer="a:1"), "has a peer, so its kind"),
         (level(kind="host", path="/a"), 'has a path, so its kind must be "disk"'),
         (level(gpu="0"), "must be a UUID"),
         (level(cost_factor=-1), "cost_factor must be a number from 0"),
@@ -305,11 +323,6 @@ def test_mistakes_are_named(check, content, message):
 @pytest.mark.parametrize(
     "config",
     [
-        level(kind="peer"),
-        {"memory": [{"CrossNodePooling": {"pool_size_mb": 1}}]},
-        {"listen": "node1:7443"},
-        {"peers": ["node2:7443"]},
-        {"tls": {"ca": "ca.pem"}},
         {"metrics": "localhost:9743"},
         {"strategy": "pipeline_parallel"},
         {"communication": {"strategy": "gossip"}},

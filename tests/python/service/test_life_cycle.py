@@ -366,7 +366,7 @@ def test_the_configs_socket_beats_the_environments(scratch):
         (["--state-dir", ""], 2, "--state-dir needs a value"),
         (["--threads", "many"], 2, "whole number from 0 to 1024"),
         (["--threads", "1025"], 2, "whole number from 0 to 1024"),
-        (["--listen", "localhost:7443"], 1, "not supported"),
+        (["--listen", "localhost:7443"], 2, "listen needs tls.ca"),
         (["--config", "{scratch}/missing.json"], 1, "cannot read"),
         (["--socket", "{scratch}/missing/s"], 1, "choose a directory that exists"),
         (["--socket", "{scratch}/" + "s" * 100], 1, "1 to 107 bytes"),
@@ -383,7 +383,7 @@ def test_exit_codes(scratch, arguments, status, message):
 def test_a_wrong_isa_or_an_unbuilt_setting_stops_the_start(scratch):
     result = gradd("--socket", scratch / "s", GRADD_ISA="sse")
     assert (result.returncode, "GRADD_ISA must be" in result.stderr) == (1, True)
-    (scratch / "node.json").write_text('{"peers": ["node2:7443"]}')
+    (scratch / "node.json").write_text('{"metrics": "localhost:9743"}')
     result = gradd("--socket", scratch / "s", "--config", scratch / "node.json")
     assert result.returncode == 1
-    assert "node.json: peers = " in result.stderr
+    assert "node.json: metrics = " in result.stderr

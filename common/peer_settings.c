@@ -1,0 +1,148 @@
+/* How a node's addresses are spelled in JSON, and what makes its ties to other nodes sound. */
+#include <stdio.h>
+#include <string.h>
+
+#include "common/config.h"
+#include "common/setting.h"
+#include "common/text.h"
+
+#define REFUSE(error, ...) FAIL((error), GRADD_INVALID_ARGUMENT, __VA_ARGS__)
+#define DIGITS "0123456789"
+#define NAME_LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ" DIGITS ".-_"
+
+static bool is_address(const char *text) {
+    const bool bracketed = *text == '[';
+    const size_t host =
+        bracketed ? strspn(text + 1, DIGITS "abcdefABCDEF:.") : strspn(text, NAME_LETTERS);
+    const char *rest = text + bracketed + host;
+    if (!host || (bracketed && *rest++ != ']') || *rest++ != ':')
+        return false;
+    const long port = strtol(rest, NULL, 10);
+    return strspn(rest, DIGITS) == strlen(rest) && port >= 1 && port <= UINT16_MAX &&
+           strlen(text) < PEER_ADDRESS_SIZE;
+}
+
+static gradd_code read_address(const struct setting *row, const json_t *value, const char *path,
+                               void *field, gradd_error *error) {
+    (void)row;
+    const char *text = json_string_value(value);
+    if (!text || !is_address(text))
+        return setting_refuse(path, value, "HOST:PORT, such as \"node1:7443\" or \"[::1]:7443\"",
+                              error);
+    memcpy(field, text, strlen(text) + 1);
+    return GRADD_OK;
+}
+
+static json_t *write_address(const struct setting *row, const void *field) {
+    (void)row;
+    return *(const char *)field ? json_string(field) : NULL;
+}
+
+uint32_t peer_list_find(const struct peer_list *peers, const char *address) {
+    uint32_t place = 0;
+    while (place < peers->count && strcasecmp(peers->all[place], address) != 0)
+        place++;
+    return place;
+}
+
+static gradd_code read_peers(const struct setting *row, const json_t *value, const char *path,
+                             void *field, gradd_error *error) {
+    if (!json_is_array(value))
+        return setting_refuse(path, value, "a list such as [\"node2:7443\"]", error);
+    if (json_array_size(value) > MAX_PEERS)
+        return REFUSE(error, "%s has more than %d addresses; remove some", path, MAX_PEERS);
+    struct peer_list *peers = field;
+    for (peers->count = 0; peers->count < json_array_size(value); peers->count++) {
+        char *address = peers->all[peers->count];
+        TRY(read_address(row, json_array_get(value, peers->count), "each of peers", address,
+                         error));
+        if (peer_list_find(peers, address) < peers->count)
+            return REFUSE(error, "%s has \"%s\" twice; keep one", path, address);
+    }
+    return GRADD_OK;
+}
+
+static json_t *write_peers(const struct setting *row, const void *field) {
+    (void)row;
+    const struct peer_list *peers = field;
+    json_t *list = json_array();
+    for (uint32_t i = 0; i < peers->count; i++)
+        json_array_append_new(list, json_string(peers->all[i]));
+    return list;
+}
+
+gradd_code cluster_config_check(const struct node_config *node, gradd_error *error) {
+    const struct cluster_config *cluster = &node->cluster;
+    const char *missing = !*cluster->ca     ? "ca"
+                          : !*cluster->cert ? "cert"
+                          : !*cluster->key  ? "key"
+                                            : NULL;
+    if (missing && (*cluster->listen || cluster->peers.count))
+        return REFUSE(error,
+                      "%s needs tls.%s, because daemons talk only over mutual TLS; give tls a "
+                      "\"ca\", a \"cert\" and a \"key\"",
+                      *cluster->listen ? "listen" : "peers", missing);
+    uint32_t wanted = 0;
+    for (uint32_t i = 0; i < node->levels.count; i++) {
+        const struct level_config *level = &node->levels.all[i];
+        if (*level->peer && peer_list_find(&cluster->peers, level->peer) == cluster->peers.count)
+            return REFUSE(error, "the level \"%s\" is on %s, which is not among peers; add it",
+                          level->name, level->peer);
+        if (level->kind == LEVEL_PEER && ++wanted > cluster->peers.count)
+            return REFUSE(error, "the level \"%s\" has no peer to be on; add one to peers",
+                          level->name);
+    }
+    return GRADD_OK;
+}
+
+static bool is_level(const struct level_list *levels, const char *address) {
+    for (uint32_t i = 0; i < levels->count; i++)
+        if (strcasecmp(levels->all[i].peer, address) == 0)
+            return true;
+    return false;
+}
+
+/* The search starts after the node itself, so that nodes with one list choose different peers. */
+static const char *unused_peer(const struct node_config *node) {
+    const struct peer_list *peers = &node->cluster.peers;
+    const uint32_t own = peer_list_find(peers, node->cluster.listen);
+    for (uint32_t i = 1; i <= peers->count; i++) {
+        const uint32_t place = (own + i) % (peers->count + 1);
+        if (place < peers->count && !is_level(&node->levels, peers->all[place]))
+            return peers->all[place];
+    }
+    return NULL;
+}
+
+gradd_code cluster_config_complete(struct node_config *node, gradd_error *error) {
+    if (node->cluster.pool_size_mb && !*node->cluster.listen)
+        return REFUSE(error, "memory.cross_node_pooling.pool_size_mb needs an address for peers to "
+                             "borrow at; set listen");
+    struct level_list *levels = &node->levels;
+    uint32_t files = 0;
+    bool automatic = node->cluster.borrow;
+    for (struct level_config *level = levels->all; level < levels->all + levels->count; level++) {
+        files += level->kind >= LEVEL_DISK;
+        automatic &= level->kind != LEVEL_PEER;
+        if (level->kind != LEVEL_PEER || *level->peer)
+            continue;
+        const char *address = unused_peer(node);
+        if (!address)
+            return REFUSE(error, "the level \"%s\" has no peer to be on; add one to peers",
+                          level->name);
+        memcpy(level->peer, address, PEER_ADDRESS_SIZE);
+    }
+    for (; automatic && files < MAX_DISKS && levels->count < MAX_LEVELS; files++) {
+        const char *address = unused_peer(node);
+        if (!address)
+            break;
+        struct level_config *level = &levels->all[levels->count++];
+        *level = (struct level_config){.kind = LEVEL_PEER, .cost_factor = 1};
+        memcpy(level->peer, address, PEER_ADDRESS_SIZE);
+        (void)snprintf(level->name, sizeof level->name, "%.*s", LEVEL_NAME_SIZE - 1, address);
+    }
+    return GRADD_OK;
+}
+
+const struct setting_type setting_address = {read_address, write_address};
+const struct setting_type setting_peers = {read_peers, write_peers};
