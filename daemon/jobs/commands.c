@@ -73,7 +73,7 @@ gradd_code job_declare(struct job *job, const struct declaration *declaration,
                        struct waiter *waiter, gradd_error *error) {
     struct catalog *catalog = &job->catalog;
     const uint32_t count = declaration->count;
-    TRY(job_check_team_declaration(job, declaration, error));
+    TRY(job_check_team_declaration(job, error));
     if (count && job->known_extents < catalog->extent_count)
         return job_redeclare(job, declaration, waiter, error);
     if (count && job_has_scratch(job))

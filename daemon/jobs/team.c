@@ -136,9 +136,7 @@ gradd_code job_check_team(struct job *job, gradd_error *error) {
     return FAIL(error, GRADD_PEER_LOST, "%s", why);
 }
 
-gradd_code job_check_team_declaration(struct job *job, const struct declaration *declaration,
-                                      gradd_error *error) {
-    (void)declaration;
+gradd_code job_check_team_declaration(struct job *job, gradd_error *error) {
     /* A rank that has outlived its team can still save, which begins with a declaration. */
     if (team_is_in_step(&job->control->team))
         TRY(job_check_team(job, error));

@@ -25,8 +25,7 @@ void job_forget_team(struct job *job);
 gradd_code job_check_team(struct job *job, gradd_error *error);
 
 /* Refuse what a team cannot do. */
-gradd_code job_check_team_declaration(struct job *job, const struct declaration *declaration,
-                                      gradd_error *error);
+gradd_code job_check_team_declaration(struct job *job, gradd_error *error);
 gradd_code job_check_team_checkpoint(const struct job *job, gradd_error *error);
 gradd_code job_check_team_step(const struct job *job, const struct step_spec *step,
                                gradd_error *error);

@@ -76,6 +76,11 @@ def start_ranks(places, store=None):
     return ranks
 
 
+def relaunch(ranks, rank, node, gpu):
+    ranks.relaunch(rank, node)
+    ranks.run(_take_gpu, node.simulation, node.number * GPUS_PER_NODE + gpu, only=[rank])
+
+
 def reused(*places):
     """Ranks that a module's tests share, since starting them takes longer than training."""
 

@@ -12,6 +12,7 @@ from gpu_ranks import (
     expected,
     make,
     parallel,
+    relaunch,
     simulated_only,
     start_ranks,
     stat,
@@ -19,10 +20,11 @@ from gpu_ranks import (
     weights,
     with_faults,
 )
-from launcher import assert_replicas, evaluate
+from launcher import PATIENCE, assert_replicas, evaluate
 from resuming import new_name
 
 import gradd
+from daemons import wait_until
 
 
 @pytest.fixture
@@ -64,6 +66,47 @@ def test_a_relaunch_resumes_at_one_step(launch, arrangement, config):
     assert ranks.run(evaluate, "optimizer.completed_steps") == [2, 2]
     torch.testing.assert_close(ranks.run(train, 3), undisturbed, rtol=0, atol=0)
     ranks.run(close)
+
+
+@pytest.mark.parametrize("arrangement", [["split", "offloaded"], ["offloaded", "split"]], ids=str)
+def test_a_rank_that_has_lost_its_job_gets_the_state_from_the_other(launch, nodes, arrangement):
+    places, job = [(0, 0), (1, 0)], new_name()
+    ranks = launch(*places)
+    ranks.run(make, arrangement, job=job)
+    ranks.run(train, 2)
+    ranks.kill()
+    wait_until(lambda: nodes[1].gradctl("rm", f"{job}.rank1").returncode == 0, "its removal")
+    ranks = launch(*places)
+    ranks.run(make, arrangement, job=job)
+    assert ranks.run(evaluate, "optimizer.completed_steps") == [2, 2]
+    assert_replicas(ranks.run(train, 3), expected([range(2)] * 3))
+    ranks.run(close)
+
+
+def step(scope):
+    train(scope, scope.optimizer.completed_steps + 1)
+    return scope.optimizer.world_size
+
+
+def test_a_lost_rank_comes_back_to_nccl(launch, nodes):
+    ranks, config = launch((0, 0), (0, 1)), parallel("async_overlapped", min_ranks=1)
+    ranks.run(make, "split", config)
+    ranks.run(train, 1)
+    relaunch(ranks, 1, nodes[0], 1)
+    ranks.run(train, 2, only=[0])
+    ranks[1].begin(make, "resident", config)
+    while True:  # rank 0 waits in the first step for which the other has come
+        ranks[0].begin(step)
+        wait_until(lambda: any(rank.has_outcome() for rank in ranks), "either rank", PATIENCE)
+        if ranks[1].has_outcome():
+            break
+        assert ranks[0].outcome() == 1
+    assert ranks[1].outcome() == []
+    [steps] = ranks.run(evaluate, "optimizer.completed_steps", only=[1])
+    assert [*ranks.run(step, only=[1]), ranks[0].outcome()] == [2, 2]
+    members = [range(2)] + [[0]] * (steps - 1) + [range(2)] * 2
+    assert_replicas(ranks.run(train, steps + 2), expected(members))
+    assert ranks.run(stat, "gpu_exchange") == ["nccl"] * 2
 
 
 def miss_the_verdict(ranks, node):

@@ -74,7 +74,9 @@ def test_with_direct_nothing_leaves_before_the_step(use, where, arrangement):
 
 
 @every_case
-@pytest.mark.parametrize("change", ["params[25].grad.zero_().numel()", "setattr(params[25], 'grad', None)"])
+@pytest.mark.parametrize(
+    "change", ["params[25].grad.zero_().numel()", "setattr(params[25], 'grad', None)"]
+)
 def test_a_gradient_that_changes_afterwards_is_sent_again(use, where, arrangement, change):
     ranks = use(where)
     ranks.run(make, arrangement, overlapped(), shapes=SHAPES)

@@ -31,7 +31,6 @@ MISSING = {(rank, 1, 0) for rank in range(4)} | {(rank, 2, 1) for rank in range(
 MISSING |= {(0, 0, 4), (1, 0, 1), (1, 2, 4), (1, 3, 4), (0, 3, 0), (0, 1, 2)}
 
 
-
 one_gpu = reused((0, 0), (0, 0))
 two_gpus = reused((0, 0), (0, 1))
 two_nodes = reused((0, 0), (1, 0), (0, 1), (1, 1))
@@ -193,6 +192,12 @@ def test_without_nccl_it_is_staged_and_says_why(use, nodes, where, making, arran
     assert reason in nodes[0].log()[logged:]
     assert_replicas(ranks.run(train, 2), expected([range(2)] * 2))
     assert ranks.run(stat, "gpu_exchange", only=[0]) == ["staged"]
+
+
+def test_a_relative_path_to_nccl_is_refused(monkeypatch):
+    monkeypatch.setattr(_cuda, "nccl_library", lambda: b"libnccl.so.2")
+    with pytest.raises(gradd.InvalidArgumentError, match="give an absolute path"):
+        gradd.SGD([nn.Parameter(torch.ones(3, device=DEVICE))], config=parallel())
 
 
 def test_torchs_own_nccl_is_found(monkeypatch):

@@ -45,6 +45,7 @@ gradd_code team_spread_all(struct team *team, gradd_error *error) {
            control->tensors[count].extent < control->progress.extent_count;
          count++)
         team->work->load_parts[count] = (struct load_part){.tensor = count};
+    TRY(device_return_weights(team->device, error)); /* a latecomer may come within a step */
     TRY(send_weights(team, count, false, error));
     if (!idle)
         control->team.spreading = false;
