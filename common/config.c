@@ -255,6 +255,10 @@ static gradd_code check_job(const void *config, gradd_error *error) {
     if (job->team.sharding && !job_is_replica(job))
         return FAIL(error, GRADD_INVALID_ARGUMENT,
                     "memory.parameter_sharding needs the strategy \"data_parallel\"; set that");
+    if (job->team.gpu_strategy == GPU_OVERLAPPED && !job->team.overlap)
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "communication.gpu_strategy is \"async_overlapped\", but communication.overlap "
+                    "is false; leave one out");
     if (job->team.sharding && job->team.min_ranks)
         return FAIL(error, GRADD_INVALID_ARGUMENT,
                     "fault_tolerance.min_ranks cannot go on without a lost node's shard; leave it "

@@ -13,7 +13,7 @@ CUresult gradd_sim_queue(CUstream stream, struct guest_kernel kernel, CUdevicept
                          CUdeviceptr from, uint64_t size) {
     ENTER(NEEDS_CONTEXT | NEEDS_HEALTH);
     PROPAGATE(stream_resolve(&stream));
-    struct work work = {.to = {to, size}, .from = {from, size}, .guest = {kernel}};
+    struct work work = {.to = {to, size}, .from = {from, size}, .guest.kernel = kernel};
     PROPAGATE(view_of(to, size, true, &work.guest.to));
     PROPAGATE(view_of(from, size, false, &work.guest.from));
     queue_add(stream, work);

@@ -149,7 +149,7 @@ static gradd_code conclude(struct team *team, gradd_code code, gradd_error *erro
 
 static gradd_code connect_gpus(struct team *team, gradd_error *error) {
     const struct team_config *config = &config_of(team)->team;
-    uint64_t nodes[MAX_RANKS];
+    uint64_t nodes[MAX_RANKS] = {0};
     for (uint32_t i = 0; i < team->membership.count; i++)
         nodes[i] = equipment_of(team, i)->node;
     const struct engine_options options = {
@@ -161,7 +161,7 @@ static gradd_code connect_gpus(struct team *team, gradd_error *error) {
         .nodes = team_is_hierarchical(config) ? nodes : NULL,
     };
     configure(team);
-    AUTO_FREE void *greetings = calloc(options.count, nccl_engine.greeting_size);
+    AUTO_FREE void *greetings = calloc(MAX_RANKS, nccl_engine.greeting_size);
     if (!greetings)
         return FAIL_NO_MEMORY(error);
     TRY(conclude(team, nccl_engine.open(&options, &team->gpu_engine, greetings, error), error));

@@ -314,6 +314,10 @@ def test_other_spellings_mean_the_same(check, written, plain):
         (b'{\n"threads": 1,\n}', "line 3"),
         ("{}".encode("utf-16"), "save it as UTF-8"),
         pytest.param(b"{}".ljust((1 << 20) + 1), "at most 1.0 MiB", id="huge"),
+        (
+            {"communication": {"gpu_strategy": "AsyncOverlapped", "overlap": False}},
+            "but communication.overlap is false",
+        ),
     ],
 )
 def test_mistakes_are_named(check, content, message):
