@@ -122,12 +122,12 @@ struct stock {
     uint64_t in_use;
 };
 
-/* For each member, and then each tensor. Free it. */
-static gradd_code take_stock(struct team *team, struct stock **out, gradd_error *error) {
+/* Fills in `out` for each member, and then each tensor. */
+static gradd_code take_stock(struct team *team, struct stock *out, gradd_error *error) {
     const uint32_t tensors = team->work->memory->cuts.count.tensors;
-    const size_t size = tensors * sizeof **out;
+    const size_t size = tensors * sizeof *out;
     AUTO_FREE uint64_t *brought = malloc(sizeof *brought + size);
-    if (!brought || !(*out = malloc(team->membership.count * size + 1)))
+    if (!brought)
         return FAIL_NO_MEMORY(error);
     struct stock *own = (struct stock *)(brought + 1);
     for (uint32_t i = 0; i < tensors; i++) {
@@ -136,7 +136,7 @@ static gradd_code take_stock(struct team *team, struct stock **out, gradd_error 
     }
     TRY(team_meet(team, TO_CATCH_UP, 0, brought, sizeof *brought + size, error));
     for (uint32_t i = 0; i < team->membership.count; i++)
-        memcpy(*out + (size_t)i * tensors, (const uint64_t *)team->verdict.data[i] + 1, size);
+        memcpy(out + (size_t)i * tensors, (const uint64_t *)team->verdict.data[i] + 1, size);
     return GRADD_OK;
 }
 
@@ -255,13 +255,10 @@ static gradd_code check_fetched(const struct standings *all, gradd_error *error)
     return GRADD_OK;
 }
 
-static gradd_code serve_state(const struct round *round, gradd_error *error) {
+static gradd_code fill(const struct round *round, struct stock *stocks, gradd_error *error) {
     struct job_control *control = control_of(round->team);
     const struct standings *all = &round->standings;
-    TRY(check_can_serve(round, error));
-    TRY(check_fetched(all, error));
-    AUTO_FREE struct stock *stocks = NULL;
-    TRY(take_stock(round->team, &stocks, error));
+    TRY(take_stock(round->team, stocks, error));
     const bool wanted = round->wish.want == WANT_STATE;
     const bool behind = wanted && control->team.outlook.behind;
     if (behind) {
@@ -283,6 +280,16 @@ static gradd_code serve_state(const struct round *round, gradd_error *error) {
         control->team.synced = round->device->memory->cuts.count.tensors;
     crash_point("caught-up");
     return GRADD_OK;
+}
+
+static gradd_code serve_state(const struct round *round, gradd_error *error) {
+    TRY(check_can_serve(round, error));
+    TRY(check_fetched(&round->standings, error));
+    const size_t count = (size_t)round->standings.count * round->device->memory->cuts.count.tensors;
+    struct stock *stocks = calloc(count + 1, sizeof *stocks);
+    const gradd_code code = stocks ? fill(round, stocks, error) : FAIL_NO_MEMORY(error);
+    free(stocks);
+    return code;
 }
 
 /* ---- Rounds ---- */
@@ -335,11 +342,8 @@ gradd_code team_settle(struct team *team, struct device *device, struct wish wis
                        gradd_error *error) {
     if (team->settled && wish.want == WANT_NOTHING)
         return GRADD_OK;
-    AUTO_FREE struct round *round = malloc(sizeof *round);
-    if (!round)
-        return FAIL_NO_MEMORY(error);
-    *round = (struct round){team, device, wish, .own = control_of(team)->team.rank};
-    const gradd_code code = hold_rounds(round, error);
+    struct round round = {team, device, wish, .own = control_of(team)->team.rank};
+    const gradd_code code = hold_rounds(&round, error);
     /* It may not be the first to see an exchange fail, and must not hold the others for good. */
     if (code == TEAM_REGROUPS && wish.want != WANT_NOTHING && control_of(team)->team.place.late &&
         team->setbacks++ > config_of(team)->max_retries)

@@ -220,7 +220,7 @@ def test_a_runner_may_die_at_the_end_of_a_join_or_a_sync(launch, start_nodes, co
     undisturbed = ranks.run(train, 1)
     # A point's first pass is the Join's, and its second the Sync's.
     points = ["pledging 0", "pledged 0", "fulfilled 0", "pledging 1", "pledged 1", "fulfilled 1"]
-    for turn, point in enumerate(points):
+    for turn, point in enumerate(points if config else points[3:5]):  # only the Sync differs
         ranks.run(evaluate, "optimizer.close()")
         nodes[turn % 2].crash.write_text(point)
         ranks.run(make, **options)  # which returns on one rank before the other goes on
