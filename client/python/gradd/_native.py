@@ -183,7 +183,7 @@ class Found(ctypes.Structure):
         ("skipped", ctypes.c_char * 1020),
         ("held_begin", c_double),
         ("held_end", c_double),
-        ("reserved", c_uint64 * 8),
+        ("reserved", c_uint64 * 6),
     )
 
 
