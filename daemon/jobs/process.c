@@ -205,6 +205,10 @@ void process_stop(struct process *process) {
 
 int process_id(const struct process *process) { return process->child.pid; }
 
+static uv_stdio_container_t inherit_if_open(int fd) {
+    return (uv_stdio_container_t){fd < 0 ? UV_IGNORE : UV_INHERIT_FD, .data.fd = fd};
+}
+
 static int spawn(struct process *process) {
     uv_stdio_container_t fds[RUNNER_FDS] = {
         [STDERR_FILENO] = {UV_INHERIT_FD, .data.fd = STDERR_FILENO},
@@ -216,12 +220,10 @@ static int spawn(struct process *process) {
     for (enum region region = 0; region < REGION_COUNT; region++)
         fds[RUNNER_REGION_FD + region] =
             (uv_stdio_container_t){UV_INHERIT_FD, .data.fd = process->options.region_fds[region]};
-    for (int i = 0; i < MAX_DISKS + RELAY_LANES; i++) {
-        const int fd =
-            i < MAX_DISKS ? process->options.disk_fds[i] : process->options.lane_fds[i - MAX_DISKS];
-        fds[RUNNER_DISK_FD + i] =
-            (uv_stdio_container_t){fd < 0 ? UV_IGNORE : UV_INHERIT_FD, .data.fd = fd};
-    }
+    for (int disk = 0; disk < MAX_DISKS; disk++)
+        fds[RUNNER_DISK_FD + disk] = inherit_if_open(process->options.disk_fds[disk]);
+    for (int lane = 0; lane < RELAY_LANES; lane++)
+        fds[RUNNER_RELAY_FD + lane] = inherit_if_open(process->options.lane_fds[lane]);
     char *arguments[] = {RUNNER_NAME, NULL};
     const uv_process_options_t options = {
         .exit_cb = on_child_exit,
