@@ -187,7 +187,7 @@ void start(engine *base, unsigned batch, bool sending, uint32_t peer, uint64_t t
             {own.hubs[peer].context->createUnboundBuffer(data, size), sending});
         own.hubs[peer].starts->add(
             {own.batches[batch].back().buffer.get(), sending, int(peer), tag});
-        own.bytes_sent += sending ? size : 0;
+        own.bytes_sent += sending && !own.near[peer] ? size : 0;
     });
 }
 

@@ -128,6 +128,9 @@ static gradd_code connect_engine(struct team *team, char address[INET6_ADDRSTRLE
 gradd_code team_begin_exchange(struct team *team, gradd_error *error) {
     const gradd_code code = team->engine ? GRADD_OK : connect_engine(team, team->address, error);
     if (code == GRADD_OK) {
+        const struct roster *roster = &team->exchange.roster;
+        for (uint32_t i = 0; i < roster->count && team->routed; i++)
+            team->engine->near[i] = roster->node[i] == control_of(team)->team.place.node;
         start_exchange(team);
     } else if (code != TEAM_REGROUPS && code != GRADD_PEER_LOST) {
         char why[800];

@@ -33,9 +33,7 @@ def test_ranks_start_from_rank_0_and_average(launch, count):
     assert ranks.run(evaluate, "optimizer.rank, optimizer.world_size") == [
         (rank, count) for rank in range(count)
     ]
-    dense = 4 * sum(map(math.prod, SHAPES))
-    sent = ranks.run(evaluate, "optimizer.stats()['bytes_sent']")
-    assert sum(sent) == pytest.approx((1 + 3 * 2) * (count - 1) * dense, rel=1e-3)
+    assert ranks.run(evaluate, "optimizer.stats()['bytes_sent']") == [0] * count  # on one node
 
 
 def test_without_a_launcher_it_has_the_bits_of_the_plain_step():

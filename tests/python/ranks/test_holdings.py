@@ -123,17 +123,24 @@ def test_each_algorithm_sums_in_its_own_order(launch):
         assert_replicas([[-add(*each) / 4 for each in terms], *results])
 
 
-def test_every_route_gives_the_mean(launch, start_nodes):
+def test_every_route_gives_the_mean_and_hierarchical_sends_a_node_s_sum_once(launch, start_nodes):
     a, b, c = start_nodes(3)
     ranks = launch([a, a, b, c, b, b])
     shapes = [(i * 37 % 101,) for i in range(60)] + [(400_003,), (5,), (70_000,)]
     expected = alone([range(6)], shapes=shapes, clip=1.0, **SGD)
+    dense, sent = 4 * sum(map(math.prod, shapes)), "optimizer.stats()['bytes_sent']"
     for sharding in False, True:
         for strategy in "all_reduce", "hierarchical":
             for algorithm in "direct", "ring", "tree":
                 config = configured(sharding, strategy=strategy, algorithm=algorithm)
                 ranks.run(make, config=config, shapes=shapes, max_grad_norm=1.0, **SGD)
+                before = sum(ranks.run(evaluate, sent))
                 assert_replicas(ranks.run(train, 1), expected)
+                crossings = (sum(ranks.run(evaluate, sent)) - before) / dense
+                if strategy == "hierarchical":  # two nodes' sums, and the result for two nodes
+                    assert crossings == pytest.approx(4, rel=0.02)
+                else:
+                    assert crossings > 4.5
 
 
 @pytest.mark.parametrize("victim", [0, 1])
