@@ -87,8 +87,8 @@ def send_early(ranks, size=SIZE, **options):
 
 
 @pytest.mark.parametrize("count", [2, 3])
-def test_gradients_leave_before_the_step_and_only_once(launch, count):
-    ranks = launch(count)
+def test_gradients_leave_before_the_step_and_only_once(launch, start_nodes, count):
+    ranks = launch(start_nodes(count))
     ranks.run(make)
     for number in 1, 2, 3:
         send_early(ranks)
@@ -96,6 +96,7 @@ def test_gradients_leave_before_the_step_and_only_once(launch, count):
     check(ranks)
     for own, twin in ranks.run(evaluate, "optimizer.stats(), twin.stats()"):
         assert own["bytes_sent"] == pytest.approx(twin["bytes_sent"], rel=0.01)
+        assert own["bytes_sent"] > 3 * SIZE
 
 
 @pytest.mark.parametrize("sharded", [False, True])
