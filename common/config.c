@@ -9,6 +9,10 @@
 #include "kernels/activations/codec.h"
 
 #define TEN_YEARS (3650 * 86400.0)
+#define OUTER_LR 0.7
+#define OUTER_MOMENTUM 0.5
+#define QUOTED(text) #text
+#define AS_JSON(number) QUOTED(number)
 
 #define FIELD(config, name, low, high)                                                             \
     .offset = offsetof(struct config, name), .least = (low), .most = (high)
@@ -199,19 +203,40 @@ static const struct setting job_rows[] = {
      CHOICE(job_config, team.load_balancing, "[false, true]")},
     {"communication.strategy", &setting_choice, "\"all_reduce\"",
      "how the ranks' gradients come together",
-     CHOICE(job_config, team.hierarchical, "[\"all_reduce\", \"hierarchical\"]"),
-     .later_words = "[\"parameter_server\", \"gossip\"]"},
+     CHOICE(job_config, team.topology, "[\"all_reduce\", \"hierarchical\", \"gossip\"]"),
+     .later_words = "[\"parameter_server\"]"},
     {"communication.algorithm", &setting_choice, "\"auto\"", "who sends to whom",
      CHOICE(job_config, team.algorithm, "[\"auto\", \"direct\", \"ring\", \"tree\"]")},
     {"communication.gpu_strategy", &setting_choice, "\"direct\"", "how gradients leave a GPU",
      CHOICE(job_config, team.gpu_strategy,
             "[\"direct\", \"staged\", \"async_overlapped\", \"hierarchical\"]")},
-    FIXED("communication.compression.method", "[\"lossless\", \"none\"]"),
-    FIXED("communication.compression.density", "[0.02]"),
-    FIXED("communication.compression.warmup_steps", "[0]"),
-    FIXED("communication.local_steps", "[1]"),
-    FIXED("communication.outer_lr", NULL),
-    FIXED("communication.outer_momentum", NULL),
+    {"communication.compression.method", &setting_choice, "\"lossless\"", "the codec between nodes",
+     CHOICE(job_config, team.compression.method,
+            "[\"lossless\", \"none\", \"bf16\", \"int8\", \"threshold\", \"top_k\", \"block\", "
+            "\"auto\"]")},
+    {"communication.compression.density", &setting_number, "0.02", "the share that top_k sends",
+     FIELD(job_config, team.compression.density, 0.0002, 1)},
+    {"communication.compression.values", &setting_choice, "\"auto\"",
+     "how the elements that are chosen are sent",
+     CHOICE(job_config, team.compression.values,
+            "[\"auto\", \"fp32\", \"bf16\", \"int8\", \"2bit\"]")},
+    {"communication.compression.warmup_steps", &setting_integer, "0",
+     "the first updates, which lose nothing",
+     FIELD(job_config, team.compression.warmup_steps, 0, 0x1p53)},
+    {"communication.compression.dense_below", &setting_integer, "\"auto\"",
+     "tensors of fewer elements lose nothing",
+     FIELD(job_config, team.compression.dense_below, 1, 0x1p53), .words = "[\"auto\"]"},
+    {"communication.compression.residual_decay", &setting_share, "1",
+     "what a residual is multiplied by before each exchange",
+     FIELD(job_config, team.compression.residual_decay, 0, 1)},
+    {"communication.local_steps", &setting_integer, "1", "updates that a rank takes alone",
+     FIELD(job_config, team.local_steps, 1, 1 << 20)},
+    {"communication.outer_lr", &setting_number, AS_JSON(OUTER_LR),
+     "of the step that merges local ones", FIELD(job_config, team.outer_lr, 1e-6, 100)},
+    {"communication.outer_momentum", &setting_number, AS_JSON(OUTER_MOMENTUM),
+     "Nesterov's, of that step", FIELD(job_config, team.outer_momentum, 0, 0.999)},
+    {"communication.outer_delay", &setting_integer, "0", "local steps that its exchange overlaps",
+     FIELD(job_config, team.outer_delay, 0, 1 << 20)},
     FIXED("gpu.use_tensor_cores", "[true]"),
     FIXED("gpu.tile_size", "[16]"),
 };
@@ -243,6 +268,47 @@ gradd_code gpu_config_check(const struct gpu_config *config, gradd_error *error)
     return GRADD_OK;
 }
 
+static gradd_code refuse_pair(const char *first, const char *second, const char *why,
+                              gradd_error *error) {
+    return FAIL(error, GRADD_INVALID_ARGUMENT,
+                "%s and %s do not go together, because %s; leave one out", first, second, why);
+}
+
+static gradd_code check_slow_links(const struct job_config *job, gradd_error *error) {
+    const struct team_config *team = &job->team;
+    const struct compression_config *compression = &team->compression;
+    const char *lossy = "a lossy communication.compression.method";
+    const char *gossip = "communication.strategy = \"gossip\"";
+    const char *alone = team_gossips(team) ? gossip : "communication.local_steps";
+    if ((team_steps_alone(team) || team_keeps_residuals(team)) && !job_is_replica(job))
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "%s needs the strategy \"data_parallel\"; set that",
+                    team_steps_alone(team) ? alone : lossy);
+    if (team_steps_alone(team) && team->sharding)
+        return refuse_pair(alone, "memory.parameter_sharding",
+                           "a rank needs all of the state for steps of its own", error);
+    if (team_gossips(team) && team_keeps_residuals(team))
+        return refuse_pair(gossip, lossy, "pairs send whole weights, which must not be rounded",
+                           error);
+    const bool outer =
+        team->outer_lr != OUTER_LR || team->outer_momentum != OUTER_MOMENTUM || team->outer_delay;
+    if (outer && team_gossips(team))
+        return refuse_pair(gossip, "communication.outer_*", "pairs only average", error);
+    if ((outer && team->local_steps == 1) || team->outer_delay >= team->local_steps)
+        return FAIL(
+            error, GRADD_INVALID_ARGUMENT,
+            "communication.outer_lr, outer_momentum and outer_delay need local_steps of more "
+            "than 1 and than the delay; raise it");
+    if (compression->values != VALUES_AUTO &&
+        (!compression_selects(compression->method) ||
+         (compression->values == VALUES_2BIT && compression->method != METHOD_TOP_K)))
+        return FAIL(
+            error, GRADD_INVALID_ARGUMENT,
+            "communication.compression.values is for the methods threshold, top_k and block, "
+            "and \"2bit\" for top_k alone; leave it out");
+    return GRADD_OK;
+}
+
 static gradd_code check_job(const void *config, gradd_error *error) {
     const struct job_config *job = config;
     if (job_is_replica(job) && job->checkpoint_interval % job->accumulation_steps)
@@ -263,11 +329,11 @@ static gradd_code check_job(const void *config, gradd_error *error) {
         return FAIL(error, GRADD_INVALID_ARGUMENT,
                     "fault_tolerance.min_ranks cannot go on without a lost node's shard; leave it "
                     "or memory.parameter_sharding out");
+    TRY(check_slow_links(job, error));
     if (job->sparse.enabled && job_is_replica(job))
-        return FAIL(
-            error, GRADD_UNIMPLEMENTED,
-            "the strategy \"data_parallel\" exchanges dense gradients; leave sparse.enabled "
-            "out");
+        return FAIL(error, GRADD_UNIMPLEMENTED,
+                    "the strategy \"data_parallel\" does not go with sparse.enabled; set "
+                    "communication.compression.method to \"threshold\" instead");
     const double least = (double)codec_size(CODEC_GROUP, 2) / (CODEC_GROUP * sizeof(float));
     if (job->activations.compression_ratio < least)
         return FAIL(error, GRADD_INVALID_ARGUMENT,

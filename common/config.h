@@ -4,6 +4,7 @@
 #include <limits.h>
 
 #include "common/bounds.h"
+#include "common/compression.h"
 #include "common/settings.h"
 
 enum { LEVEL_NAME_SIZE = 64, LEVEL_PATH_SIZE = 1024 };
@@ -125,10 +126,15 @@ struct port_range {
 
 enum gpu_strategy { GPU_DIRECT, GPU_STAGED, GPU_OVERLAPPED, GPU_HIERARCHICAL };
 
+enum topology { TOPOLOGY_ALL_REDUCE, TOPOLOGY_HIERARCHICAL, TOPOLOGY_GOSSIP };
+
 struct team_config {
     uint64_t strategy;
     uint64_t sharding, load_balancing;
-    uint64_t hierarchical; /* communication.strategy */
+    uint64_t topology; /* communication.strategy */
+    struct compression_config compression;
+    uint64_t local_steps, outer_delay;
+    double outer_lr, outer_momentum;
     uint64_t algorithm, gpu_strategy;
     uint64_t bucket_mb, overlap;
     char interface[16];
@@ -138,7 +144,20 @@ struct team_config {
 };
 
 static inline bool team_is_hierarchical(const struct team_config *config) {
-    return config->hierarchical || config->gpu_strategy == GPU_HIERARCHICAL;
+    return config->topology == TOPOLOGY_HIERARCHICAL || config->gpu_strategy == GPU_HIERARCHICAL;
+}
+
+static inline bool team_gossips(const struct team_config *config) {
+    return config->topology == TOPOLOGY_GOSSIP;
+}
+
+/* Whether each rank updates with its own gradient, and the ranks exchange weights. */
+static inline bool team_steps_alone(const struct team_config *config) {
+    return config->local_steps > 1 || team_gossips(config);
+}
+
+static inline bool team_keeps_residuals(const struct team_config *config) {
+    return config->compression.method > METHOD_NONE;
 }
 
 /* What a replica's runner holds for its exchange. */
@@ -160,9 +179,13 @@ struct job_config {
     uint64_t max_retries;
 };
 
-/* Whether the job's ranks average their gradients. */
+/* Whether the job's ranks train one model together. */
 static inline bool job_is_replica(const struct job_config *config) {
     return config->team.strategy == STRATEGY_DATA_PARALLEL;
+}
+
+static inline bool job_averages_gradients(const struct job_config *config) {
+    return job_is_replica(config) && !team_steps_alone(&config->team);
 }
 
 /* For the functions of settings.h, with a struct node_config and a struct job_config. */

@@ -32,6 +32,14 @@ static inline struct range range_overlap(struct range a, struct range b) {
     return range_between(max_u64(a.first, b.first), min_u64(a.first + a.count, b.first + b.count));
 }
 
+static inline struct range range_chunk_at(struct range range, uint64_t first) {
+    return (struct range){first, min_u64(CHUNK_ELEMENTS, excess(range.first + range.count, first))};
+}
+
+#define FOR_EACH_CHUNK_IN(name, range_)                                                            \
+    for (struct range name = range_chunk_at((range_), (range_).first); (name).count;               \
+         (name) = range_chunk_at((range_), (name).first + CHUNK_ELEMENTS))
+
 /* Where a tensor lies among the `total` elements of its declaration. */
 struct berth {
     uint64_t before, elements, total;

@@ -44,6 +44,7 @@ enum { RUNNER_LOCK, TRAINER_LOCK };
 enum buffer {
     BUFFER_WEIGHTS,
     BUFFER_GRADIENT,
+    BUFFER_STAGED,
     BUFFER_REDUCED,
     BUFFER_STEP,
     BUFFER_ACCUMULATED,
@@ -52,6 +53,9 @@ enum buffer {
     BUFFER_MASTER,
     BUFFER_ACCUMULATOR,
     BUFFER_RESIDUAL,
+    BUFFER_VELOCITY,
+    BUFFER_ANCHOR,
+    BUFFER_SNAPSHOT,
     BUFFER_SLOT,                                  /* the first of the rule's slots */
     BUFFER_SCALES = BUFFER_SLOT + RULE_MAX_SLOTS, /* of the first slot, if the state is int8 */
     BUFFER_COUNT = BUFFER_SCALES + RULE_MAX_SLOTS,
@@ -72,7 +76,7 @@ struct tensor_record {
     uint32_t group;
     /* Bit masks over enum buffer. Every slot of the rule has a place, which costs nothing until
      * it is in use, so that turning on amsgrad or momentum maps nothing new. */
-    uint16_t placed, in_use;
+    uint32_t placed, in_use;
     uint8_t dtype, gradient_dtype; /* enum dtype */
     uint8_t state;                 /* enum state_format */
     uint8_t home;
@@ -138,6 +142,9 @@ enum {
     MARK_RELOADED = 2,
     MARK_ROWS = 4, /* with MARK_READY */
     MARK_COUNTED_ELSEWHERE = 8,
+    /* Only among a team's. */
+    MARK_SPARSE = 16, /* the gradient is mostly zero */
+    MARK_STAGED = 32, /* "staged" has its next residual */
 };
 
 /* What the runner measured during its last command. */
@@ -181,6 +188,16 @@ struct commit {
     struct journal journals[MAX_CLAIMS];      /* by claim, so any number of threads can go on */
 };
 
+struct outer_entry {
+    float anchor[CHUNK_ELEMENTS], velocity[CHUNK_ELEMENTS], weights[CHUNK_ELEMENTS];
+};
+
+/* An outer step writes each chunk's new values here first, so that storing them can be repeated. */
+struct outer_log {
+    _Atomic uint64_t chunk; /* counted from 1: the last whose entry is whole */
+    struct outer_entry entries[2];
+};
+
 /* NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): what workers write has its own lines */
 struct job_control {
     struct job_description description;
@@ -211,7 +228,13 @@ struct job_control {
     struct row_list row_lists[MAX_TENSORS];
     struct team_record team;
     struct commit commit;
+    struct outer_log outer_log;
 };
+
+static inline bool merge_is_committed(const struct job_control *control) {
+    return control->team.merge.step &&
+           control->team.merge.step == control->progress.completed_steps;
+}
 
 static inline uint32_t job_tensor_count(const struct job_control *control) {
     const uint32_t extents = control->description.extent_count;
@@ -243,8 +266,8 @@ static inline bool buffer_may_spill(enum buffer buffer) {
 
 /* Most jobs lack it, and then it leaves no gap in their regions. */
 static inline bool buffer_is_rare(enum buffer buffer) {
-    return buffer == BUFFER_REDUCED || buffer == BUFFER_PATTERNS || buffer == BUFFER_PAYLOAD ||
-           buffer == BUFFER_RESIDUAL;
+    return buffer == BUFFER_STAGED || buffer == BUFFER_REDUCED || buffer == BUFFER_PATTERNS ||
+           buffer == BUFFER_PAYLOAD || (buffer >= BUFFER_RESIDUAL && buffer < BUFFER_SLOT);
 }
 
 /* It has only the tensor's held elements. */
@@ -271,7 +294,9 @@ static inline const char *buffer_name(const struct rule *rule, const struct tens
         [BUFFER_REDUCED] = "reduced",         [BUFFER_STEP] = "step",
         [BUFFER_ACCUMULATED] = "accumulated", [BUFFER_PATTERNS] = "patterns",
         [BUFFER_PAYLOAD] = "payload",         [BUFFER_ACCUMULATOR] = "accumulator",
-        [BUFFER_RESIDUAL] = "residual",
+        [BUFFER_RESIDUAL] = "residual",       [BUFFER_STAGED] = "staged",
+        [BUFFER_VELOCITY] = "outer_momentum", [BUFFER_ANCHOR] = "anchor",
+        [BUFFER_SNAPSHOT] = "snapshot",
     };
     if (buffer == BUFFER_MASTER)
         return masters[tensor->dtype];

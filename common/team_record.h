@@ -9,7 +9,12 @@
 #include "common/bounds.h"
 #include "common/holding.h"
 
-enum { TEAM_SECRET_SIZE = 16, LIBRARY_PATH_SIZE = 1024, STAGING_REASON_SIZE = 512 };
+enum {
+    TEAM_SECRET_SIZE = 16,
+    LIBRARY_PATH_SIZE = 1024,
+    STAGING_REASON_SIZE = 512,
+    COMPRESSION_REASON_SIZE = 256
+};
 
 /* Where the coordinator listens, and who this job is to it. */
 struct team_place {
@@ -54,6 +59,13 @@ struct pledge {
     uint64_t request, vote;
 };
 
+/* Of ranks that step alone: the merge that follows the last step. */
+struct merge {
+    uint64_t attempt;      /* whose mean is in "reduced"; or 0 */
+    uint32_t tensors;      /* of that */
+    _Atomic uint64_t step; /* the job's completed steps, once the team has committed it */
+};
+
 struct team_record {
     /* gradd's, but for the port, which the first runner to listen chooses. */
     struct team_place place;
@@ -80,6 +92,12 @@ struct team_record {
     struct pledge pledge;
     struct outlook outlook;
     struct fetched fetched;
+    struct merge merge;
+    /* Of exchanges with other nodes: what was sent, and what dense gradients would have taken. */
+    _Atomic uint64_t coded_bytes, dense_bytes;
+    uint32_t compression; /* the method in use */
+    char compression_reason[COMPRESSION_REASON_SIZE];
+    double residual_norm;
     uint32_t uses_nccl;
     char staging_reason[STAGING_REASON_SIZE]; /* why not, if it should */
     _Atomic uint32_t over;

@@ -181,6 +181,15 @@ static void show_job(const json_t *job) {
     else if (*text_of(job, "gpu"))
         FACT(table, "GPU", "%s, with %.0f%% of the state", text_of(job, "gpu"),
              100 * number_of(job, "gpu_share"));
+    if (*text_of(job, "compression")) {
+        FACT(table, "sent", "%s", bytes_of(job, "bytes_sent").text);
+        FACT(table, "compression", "%s, to %.3g of the dense bytes", text_of(job, "compression"),
+             number_of(job, "compression_ratio"));
+    }
+    if (*text_of(job, "compression_reason"))
+        FACT(table, "", "because %s", text_of(job, "compression_reason"));
+    if (number_of(job, "residual_norm") > 0)
+        FACT(table, "residual's norm", "%.3g", number_of(job, "residual_norm"));
     FACT(table, "last step", "%s", duration_of(job, "last_step_seconds").text);
     if (number_of(job, "retention_seconds") > 0)
         FACT(table, "kept for", "%s", duration_of(job, "retention_seconds").text);

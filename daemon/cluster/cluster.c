@@ -74,7 +74,7 @@ void cluster_leave(struct cluster *cluster, struct cluster_member *member) {
 
 void cluster_depart(struct cluster *cluster, struct departure departure) {
     pthread_mutex_lock(&cluster->lock);
-    FOR_EACH_PEER(peer, cluster) {
+    FOR_EACH_PEER (peer, cluster) {
         if (peer->facts.state == PEER_SELF || peer->departure_count == MOST_DEPARTURES)
             continue;
         struct departure *all =
@@ -91,17 +91,17 @@ void cluster_refresh(struct cluster *cluster) {
     uint64_t wanted[MAX_PEERS] = {0};
     const double now = monotonic_seconds();
     pthread_mutex_lock(&cluster->lock);
-    FOR_EACH_PEER(peer, cluster) {
+    FOR_EACH_PEER (peer, cluster) {
         const bool is_slow = peer->ended < peer->begun &&
                              (now - peer->begun_at > PROMPT_SECONDS || peer->facts.state > PEER_UP);
         if (peer->facts.state <= PEER_DOWN && !is_slow)
             wanted[peer - cluster->peers] = peer->wanted = peer->begun + 1;
     }
     pthread_cond_broadcast(&cluster->changed);
-    FOR_EACH_PEER(peer, cluster)
-    while (peer->ended < wanted[peer - cluster->peers] && peer->facts.state != PEER_SELF &&
-           cluster_wait(cluster, now + PROMPT_SECONDS)) {
-    }
+    FOR_EACH_PEER (peer, cluster)
+        while (peer->ended < wanted[peer - cluster->peers] && peer->facts.state != PEER_SELF &&
+               cluster_wait(cluster, now + PROMPT_SECONDS)) {
+        }
     pthread_mutex_unlock(&cluster->lock);
 }
 
@@ -118,8 +118,8 @@ static gradd_code start_peers(struct cluster *cluster, gradd_error *error) {
         cluster->peers[i].cluster = cluster;
         cluster->peers[i].address = list->all[i];
     }
-    FOR_EACH_PEER(peer, cluster)
-    TRY(peer_start(peer, error));
+    FOR_EACH_PEER (peer, cluster)
+        TRY(peer_start(peer, error));
     return GRADD_OK;
 }
 
@@ -167,8 +167,8 @@ static void stop_threads(uv_work_t *work) {
     while (cluster->lanes)
         pthread_cond_wait(&cluster->changed, &cluster->lock);
     pthread_mutex_unlock(&cluster->lock);
-    FOR_EACH_PEER(peer, cluster)
-    peer_stop(peer);
+    FOR_EACH_PEER (peer, cluster)
+        peer_stop(peer);
     if (cluster->service)
         service_stop(cluster->service);
     lender_end_all(&cluster->lender);

@@ -109,7 +109,7 @@ gradd_code lender_greet(struct lender *lender, const Gradd__V1__Greeting *greeti
     for (size_t i = 0; i < greeting->n_departed; i++)
         TRY(check_job(greeting->departed[i]->job, error));
     pthread_mutex_lock(&lender->lock);
-    FOR_EACH_LOAN(loan, lender) {
+    FOR_EACH_LOAN (loan, lender) {
         if (has_departed(loan, greeting)) {
             end_loan(lender, loan);
         } else if (is_living(loan, greeting)) {
@@ -125,7 +125,7 @@ gradd_code lender_greet(struct lender *lender, const Gradd__V1__Greeting *greeti
 
 static struct lent *find_loan(const struct lender *lender, enum relay_kind kind,
                               const Gradd__V1__LoanRequest *request) {
-    FOR_EACH_LOAN(loan, lender) {
+    FOR_EACH_LOAN (loan, lender) {
         const bool same = loan->copy == request->copy;
         if (loan->whole ? is_kept_for(loan, request->job) &&
                               (kind == RELAY_FIND || (kind == RELAY_READ && same))
@@ -137,9 +137,9 @@ static struct lent *find_loan(const struct lender *lender, enum relay_kind kind,
 
 static gradd_code open_loan(struct lender *lender, const Gradd__V1__LoanRequest *request,
                             struct lent **out, gradd_error *error) {
-    FOR_EACH_LOAN(loan, lender) /* a job writes one copy at a time, so that one was given up */
-    if (request->copy && loan->copy && !loan->whole && is_of_job(loan, request->job))
-        end_loan(lender, loan);
+    FOR_EACH_LOAN (loan, lender) /* a job writes one copy at a time, so that one was given up */
+        if (request->copy && loan->copy && !loan->whole && is_of_job(loan, request->job))
+            end_loan(lender, loan);
     AUTO_CLOSE int fd = -1;
     TRY(pool_create_file("gradd-lent", 0, &fd, error));
     struct lent *loan = *out = malloc(sizeof *loan);
@@ -237,9 +237,9 @@ static gradd_code transfer(struct lent *loan, const Gradd__V1__LoanRequest *requ
 
 static void commit(struct lender *lender, struct lent *loan,
                    const Gradd__V1__LoanRequest *request) {
-    FOR_EACH_LOAN(older, lender)
-    if (is_kept_for(older, request->job))
-        end_loan(lender, older);
+    FOR_EACH_LOAN (older, lender)
+        if (is_kept_for(older, request->job))
+            end_loan(lender, older);
     loan->whole = true;
     memcpy(loan->label, request->data.data, loan->label_size = request->size);
 }
@@ -311,7 +311,7 @@ void lender_expire(struct lender *lender) {
     const double now = monotonic_seconds();
     lender->clock += now - lender->looked < 1 ? now - lender->looked : 1;
     lender->looked = now;
-    FOR_EACH_LOAN(loan, lender) {
+    FOR_EACH_LOAN (loan, lender) {
         const struct node_config *config = lender->config;
         const double longest = loan->whole && config->retention > config->cluster.loan_timeout
                                    ? config->retention
@@ -328,7 +328,7 @@ void lender_expire(struct lender *lender) {
 
 void lender_end_all(struct lender *lender) {
     pthread_mutex_lock(&lender->lock);
-    FOR_EACH_LOAN(loan, lender) {
+    FOR_EACH_LOAN (loan, lender) {
         log_event("dropping the %s that a job of user %u on %s has borrowed",
                   text_bytes(loan->debtor.bytes).text, loan->uid, loan->debtor.node);
         end_loan(lender, loan);
@@ -339,7 +339,7 @@ void lender_end_all(struct lender *lender) {
 size_t lender_list(struct lender *lender, struct debtor *out, size_t room) {
     size_t count = 0;
     pthread_mutex_lock(&lender->lock);
-    FOR_EACH_LOAN(loan, lender) {
+    FOR_EACH_LOAN (loan, lender) {
         size_t i = 0;
         while (i < count && out[i].instance != loan->debtor.instance)
             i++;

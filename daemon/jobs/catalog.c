@@ -42,7 +42,14 @@ static bool has_use_for(const struct catalog *catalog, enum buffer buffer) {
     case BUFFER_PAYLOAD:
         return rule_is_none(catalog->rule);
     case BUFFER_RESIDUAL:
-        return catalog->sifts && dense;
+        return (catalog->sifts || catalog->keeps_residuals) && dense;
+    case BUFFER_STAGED:
+        return catalog->stages;
+    case BUFFER_VELOCITY:
+    case BUFFER_ANCHOR:
+        return catalog->anchors;
+    case BUFFER_SNAPSHOT:
+        return catalog->delays;
     default:
         return !rule_is_none(catalog->rule);
     }

@@ -24,7 +24,7 @@ struct tensor {
     char *name;
     uint64_t weights_written, gradient_written; /* bytes, from the start */
     uint64_t listed_in;                         /* finds a tensor that a step lists twice */
-    uint16_t newest_state;                      /* what catalog_add_state() last added */
+    uint32_t newest_state;                      /* what catalog_add_state() last added */
 };
 
 /* Zero it, and set the members above the gap. */
@@ -32,6 +32,7 @@ struct catalog {
     const struct rule *rule;
     enum state_format state;
     bool accumulates, reduces, sifts, tracks_patterns;
+    bool stages, keeps_residuals, anchors, delays; /* for slow links */
     bool streamed; /* the trainer cannot have filled a buffer unseen */
     uint64_t segment_elements;
     struct holding holding; /* for the next declaration, if it `reduces` */

@@ -222,6 +222,12 @@ gradd_code job_create(struct jobs *jobs, const struct caller *owner, const struc
                     .state = (enum state_format)spec->config.state_format,
                     .accumulates = spec->config.accumulation_steps > 1,
                     .reduces = job_is_replica(&spec->config),
+                    .stages = team_keeps_residuals(&spec->config.team) ||
+                              team_steps_alone(&spec->config.team),
+                    .keeps_residuals = team_keeps_residuals(&spec->config.team),
+                    .anchors =
+                        team_steps_alone(&spec->config.team) && !team_gossips(&spec->config.team),
+                    .delays = spec->config.team.outer_delay > 0,
                     .sifts = spec->config.sparse.enabled || rule_is_none(spec->rule),
                     .tracks_patterns =
                         spec->config.sparse.enabled && spec->config.sparse.track_patterns,

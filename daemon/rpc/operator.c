@@ -1,4 +1,5 @@
 /* The Operator service. */
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -74,6 +75,7 @@ struct description {
     Gradd__V1__JobInfo info;
     char staging_reason[STAGING_REASON_SIZE];
     Gradd__V1__JobInfo__BytesByLevelEntry level[MAX_LEVELS], *levels[MAX_LEVELS];
+    char compression_reason[COMPRESSION_REASON_SIZE];
     char suspension[512];
     struct number uid;
     struct checkpoint_news news;
@@ -118,6 +120,19 @@ static void describe_levels(struct job *job, struct description *out) {
     out->info.mapped_bytes = job->config.page_size ? job->spilling.fixed[0] : 0;
 }
 
+static void describe_compression(const struct job *job, struct description *out) {
+    const struct team_record *team = &job->control->team;
+    const uint64_t method = job->config.team.compression.method;
+    out->info.compression = (char *)compression_method_name(
+        method == METHOD_AUTO && *team->compression_reason ? team->compression : method);
+    out->info.compression_reason = out->compression_reason;
+    text_printable_from(out->compression_reason, sizeof out->compression_reason,
+                        team->compression_reason, sizeof team->compression_reason);
+    out->info.compression_ratio = (double)team->coded_bytes / (double)max_u64(team->dense_bytes, 1);
+    const double norm = team->residual_norm;
+    out->info.residual_norm = isfinite(norm) ? norm : 0;
+}
+
 static void describe(struct job *job, struct description *out) {
     out->uid = uid_text(job->owner.uid);
 
@@ -150,6 +165,8 @@ static void describe(struct job *job, struct description *out) {
         job->attached ? 0 : (double)uv_timer_get_due_in(&job->retention) / 1000;
     const struct team_record *team = failed ? NULL : &job->control->team;
     info->bytes_sent = team ? team->bytes_sent : 0;
+    if (team && job_is_replica(&job->config))
+        describe_compression(job, out);
     info->early_bytes = team ? team->early_bytes : 0;
     info->resent_bytes = team ? team->resent_bytes : 0;
     info->rank = team && team->joined ? team->rank : 0;

@@ -75,6 +75,8 @@ static bool writes(const struct cpu_pass *pass, enum buffer buffer) {
 static struct pages pages_needed(const struct cpu_pass *pass, struct unit unit,
                                  enum buffer buffer) {
     const struct part *part = unit.piece->part;
+    if (buffer > BUFFER_RESIDUAL && buffer < BUFFER_SLOT) /* they are for outer steps */
+        return (struct pages){0};
     const bool used = buffer == BUFFER_RESIDUAL      ? part->sifted && pass->kind != PASS_ACCUMULATE
                       : buffer != BUFFER_ACCUMULATOR ? pass->kind == PASS_UPDATE
                       : pass->kind == PASS_ACCUMULATE ? part->ready

@@ -22,7 +22,8 @@ float decide_unscale(const struct step_inputs *inputs) {
 bool decide_needs_norm(const struct step_inputs *inputs) {
     return decide_ends_window(inputs) && !decide_overflowed(inputs) &&
            (inputs->request.max_grad_norm != 0 || inputs->config.loss_scale != LOSS_SCALE_NONE ||
-            inputs->config.sparse.enabled);
+            inputs->config.sparse.enabled || team_keeps_residuals(&inputs->config.team) ||
+            team_steps_alone(&inputs->config.team));
 }
 
 static void adapt_loss_scale(struct progress *progress, bool skipped) {

@@ -133,6 +133,8 @@ static void fill_bytes(void *context, uint64_t begin, uint64_t end) {
 uint32_t memory_first_pattern(const struct memory *memory, const struct tensor_record *tensor,
                               enum buffer buffer) {
     const struct rule *rule = memory->rule;
+    if (buffer == BUFFER_ANCHOR || buffer == BUFFER_SNAPSHOT)
+        return 0x7fc00000; /* NaN, for the next step to replace */
     if (buffer < BUFFER_SLOT || !rule->initial_state)
         return 0;
     const unsigned slot = (buffer - BUFFER_SLOT) % RULE_MAX_SLOTS;
@@ -163,7 +165,7 @@ struct slice memory_held(const struct memory *memory, const struct slice *slice)
 void memory_start_slice(struct memory *memory, const struct slice *slice, struct workers *workers) {
     const struct tensor_record *tensor = &memory->control->tensors[slice->tensor];
     const struct slice held = memory_held(memory, slice);
-    for (enum buffer buffer = BUFFER_SLOT; buffer < BUFFER_COUNT; buffer++) {
+    for (enum buffer buffer = BUFFER_ANCHOR; buffer < BUFFER_COUNT; buffer++) {
         struct fill fill = {memory->pager, memory_at(memory, tensor, buffer, held.first),
                             memory_first_pattern(memory, tensor, buffer)};
         if (fill.start && fill.pattern)

@@ -11,8 +11,9 @@ struct memory {
     void *extents[MAX_EXTENTS][REGION_COUNT];
     struct cuts cuts;
     struct pager *pager;
-    const char *samples; /* of pooled weights, by tensor (transit.h) */
-    uint32_t untaken;    /* 1 + the first extent that memory_take_rest() has yet to see, or 0 */
+    uint64_t *anchor_prints; /* by tensor: of a sample, as outer_take_anchors() last found it */
+    const char *samples;     /* of pooled weights, by tensor (transit.h) */
+    uint32_t untaken;        /* 1 + the first extent that memory_take_rest() has yet to see, or 0 */
 };
 
 /* Where a slice starts in each of its arrays; null for those that are not in use. */

@@ -27,6 +27,7 @@ static struct device device;
 static struct room_for_rows room;
 static struct windows windows;
 static struct team team;
+static uint64_t anchor_prints[MAX_TENSORS];
 static const struct stepper stepper = {&work, &cpu, &device, &room, &windows, &team};
 
 static bool receive(void *data, size_t size) {
@@ -85,6 +86,7 @@ static gradd_code start(const struct start_command *command, gradd_error *error)
     trainer.control = memory.control;
     work.memory = device.memory = &memory;
     memory.pager = &pager;
+    memory.anchor_prints = anchor_prints;
     cpu.workers = device.workers = &workers;
     cpu.trainer = device.trainer = &trainer;
     device.work = cpu.work = &work;
@@ -238,6 +240,8 @@ static bool serve(const struct command *command) {
         checkpoint_release_arrays();
     else
         hear_from_trainer(command->kind);
+    if (command->kind != COMMAND_STEP && command->kind != COMMAND_READ)
+        merge_land(&team);
     if (may_change_accumulators(command))
         windows_forget(&windows);
     switch (command->kind) {
@@ -336,6 +340,7 @@ int runner_main(void) {
     bool connected = reply(GRADD_OK, &started, sizeof started);
     while (connected)
         connected = await_command(&command) && serve(&command);
+    merge_abandon(&team);
     if (memory.control->description.ended)
         team_stop(&team);
     finish_checkpoints();

@@ -4,6 +4,7 @@
 
 #include "common/crash.h"
 #include "daemon/runner/decide.h"
+#include "daemon/runner/outer.h"
 #include "daemon/runner/rows/gpu.h"
 #include "daemon/runner/sparse/gpu.h"
 #include "daemon/runner/sparse/sifting.h"
@@ -105,6 +106,18 @@ static void commit(struct job_control *control) {
     atomic_store_explicit(&control->team.prepared, false, memory_order_relaxed);
 }
 
+/* What an update leaves besides the weights and the rule's state. */
+static gradd_code keep_for_later(const struct stepper *stepper, gradd_error *error) {
+    const struct memory *memory = stepper->device->memory;
+    const struct team_config *config = &memory->config.team;
+    sifting_commit(stepper->work);
+    if (merge_takes_snapshot(config, memory->control->decision.after.completed_updates))
+        return outer_take_snapshot(memory, error);
+    if (team_keeps_residuals(config) && !team_steps_alone(config))
+        return residuals_commit(memory, stepper->cpu->isa, error);
+    return GRADD_OK;
+}
+
 /* Carries out the decision. All of it may be repeated, so it is recovery too. */
 static gradd_code roll_forward(const struct stepper *stepper, gradd_error *error) {
     struct job_control *control = stepper->device->memory->control;
@@ -118,7 +131,7 @@ static gradd_code roll_forward(const struct stepper *stepper, gradd_error *error
     crash_point("applied");
     work_finish(stepper->work, action);
     if (action == STEP_UPDATE)
-        sifting_commit(stepper->work);
+        TRY(keep_for_later(stepper, error));
     crash_point("counted");
     control->progress = control->decision.after;
     crash_point("publishing");
@@ -142,7 +155,7 @@ static gradd_code step(const struct stepper *stepper, gradd_error *error) {
     stepper->work->unscale = decide_unscale(&inputs);
     stepper->work->update = control->progress.completed_updates + 1;
     control->gpu.gpu_seconds = control->gpu.cpu_seconds = 0;
-    if (job_is_replica(&inputs.config)) { /* which changes the work */
+    if (job_averages_gradients(&inputs.config)) { /* which changes the work */
         TRY(await_gradients(stepper, error));
         TRY(team_exchange(stepper->team, &inputs, error));
     }
@@ -152,8 +165,10 @@ static gradd_code step(const struct stepper *stepper, gradd_error *error) {
     double sum_squares = 0;
     if (decide_needs_norm(&inputs))
         TRY(inspect(stepper, &sum_squares, error));
-    if (decide_needs_norm(&inputs) && job_is_replica(&inputs.config))
+    if (decide_needs_norm(&inputs) && job_averages_gradients(&inputs.config))
         TRY(team_sum_squares(stepper->team, &sum_squares, error));
+    if (team_steps_alone(&inputs.config.team))
+        TRY(team_step_alone(stepper->team, &inputs, sum_squares, error));
     if (inputs.request.shards)
         TRY(team_add_shards(stepper->team, &inputs, &sum_squares, error));
 
@@ -170,14 +185,18 @@ static gradd_code step(const struct stepper *stepper, gradd_error *error) {
     if (control->team.joined)
         TRY(team_commit(stepper->team, error));
     commit(control);
-    return roll_forward(stepper, error);
+    TRY(roll_forward(stepper, error));
+    if (control->decision.action == STEP_UPDATE &&
+        merge_takes_snapshot(&inputs.config.team, control->progress.completed_updates))
+        merge_take_off(stepper->team);
+    return GRADD_OK;
 }
 
 gradd_code stepper_recover(const struct stepper *stepper, gradd_error *error) {
     struct device *device = stepper->device;
     const struct job_control *control = device->memory->control;
     if (!control->committing)
-        return GRADD_OK;
+        return merge_recover(stepper->team, error);
     if (control->decision.action > STEP_SKIP)
         return FAIL(error, GRADD_ABORTED, "the record of its last step is damaged");
     work_gather(stepper->work, device->resident);

@@ -122,7 +122,8 @@ void work_gather(struct work *work, uint32_t resident) {
             buffer_in(part.tensor->in_use, BUFFER_REDUCED) && control->team.marks[i] & MARK_READY;
         if (!part.ready && !part.accumulated && !part.reduced)
             continue;
-        part.sifted = buffer_in(part.tensor->in_use, BUFFER_RESIDUAL) && !part.as_rows;
+        part.sifted =
+            work->sifted && buffer_in(part.tensor->in_use, BUFFER_RESIDUAL) && !part.as_rows;
         part.first_chunk = work->chunk_count;
         work->parts[work->part_count] = part;
         add_pieces(work, &work->parts[work->part_count++], i, resident);

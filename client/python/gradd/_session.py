@@ -48,7 +48,8 @@ class Session:
         self.checkpoints = Checkpoints(self.job)
         self.parameters = Parameters(self.job)
         self.team = Team(self.job, self.parameters)
-        self.store = Store(rule, start or 0.0, sifts=self.job.progress.sparse)
+        progress = self.job.progress
+        self.store = Store(rule, start or 0.0, sifts=progress.sparse, replica=progress.replica)
 
     def send(self, groups: list[Group]) -> None:
         """Set the hyperparameters of the next request, which is when the daemon checks them."""
@@ -239,7 +240,7 @@ class Session:
                 self.store.mirrors.flush()
         if not keep:
             self.store.snapshots.forget()
-        self.store = Store(self.rule, 0.0, sifts=False)
+        self.store = Store(self.rule, 0.0, sifts=False, replica=False)
         try:
             self.checkpoints.finish_quietly()
             self.job.close(keep=keep)

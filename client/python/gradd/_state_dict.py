@@ -18,6 +18,7 @@ from ._store import read_count
 KEY = "gradd"
 VERSION = 1
 _THRESHOLDS = "sparsity_thresholds"
+_RANK = "rank"
 _PROGRESS = {
     "completed_steps": int,
     "completed_updates": int,
@@ -45,6 +46,8 @@ def save(session: Session, groups: list[Group]) -> dict[str, Any]:
             count += 1
         packed.append({**group, "params": [numbers[id(p)] for p in group["params"]]})
     own = {"version": VERSION} | {name: getattr(progress, name) for name in _PROGRESS}
+    if progress.replica:
+        own[_RANK] = session.team.launched_rank
     if progress.sparse:
         own[_THRESHOLDS] = _list_thresholds(session, keys)
     return {
@@ -69,6 +72,12 @@ def load(
         names = {"param_names": group["param_names"]} if "param_names" in group else {}
         loaded.append(adopt(names | saved_group | {"params": group["params"]}))
     current = session.job.progress
+    if current.replica and own_progress and saved[KEY].get(_RANK, 0) != session.team.launched_rank:
+        # A residual is that rank's to send.
+        entries = {
+            key: {**entry, "residual": None} if "residual" in entry else entry
+            for key, entry in entries.items()
+        }
     if (
         not own_progress
         and saved["state"]

@@ -1,5 +1,6 @@
 """Reading and writing a job's state under torch.optim's names."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -17,6 +18,8 @@ from ._shards import is_cut_like, is_dtensor, local, local_state, spread_like
 from ._snapshots import Snapshots
 
 _ACCUMULATION = ("accumulator", "accumulated")
+_OF_REPLICAS = ("residual", "anchor", "snapshot", "outer_momentum")  # as far as their settings need
+_FROM_WEIGHTS = ("anchor", "snapshot")  # at the next step, if they are NaN
 
 
 def read_count(value: object) -> int | None:
@@ -40,7 +43,8 @@ def _holds(live: torch.Tensor | Codes, value: torch.Tensor) -> bool:
 class Store:
     """Reads and writes the state of one job's bindings."""
 
-    def __init__(self, rule: Rule, start: float, *, sifts: bool) -> None:
+    def __init__(self, rule: Rule, start: float, *, sifts: bool, replica: bool) -> None:
+        self._replica = replica
         self._sifts = sifts and rule.takes_dense
         self._slots = rule.slots
         self._foreign_slots = rule.foreign_slots
@@ -57,11 +61,15 @@ class Store:
 
     def is_reserved(self, name: str) -> bool:
         own = (*self._slots, *COUNTS, *_ACCUMULATION, *MASTERS.values())
+        if self._replica:
+            own += _OF_REPLICAS
         return name in own or (self._sifts and name == "residual")
 
     def _beside_slots(self, binding: Binding) -> list[str]:
         """The state that gradd keeps whatever the rule."""
         master = [binding.master] if binding.master else []
+        if self._replica:
+            return master + [name for name in _OF_REPLICAS if binding.find(name)]
         return master + ["residual"] * self._sifts
 
     def _slots_in_use(self, binding: Binding) -> list[str]:
@@ -206,7 +214,9 @@ class Store:
                 value = value.short()
             # torch.optim casts what it loads, which turns the low bits of weights into noise.
             if value is None or (name == binding.master and value.dtype != live.dtype):
-                fresh = self._start if name in self._slots else 0
+                fresh = (
+                    self._start if name in self._slots else math.nan if name in _FROM_WEIGHTS else 0
+                )
                 value = live.new_full((), fresh).expand_as(live)
             yield name, live, value.detach()
 

@@ -27,7 +27,8 @@ static inline uint64_t image_blocks_through(const struct image *image, enum data
     return divide_up(image->files[file].offset + image->files[file].size, BLOCK_SIZE);
 }
 
-/* Bytes of one array of the state, wherever they are now. While the main thread does nothing else. */
+/* Bytes of one array of the state, wherever they are now. While the main thread does nothing else.
+ */
 gradd_code image_read_array(struct device *device, uint32_t tensor, enum buffer buffer,
                             struct span bytes, char *out, gradd_error *error);
 

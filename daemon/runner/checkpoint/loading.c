@@ -62,6 +62,13 @@ static void replace_thresholds(const struct saved *saved) {
     }
 }
 
+/* Its residual is that rank's to send. */
+static bool is_of_another_replica(const struct saved *saved) {
+    const struct memory *memory = saved->device->memory;
+    return job_is_replica(&memory->config) &&
+           saved->manifest.author.rank != memory->control->team.place.rank;
+}
+
 static gradd_code replace_buffers(const struct supply *supply, gradd_error *error) {
     const struct saved *saved = &supply->base.saved;
     struct memory *memory = saved->device->memory;
@@ -77,7 +84,8 @@ static gradd_code replace_buffers(const struct supply *supply, gradd_error *erro
         const struct tensor_record *tensor = &memory->control->tensors[i];
         for (enum buffer buffer = 0; buffer < BUFFER_COUNT; buffer++)
             if (buffer_is_saved(tensor, buffer) &&
-                !manifest_key(&saved->manifest, i, buffer_name(memory->rule, tensor, buffer)))
+                (!manifest_key(&saved->manifest, i, buffer_name(memory->rule, tensor, buffer)) ||
+                 (buffer == BUFFER_RESIDUAL && is_of_another_replica(saved))))
                 start_afresh(memory, tensor, buffer);
     }
     TRY(pager_settle(memory->pager, error));

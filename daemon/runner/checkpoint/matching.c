@@ -46,8 +46,11 @@ static gradd_code compare_tensor(const struct memory *memory, uint32_t index, co
     json_t *buffers = json_object_get(saved, "buffers");
     if (!json_object_get(buffers, "weights"))
         return DIFFERS(error, "\"%s\" had no weights", name);
-    if (json_object_get(buffers, "residual") && !memory->config.sparse.enabled)
-        return DIFFERS(error, "\"%s\" had a residual, but sparse.enabled is false", name);
+    if (json_object_get(buffers, "residual") && !memory->config.sparse.enabled &&
+        !team_keeps_residuals(&memory->config.team))
+        return DIFFERS(
+            error, "\"%s\" had a residual, but sparse.enabled is false and nothing is compressed",
+            name);
     const json_t *threshold = json_object_get(saved, THRESHOLD_KEY);
     if (threshold && !(json_is_number(threshold) && json_number_value(threshold) >= 0 &&
                        json_number_value(threshold) <= FLT_MAX))
@@ -136,7 +139,7 @@ static gradd_code locate(const struct header *header, const char *key, const cha
 }
 
 static gradd_code add_target(const struct header *header, uint32_t index, enum buffer buffer,
-  struct share share, struct targets *targets, gradd_error *error) {
+                             struct share share, struct targets *targets, gradd_error *error) {
     const struct device *device = header->saved->device;
     const struct memory *memory = device->memory;
     const struct tensor_record *tensor = &memory->control->tensors[index];
@@ -171,8 +174,8 @@ static int compare_offsets(const void *first, const void *second) {
     return (a > b) - (a < b);
 }
 
-gradd_code match_file(const struct saved *saved, enum data_file file, struct share share, struct targets *out,
-                      gradd_error *error) {
+gradd_code match_file(const struct saved *saved, enum data_file file, struct share share,
+                      struct targets *out, gradd_error *error) {
     const uint32_t count = job_tensor_count(saved->device->memory->control);
     *out = (struct targets){calloc((size_t)count * BUFFER_COUNT + 1, sizeof *out->all), 0};
     if (!out->all)

@@ -14,8 +14,8 @@ struct share {
 };
 
 /* Of a verified checkpoint that matches. Free `out->all` even after a failure. */
-gradd_code match_file(const struct saved *saved, enum data_file file, struct share share, struct targets *out,
-                      gradd_error *error);
+gradd_code match_file(const struct saved *saved, enum data_file file, struct share share,
+                      struct targets *out, gradd_error *error);
 
 /* Where a verified checkpoint's record is in its state file. */
 gradd_code match_record(const struct saved *saved, struct span *out, gradd_error *error);

@@ -1,6 +1,6 @@
 #include "daemon/runner/exchange/buckets.h"
 
-/* Packing this many elements takes about as long as a message of their own. */
+/* Packing this many elements takes about as long as a packet of their own. */
 enum { LONG_RUN = 16 * CHUNK_ELEMENTS };
 
 uint32_t lane_place(const struct lane *lane, uint32_t member, enum stop stop) {
@@ -62,7 +62,8 @@ static void size_buckets(struct buckets *buckets, const struct cutting *cutting)
         uint64_t staged = 0;
         for (uint32_t lane = 0; lane < routes->lane_count; lane++)
             staged += totals[lane] * lane_place(&routes->lanes[lane], member, STOPS);
-        all = max_u64(all, divide_up(2 * staged, STAGED_BUCKETS)); /* two turns at once */
+        all = max_u64(
+            all, divide_up(2 * staged << cutting->coded, STAGED_BUCKETS)); /* two turns at once */
     }
     const uint64_t count = max_u64(divide_up(all, cutting->bucket_elements), 1);
     buckets->staging = 0;
@@ -131,13 +132,18 @@ struct runs buckets_find(const struct buckets *buckets, uint32_t lane, int64_t b
                        : (struct runs){0};
 }
 
-bool runs_take_message(struct runs *rest, struct runs *message) {
+static bool go_together(const struct run *a, const struct run *b) {
+    return a->count < LONG_RUN && b->count < LONG_RUN && a->part->carriage == b->part->carriage &&
+           a->part->staged == b->part->staged;
+}
+
+bool runs_take_packet(struct runs *rest, struct runs *packet) {
     if (rest->first == rest->end)
         return false;
     const struct run *end = rest->first + 1;
-    while (rest->first->count < LONG_RUN && end < rest->end && end->count < LONG_RUN)
+    while (end < rest->end && go_together(rest->first, end))
         end++;
-    *message = (struct runs){rest->first, end};
+    *packet = (struct runs){rest->first, end};
     rest->first = end;
     return true;
 }

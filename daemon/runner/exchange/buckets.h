@@ -7,11 +7,17 @@
 #include "daemon/runner/exchange/routes.h"
 #include "daemon/runner/memory.h"
 
-/* A tensor in an exchange. The flags are this member's own. */
+enum carriage { CARRY_PLAIN, CARRY_LOSSLESS, CARRY_LOSSY };
+
+/* A tensor in an exchange. `ready` and `accumulated` are this member's own. */
 struct load_part {
     uint32_t tensor;
     bool ready, accumulated; /* it has a gradient; and a sum of earlier ones */
     uint64_t first;          /* the elements before this chunk are left out */
+    enum carriage carriage;
+    /* This member's term of the mean is in "staged". CARRY_LOSSY needs that, and leaves there what
+     * it has not sent. */
+    bool staged;
 };
 
 /* Elements of one tensor, from a chunk on. */
@@ -68,6 +74,7 @@ struct cutting {
     uint64_t bucket_elements;
     const struct load_part *parts;
     uint32_t part_count;
+    bool coded; /* so that each bucket is staged twice */
 };
 
 gradd_code buckets_cut(struct buckets *buckets, const struct cutting *cutting, gradd_error *error);
@@ -76,5 +83,5 @@ gradd_code buckets_cut(struct buckets *buckets, const struct cutting *cutting, g
 struct runs buckets_find(const struct buckets *buckets, uint32_t lane, int64_t bucket);
 
 /* Takes those that are sent together off the front: one long run, which needs no packing, or all
- * short ones up to the next. */
-bool runs_take_message(struct runs *rest, struct runs *message);
+ * short ones that follow and are carried alike. */
+bool runs_take_packet(struct runs *rest, struct runs *packet);

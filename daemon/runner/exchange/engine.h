@@ -2,7 +2,7 @@
  * collectives are built on it (reduce.h), so that their order of summation is gradd's own and any
  * of them can be given up.
  *
- * The main thread only, but for `abort`. After any failure, an engine can only be closed. This
+ * One thread at a time, but for `abort`. After any failure, an engine can only be closed. This
  * header is both C and C++. */
 #pragma once
 
@@ -46,8 +46,9 @@ struct engine_type {
     gradd_code (*open)(const struct engine_options *options, struct engine **out, void *greetings,
                        gradd_error *error);
     gradd_code (*connect)(struct engine *engine, const void *greetings, gradd_error *error);
-    /* A send meets the receive with the same `tag`, which must be as large. `finish` reports a
-     * failure of either. Their memory is in use until it returns, or the engine is closed. */
+    /* A send meets the receive with the same `tag`, which must be at least as large. `finish`
+     * reports a failure of either. Their memory is in use until it returns, or the engine is
+     * closed. */
     void (*send)(struct engine *engine, unsigned batch, uint32_t to, uint64_t tag, const void *data,
                  size_t size);
     void (*receive)(struct engine *engine, unsigned batch, uint32_t from, uint64_t tag, void *data,

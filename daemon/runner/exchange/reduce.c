@@ -4,14 +4,9 @@
 #include "daemon/runner/exchange/reduce.h"
 
 #include <string.h>
-#include <xxhash.h>
 
 #include "common/crash.h"
-#include "daemon/runner/paging/pager.h"
-
-/* What is sent in one turn is used in the next, while more arrives. */
-enum { SLOTS = 2 };
-_Static_assert(2 * SLOTS <= ENGINE_BATCHES, "");
+#include "daemon/runner/exchange/packets.h"
 
 gradd_code exchange_route(struct exchange *exchange, gradd_error *error) {
     const struct team_config *config = &exchange->memory->config.team;
@@ -19,166 +14,9 @@ gradd_code exchange_route(struct exchange *exchange, gradd_error *error) {
     return routes_for_weights(&exchange->weights, &exchange->roster, config, error);
 }
 
-/* ---- A member's own gradients ---- */
-
-/* A window's sum goes as fp32, and a single gradient as it is. */
-static bool sends_sums(const struct memory *memory) {
-    return memory->config.accumulation_steps > 1;
-}
-
-static const struct tensor_record *tensor_of(const struct memory *memory,
-                                             const struct load_part *part) {
-    return &memory->control->tensors[part->tensor];
-}
-
-/* The same hash in the widest vectors, which only some builds of the library have. */
-XXH64_hash_t XXH3_64bits_withSeed_dispatch(const void *data, size_t size, XXH64_hash_t seed)
-    __attribute__((weak));
-
-static uint64_t print_chunk(const void *bytes, uint64_t size, enum buffer buffer,
-                            uint64_t element) {
-    return (XXH3_64bits_withSeed_dispatch ? XXH3_64bits_withSeed_dispatch
-                                          : XXH3_64bits_withSeed)(bytes, size, element + buffer);
-}
-
-/* Copies a chunk, or its start, and returns the bytes. */
-static uint64_t copy_chunk(const struct memory *memory, const struct load_part *part,
-                           enum buffer buffer, struct range chunk, void *out) {
-    const struct tensor_record *tensor = tensor_of(memory, part);
-    const uint64_t size = buffer_offset(tensor, buffer, chunk.count);
-    const void *own = memory_at(memory, tensor, buffer, chunk.first);
-    if (buffer == BUFFER_ACCUMULATOR)
-        pager_read(memory->pager, out, own, size);
-    else
-        memcpy(out, own, size);
-    return size;
-}
-
-uint64_t gradient_print(const struct memory *memory, const struct load_part *part) {
-    const struct tensor_record *tensor = tensor_of(memory, part);
-    uint64_t print = 0;
-    for (uint64_t first = part->first; first < tensor->elements; first += CHUNK_ELEMENTS) {
-        const struct range chunk = {first, min_u64(CHUNK_ELEMENTS, tensor->elements - first)};
-        float sums[CHUNK_ELEMENTS];
-        if (part->accumulated)
-            print += print_chunk(sums, copy_chunk(memory, part, BUFFER_ACCUMULATOR, chunk, sums),
-                                 BUFFER_ACCUMULATOR, first);
-        if (part->ready)
-            print += print_chunk(memory_at(memory, tensor, BUFFER_GRADIENT, first),
-                                 buffer_offset(tensor, BUFFER_GRADIENT, chunk.count),
-                                 BUFFER_GRADIENT, first);
-    }
-    return print;
-}
-
-/* One call of a collective. */
-struct trip {
-    const struct exchange *exchange;
-    const struct memory *memory;
-    struct engine *engine;
-    const struct routes *routes;
-    const struct load *load;
-    enum buffer result; /* what goes down */
-    uint64_t first_tag;
-    int64_t turn;
-};
-
-static void read_chunk(const struct trip *trip, const struct load_part *part, enum buffer buffer,
-                       struct range chunk, void *out) {
-    const uint64_t size = copy_chunk(trip->memory, part, buffer, chunk, out);
-    if (trip->load->prints)
-        trip->load->prints[part->tensor] += print_chunk(out, size, buffer, chunk.first);
-}
-
-/* What a message holds: a member's own gradients, the scaled sum of several, or the result. */
-enum content { OWN, PARTIAL, RESULT };
-
-static enum dtype dtype_of(const struct trip *trip, const struct run *run, enum content content) {
-    const struct tensor_record *tensor = tensor_of(trip->memory, run->part);
-    if (content == OWN && !sends_sums(trip->memory))
-        return tensor->gradient_dtype;
-    return content == RESULT && trip->result == BUFFER_WEIGHTS ? tensor->dtype : DTYPE_F32;
-}
-
-static bool is_sent_in_place(const struct trip *trip, const struct load_part *part) {
-    return part->ready && !sends_sums(trip->memory) && !trip->load->prints;
-}
-
-/* Writes a chunk of this member's gradient as it is sent. */
-static void pack_chunk(const struct trip *trip, const struct run *run, struct range chunk,
-                       void *out) {
-    const struct load_part *part = run->part;
-    const struct tensor_record *tensor = tensor_of(trip->memory, part);
-    if (part->accumulated)
-        read_chunk(trip, part, BUFFER_ACCUMULATOR, chunk, out);
-    if (part->ready && sends_sums(trip->memory)) {
-        float values[CHUNK_ELEMENTS];
-        read_chunk(trip, part, BUFFER_GRADIENT, chunk, values);
-        const struct gradient gradient = {values, part->accumulated ? out : NULL,
-                                          tensor->gradient_dtype,
-                                          trip->load->unscales[trip->engine->index]};
-        kernel_accumulate(trip->exchange->isa, &gradient, out, chunk.count);
-    } else if (part->ready) {
-        read_chunk(trip, part, BUFFER_GRADIENT, chunk, out);
-    } else if (!part->accumulated) {
-        memset(out, 0, chunk.count * dtype_size(dtype_of(trip, run, OWN)));
-    }
-}
-
-/* ---- Messages ---- */
-
-struct message_place {
-    uint32_t lane, place;
-    int64_t turn; /* in which it is sent */
-};
-
-static char *staged(const struct trip *trip, struct message_place where, struct runs message) {
-    const struct buckets *buckets = &trip->exchange->buckets;
-    const uint64_t element = (uint64_t)where.turn % SLOTS * buckets->staging +
-                             buckets->lanes[where.lane].staging +
-                             where.place * buckets->lanes[where.lane].size + message.first->at;
-    return trip->exchange->staging + element * sizeof(float);
-}
-
-static uint64_t padded_size(const struct trip *trip, const struct run *run, enum content content) {
-    return round_up(run->count, RUN_ALIGNMENT) * dtype_size(dtype_of(trip, run, content));
-}
-
-static uint64_t size_of(const struct trip *trip, struct runs message, enum content content) {
-    uint64_t size = 0;
-    const struct run *run = message.first;
-    for (; run + 1 < message.end; run++)
-        size += padded_size(trip, run, content);
-    return size + run->count * dtype_size(dtype_of(trip, run, content));
-}
-
-static bool is_one_run(struct runs message) { return message.first + 1 == message.end; }
-
-static void *array_at(const struct trip *trip, const struct run *run, enum buffer buffer) {
-    return memory_at(trip->memory, tensor_of(trip->memory, run->part), buffer, run->first);
-}
-
-static uint64_t tag_of(const struct trip *trip, struct runs message, enum content content) {
-    return trip->first_tag + 2 * (uint64_t)(message.first - trip->exchange->buckets.runs) +
-           (content == RESULT);
-}
-
-static void send_to(const struct trip *trip, uint32_t member, struct runs message,
-                    enum content content, const void *data) {
-    trip->engine->type->send(trip->engine, SLOTS + trip->turn % SLOTS, member,
-                             tag_of(trip, message, content), data, size_of(trip, message, content));
-}
-
-static void receive_from(const struct trip *trip, uint32_t member, struct runs message,
-                         enum content content, void *data) {
-    trip->engine->type->receive(trip->engine, trip->turn % SLOTS, member,
-                                tag_of(trip, message, content), data,
-                                size_of(trip, message, content));
-}
-
-#define FOR_EACH_MESSAGE(name, trip, lane, bucket)                                                 \
+#define FOR_EACH_PACKET(name, trip, lane, bucket)                                                  \
     for (struct runs name, rest = buckets_find(&(trip)->exchange->buckets, (lane), (bucket));      \
-         runs_take_message(&rest, &(name));)
+         runs_take_packet(&rest, &(name));)
 
 /* ---- One lane's turn ---- */
 
@@ -197,81 +35,60 @@ static struct leg leg_of(const struct trip *trip, uint32_t number) {
                         at_root - tree_depth(&lane->down, own)};
 }
 
-static struct message_place place_of(struct leg leg, enum stop stop, int64_t turn) {
-    return (struct message_place){leg.number, lane_place(leg.lane, leg.own, stop), turn};
+static struct packet packet_for(const struct trip *trip, struct leg leg, struct runs runs,
+                                enum stop stop, int64_t turn) {
+    const bool is_own = !leg.lane->up.children[leg.own] && !runs.first->part->staged;
+    return packet_at(trip, runs,
+                     stop != TO_PARENT ? RESULT
+                     : is_own          ? OWN
+                                       : PARTIAL,
+                     (struct packet_place){leg.number, lane_place(leg.lane, leg.own, stop), turn});
 }
 
-static enum content content_from(const struct lane *lane, uint32_t child) {
-    return lane->up.children[child] ? PARTIAL : OWN;
+/* From `child`, which is this member's child number `place`. */
+static struct packet packet_from(const struct trip *trip, struct leg leg, struct runs runs,
+                                 uint32_t child, uint32_t place, int64_t turn) {
+    const bool is_own = !leg.lane->up.children[child] && !runs.first->part->staged;
+    return packet_at(trip, runs, is_own ? OWN : PARTIAL,
+                     (struct packet_place){leg.number, place, turn});
 }
 
 /* What the others send in this turn, which this member passes on in the next. */
 static void expect(const struct trip *trip, struct leg leg) {
-    struct message_place where = {leg.number, 0, trip->turn};
-    for (uint32_t child = 0; where.place < leg.lane->up.children[leg.own]; child++) {
+    for (uint32_t child = 0, place = 0; place < leg.lane->up.children[leg.own]; child++) {
         if (leg.lane->up.parent[child] != leg.own)
             continue;
-        FOR_EACH_MESSAGE (message, trip, leg.number, leg.up + 1)
-            receive_from(trip, child, message, content_from(leg.lane, child),
-                         staged(trip, where, message));
-        where.place++;
+        FOR_EACH_PACKET (runs, trip, leg.number, leg.up + 1)
+            packet_expect(trip, packet_from(trip, leg, runs, child, place, trip->turn), child);
+        place++;
     }
     const uint32_t parent = leg.lane->down.parent[leg.own];
-    FOR_EACH_MESSAGE (message, trip, leg.number, parent == NOBODY ? -1 : leg.down + 1)
-        receive_from(trip, parent, message, RESULT,
-                     is_one_run(message)
-                         ? array_at(trip, message.first, trip->result)
-                         : staged(trip, place_of(leg, FROM_PARENT, trip->turn), message));
+    FOR_EACH_PACKET (runs, trip, leg.number, parent == NOBODY ? -1 : leg.down + 1)
+        packet_expect(trip, packet_for(trip, leg, runs, FROM_PARENT, trip->turn), parent);
 }
 
 static bool is_leaf(struct leg leg) {
     return leg.lane->up.parent[leg.own] != NOBODY && !leg.lane->up.children[leg.own];
 }
 
-static struct range chunk_of(const struct run *run, uint64_t done) {
-    return (struct range){run->first + done, min_u64(CHUNK_ELEMENTS, run->count - done)};
-}
-
-static void send_own(const struct trip *trip, struct leg leg) {
-    const uint32_t parent = leg.lane->up.parent[leg.own];
-    FOR_EACH_MESSAGE (message, trip, leg.number, leg.up) {
-        if (is_one_run(message) && is_sent_in_place(trip, message.first->part)) {
-            send_to(trip, parent, message, OWN, array_at(trip, message.first, BUFFER_GRADIENT));
-            continue;
-        }
-        char *start = staged(trip, place_of(leg, TO_PARENT, trip->turn), message);
-        char *out = start;
-        for (const struct run *run = message.first; run < message.end; run++) {
-            for (uint64_t i = 0; i < run->count; i += CHUNK_ELEMENTS)
-                pack_chunk(trip, run, chunk_of(run, i),
-                           out + i * dtype_size(dtype_of(trip, run, OWN)));
-            out += padded_size(trip, run, OWN);
-        }
-        send_to(trip, parent, message, OWN, start);
-    }
-}
-
 /* Of one sum. `values` is null for this member's own. */
 struct term {
     const char *values;
     enum content content;
-    float scale;
+    uint32_t member;
 };
 
-static uint32_t list_terms(const struct trip *trip, struct leg leg, struct runs message,
+static uint32_t take_terms(const struct trip *trip, struct leg leg, struct runs runs,
                            struct term *terms) {
-    struct message_place where = {leg.number, 0, trip->turn - 1};
     uint32_t count = 0;
-    for (uint32_t member = 0; member < trip->engine->count; member++) {
-        const float unscale = sends_sums(trip->memory) ? 1 : trip->load->unscales[member];
-        const float scale = unscale / (float)trip->engine->count;
+    for (uint32_t member = 0, place = 0; member < trip->engine->count; member++) {
         if (member == leg.own) {
-            terms[count++] = (struct term){NULL, OWN, scale};
+            terms[count++] = (struct term){NULL, runs.first->part->staged ? PARTIAL : OWN, member};
         } else if (leg.lane->up.parent[member] == leg.own) {
-            const enum content content = content_from(leg.lane, member);
-            terms[count++] =
-                (struct term){staged(trip, where, message), content, content == OWN ? scale : 1};
-            where.place++;
+            const struct packet packet =
+                packet_from(trip, leg, runs, member, place++, trip->turn - 1);
+            packet_unpack(trip, packet, member);
+            terms[count++] = (struct term){packet.staged, packet.content, member};
         }
     }
     return count;
@@ -280,71 +97,64 @@ static uint32_t list_terms(const struct trip *trip, struct leg leg, struct runs 
 /* A chunk at a time, which stays in the cache. */
 static void add_run(const struct trip *trip, const struct run *run, const struct term *terms,
                     uint32_t count, float *sums) {
-    for (uint64_t i = 0; i < run->count; i += CHUNK_ELEMENTS) {
-        const struct range chunk = chunk_of(run, i);
+    const struct load_part *part = run->part;
+    FOR_EACH_CHUNK_IN (chunk, ((struct range){run->first, run->count})) {
+        const uint64_t i = chunk.first - run->first;
         for (const struct term *term = terms; term < terms + count; term++) {
-            const enum dtype dtype = dtype_of(trip, run, term->content);
-            struct gradient gradient = {NULL, term > terms ? sums + i : NULL, dtype, term->scale};
+            const enum dtype dtype = run_dtype(trip, run, term->content);
             float packed[CHUNK_ELEMENTS];
-            if (term->values || is_sent_in_place(trip, run->part)) {
-                const char *start =
-                    term->values ? term->values : array_at(trip, run, BUFFER_GRADIENT);
+            struct gradient gradient = {packed, term > terms ? sums + i : NULL, dtype,
+                                        term->content == OWN ? own_scale(&trip->own, term->member)
+                                                             : 1};
+            const char *start = term->values;
+            if (!start && (part->staged || own_is_in_place(&trip->own, part)))
+                start = run_array(trip, run, part->staged ? BUFFER_STAGED : BUFFER_GRADIENT);
+            if (start)
                 gradient.values = start + i * dtype_size(dtype);
-            } else {
-                pack_chunk(trip, run, chunk, packed);
-                gradient.values = packed;
-            }
+            else
+                own_pack(&trip->own, part, chunk, packed);
             kernel_accumulate(trip->exchange->isa, &gradient, sums + i, chunk.count);
         }
+        if (part->carriage == CARRY_LOSSY) /* nothing is left over, unless it is coded next */
+            memset((float *)run_array(trip, run, BUFFER_STAGED) + i, 0,
+                   chunk.count * sizeof(float));
     }
 }
 
-static void add_up(const struct trip *trip, struct leg leg) {
+static void add_up(const struct trip *trip, struct leg leg, struct packet sum) {
+    struct term terms[MAX_RANKS];
+    const uint32_t count = take_terms(trip, leg, sum.runs, terms);
+    FOR_EACH_RUN (run, sum.runs) {
+        add_run(trip, run, terms, count,
+                leg.lane->up.parent[leg.own] == NOBODY
+                    ? run_array(trip, run, BUFFER_REDUCED)
+                    : (float *)sum.staged + (run->at - sum.runs.first->at));
+        for (struct term *term = terms; term < terms + count; term++)
+            if (term->values)
+                term->values += run_padded_size(trip, run, term->content);
+    }
+}
+
+static void pass_up(const struct trip *trip, struct leg leg) {
     const uint32_t parent = leg.lane->up.parent[leg.own];
-    FOR_EACH_MESSAGE (message, trip, leg.number, leg.up) {
-        struct term terms[MAX_RANKS];
-        const uint32_t count = list_terms(trip, leg, message, terms);
-        float *partial = (float *)staged(trip, place_of(leg, TO_PARENT, trip->turn), message);
-        for (const struct run *run = message.first; run < message.end; run++) {
-            add_run(trip, run, terms, count,
-                    parent == NOBODY ? array_at(trip, run, BUFFER_REDUCED)
-                                     : partial + (run->at - message.first->at));
-            for (struct term *term = terms; term < terms + count; term++)
-                if (term->values)
-                    term->values += padded_size(trip, run, term->content);
-        }
-        if (parent != NOBODY)
-            send_to(trip, parent, message, PARTIAL, partial);
-    }
-}
-
-static void copy_result(const struct trip *trip, struct runs message, char *packed, bool packing) {
-    for (const struct run *run = message.first; run < message.end; run++) {
-        char *array = array_at(trip, run, trip->result);
-        memcpy(packing ? packed : array, packing ? array : packed,
-               run->count * dtype_size(dtype_of(trip, run, RESULT)));
-        packed += padded_size(trip, run, RESULT);
+    FOR_EACH_PACKET (runs, trip, leg.number, leg.up) {
+        const struct packet packet = packet_for(trip, leg, runs, TO_PARENT, trip->turn);
+        if (parent == NOBODY || packet.content == PARTIAL)
+            add_up(trip, leg, packet);
+        if (parent != NOBODY && trip->damage->code == GRADD_OK)
+            packet_send_up(trip, packet, parent);
     }
 }
 
 static void pass_down(const struct trip *trip, struct leg leg) {
     const struct tree *down = &leg.lane->down;
-    const uint32_t members = trip->engine->count;
-    FOR_EACH_MESSAGE (message, trip, leg.number, leg.down) {
-        if (!is_one_run(message) && down->parent[leg.own] != NOBODY)
-            copy_result(trip, message,
-                        staged(trip, place_of(leg, FROM_PARENT, trip->turn - 1), message), false);
-        if (!down->children[leg.own])
-            continue;
-        char *data = array_at(trip, message.first, trip->result);
-        if (!is_one_run(message)) {
-            data = staged(trip, place_of(leg, TO_CHILDREN, trip->turn), message);
-            copy_result(trip, message, data, true);
-        }
-        /* Each starts with the next member, so that none is sent to by all at once. */
-        for (uint32_t i = 1; i < members; i++)
-            if (down->parent[(leg.own + i) % members] == leg.own)
-                send_to(trip, (leg.own + i) % members, message, RESULT, data);
+    FOR_EACH_PACKET (runs, trip, leg.number, leg.down) {
+        const struct packet received = packet_for(trip, leg, runs, FROM_PARENT, trip->turn - 1);
+        if (down->parent[leg.own] != NOBODY)
+            packet_unpack(trip, received, down->parent[leg.own]);
+        if (down->children[leg.own] && trip->damage->code == GRADD_OK)
+            packet_send_down(trip, packet_for(trip, leg, runs, TO_CHILDREN, trip->turn), down,
+                             received);
     }
 }
 
@@ -359,44 +169,54 @@ static gradd_code take_turn(const struct trip *trip, gradd_error *error) {
     for (uint32_t i = 1; i <= lanes; i++) {
         const struct leg leg = leg_of(trip, (engine->index + i) % lanes);
         if (is_leaf(leg))
-            send_own(trip, leg);
+            pass_up(trip, leg);
     }
     crash_point(trip->routes->sums ? "exchanging" : "spreading");
     TRY(engine->type->finish(engine, (trip->turn + 1) % SLOTS, error));
     for (uint32_t lane = 0; lane < lanes; lane++) {
         const struct leg leg = leg_of(trip, lane);
         if (trip->routes->sums && !is_leaf(leg))
-            add_up(trip, leg);
+            pass_up(trip, leg);
         pass_down(trip, leg);
     }
-    return GRADD_OK;
+    return trip->damage->code ? FAIL(error, trip->damage->code, "%s", trip->damage->message)
+                              : GRADD_OK;
+}
+
+/* Pages that are never touched cost nothing. */
+static bool make_room(char **room, uint64_t *room_size, uint64_t size) {
+    if (size >= *room_size) {
+        free(*room);
+        *room_size = (*room = calloc(1, size + 1)) ? size + 1 : 0;
+    }
+    return *room != NULL;
 }
 
 static gradd_code travel(struct exchange *exchange, struct engine *engine,
                          const struct routes *routes, const struct load *load, gradd_error *error) {
     const struct memory *memory = exchange->memory;
     struct buckets *buckets = &exchange->buckets;
-    const struct cutting cutting = {
-        routes,        engine->count,
-        engine->index, memory->config.team.bucket_mb * MIB / sizeof(float),
-        load->parts,   load->count};
-    TRY(buckets_know_tensors(buckets, memory, error));
+    struct cutting cutting = {routes,        engine->count,
+                              engine->index, memory->config.team.bucket_mb * MIB / sizeof(float),
+                              load->parts,   load->count,
+                              false};
+    for (uint32_t i = 0; i < load->count; i++)
+        cutting.coded |= load->parts[i].carriage != CARRY_PLAIN;
     TRY(buckets_cut(buckets, &cutting, error));
-    const uint64_t size = SLOTS * buckets->staging * sizeof(float) + 1;
-    if (size > exchange->staging_size) {
-        free(exchange->staging);
-        exchange->staging_size = (exchange->staging = calloc(1, size)) ? size : 0;
-    }
-    if (!exchange->staging)
+    const uint64_t size = SLOTS * buckets->staging * sizeof(float);
+    if (!make_room(&exchange->staging, &exchange->staging_size, size) ||
+        !make_room(&exchange->wires, &exchange->wires_size, cutting.coded ? 2 * size : 0))
         return FAIL_NO_MEMORY(error);
 
-    struct trip trip = {exchange,
-                        memory,
-                        engine,
-                        routes,
-                        load,
-                        routes->sums ? BUFFER_REDUCED : BUFFER_WEIGHTS,
-                        .first_tag = engine->next_tag};
+    struct trip trip = {
+        exchange,
+        engine,
+        routes,
+        {memory, exchange->isa, load, engine->index, engine->count},
+        routes->sums ? BUFFER_REDUCED : BUFFER_WEIGHTS,
+        .first_tag = engine->next_tag,
+        .damage = &(gradd_error){0},
+    };
     engine->next_tag += UINT64_C(1) << 32; /* whether or not this member has any runs */
     for (; (uint64_t)trip.turn < buckets->count + routes->height + routes->reach; trip.turn++)
         TRY(take_turn(&trip, error));
@@ -407,30 +227,19 @@ static gradd_code travel(struct exchange *exchange, struct engine *engine,
 
 gradd_code exchange_gradients(struct exchange *exchange, struct engine *engine,
                               const struct load *load, gradd_error *error) {
+    TRY(buckets_know_tensors(&exchange->buckets, exchange->memory, error));
+    own_stage(&(struct own){exchange->memory, exchange->isa, load, engine->index, engine->count});
     return travel(exchange, engine, &exchange->gradients, load, error);
+}
+
+gradd_code exchange_staged(struct exchange *exchange, struct engine *engine,
+                           const struct routes *routes, const struct load *load,
+                           gradd_error *error) {
+    return travel(exchange, engine, routes, load, error);
 }
 
 gradd_code exchange_weights(struct exchange *exchange, struct engine *engine,
                             const struct load *load, gradd_error *error) {
+    TRY(buckets_know_tensors(&exchange->buckets, exchange->memory, error));
     return travel(exchange, engine, &exchange->weights, load, error);
-}
-
-/* Each member passes a piece on while it gets the next. */
-gradd_code broadcast_weights(struct engine *engine, const struct memory *memory, uint32_t first,
-                             gradd_error *error) {
-    for (uint32_t i = first; i < memory->cuts.count.tensors; i++) {
-        const struct tensor_record *tensor = &memory->control->tensors[i];
-        char *weights = memory_at(memory, tensor, BUFFER_WEIGHTS, 0);
-        const uint64_t total = buffer_size(tensor, BUFFER_WEIGHTS);
-        for (uint64_t done = 0; done < total; done += MIB) {
-            const uint64_t size = min_u64(MIB, total - done);
-            const uint64_t tag = engine->next_tag++;
-            if (engine->index > 0)
-                engine->type->receive(engine, 0, engine->index - 1, tag, weights + done, size);
-            TRY(engine->type->finish(engine, 0, error));
-            if (engine->index + 1 < engine->count)
-                engine->type->send(engine, 0, engine->index + 1, tag, weights + done, size);
-        }
-    }
-    return engine->type->finish(engine, 0, error);
 }

@@ -2,8 +2,8 @@
  * nothing of a step's request. The main thread only. */
 #pragma once
 
-#include "daemon/runner/exchange/buckets.h"
 #include "daemon/runner/exchange/engine.h"
+#include "daemon/runner/exchange/own.h"
 #include "daemon/runner/work.h"
 
 /* Zero it, and set the members above the gap. */
@@ -14,20 +14,12 @@ struct exchange {
     struct roster roster;
     struct routes gradients, weights;
     struct buckets buckets;
-    char *staging;
-    uint64_t staging_size;
-    double *sums; /* of other members' chunks */
+    char *staging, *wires;
+    uint64_t staging_size, wires_size;
+    uint64_t sent_bytes, dense_bytes; /* to other nodes; and what that is without a codec */
+    double *sums;                     /* of other members' chunks */
     uint64_t sums_size;
     double sum_squares; /* here, because a failed engine may still be writing to it */
-};
-
-struct load {
-    const struct load_part *parts; /* the same tensors, in the same order, on every member */
-    uint32_t count;
-    const float *unscales; /* by member */
-    /* If set, this member's gradients may change meanwhile. Each byte is then read once, and what
-     * was read is added to its tensor's print here, to be compared with gradient_print(). */
-    uint64_t *prints;
 };
 
 /* Comes before the others, and again once `roster` has changed. */
@@ -38,7 +30,11 @@ gradd_code exchange_route(struct exchange *exchange, gradd_error *error);
 gradd_code exchange_gradients(struct exchange *exchange, struct engine *engine,
                               const struct load *load, gradd_error *error);
 
-uint64_t gradient_print(const struct memory *memory, const struct load_part *part);
+/* The same for parts that the caller has staged, along any routes. After buckets_know_tensors(),
+ * any one thread may call it. */
+gradd_code exchange_staged(struct exchange *exchange, struct engine *engine,
+                           const struct routes *routes, const struct load *load,
+                           gradd_error *error);
 
 /* After an inspection of what each member holds: the sum of all chunks, as one process has it. */
 gradd_code exchange_sum_squares(struct exchange *exchange, struct engine *engine,

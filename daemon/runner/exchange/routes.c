@@ -67,6 +67,10 @@ uint32_t tree_depth(const struct tree *tree, uint32_t member) {
     return depth;
 }
 
+bool roster_has_idle(const struct roster *roster) {
+    return memchr(roster->idle, true, roster->count) != NULL;
+}
+
 bool roster_all_hold_all(const struct roster *roster) {
     for (uint32_t member = 0; member < roster->count; member++)
         if (!holds_all(roster->holding[member]))

@@ -36,6 +36,7 @@ struct routes {
     struct lane *lanes;
 };
 
+bool roster_has_idle(const struct roster *roster);
 bool roster_all_hold_all(const struct roster *roster);
 /* Whether each element has a holder: some hold all, or else their shards just meet. */
 bool roster_is_whole(const struct roster *roster);

@@ -162,7 +162,8 @@ static gradd_code carry_arrays(struct filling *filling, struct parcel parcel, bo
     const struct range range = parcel.range;
     for (parcel.buffer = 0; parcel.buffer < BUFFER_COUNT; parcel.buffer++) {
         if (!buffer_in(in_use, parcel.buffer) || buffer_is_held(parcel.buffer) != held ||
-            buffer_region(parcel.buffer) == REGION_GRADIENTS)
+            buffer_region(parcel.buffer) == REGION_GRADIENTS ||
+            parcel.buffer == BUFFER_RESIDUAL) /* which the sender will yet send itself */
             continue;
         parcel.range = buffer_is_count(parcel.buffer) ? (struct range){0, 1} : range;
         TRY(courier_carry(&filling->courier, parcel, error));

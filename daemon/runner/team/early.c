@@ -64,7 +64,9 @@ static bool catch_up(struct team *team) {
 
 /* The pager is at rest between commands. */
 static bool has_sums_on_disk(const struct memory *memory) {
-    return memory->control->progress.accumulated_steps && pager_has_pages(memory->pager);
+    return (memory->control->progress.accumulated_steps ||
+            team_keeps_residuals(&memory->config.team)) &&
+           pager_has_pages(memory->pager);
 }
 
 static bool is_on_host(const struct memory *memory) {
@@ -92,7 +94,8 @@ static bool is_wanted(struct team *team, const struct step_inputs *inputs) {
     const struct memory *memory = memory_of(team);
     const struct team_record *record = &memory->control->team;
     return memory->config.team.overlap && !team->early.pause && has_engine(team) && team->routed &&
-           team->chosen && (is_on_host(memory) || suits_gpu(team)) && team->membership.count > 1 &&
+           team->chosen && team->compression.chosen && !team_steps_alone(&memory->config.team) &&
+           (is_on_host(memory) || suits_gpu(team)) && team->membership.count > 1 &&
            record->synced == memory->cuts.count.tensors && !record->prepared &&
            !record->spreading && decide_ends_window(inputs) && !decide_overflowed(inputs) &&
            !has_sums_on_disk(memory) && member_is_current(team->member, team->membership.epoch) &&
@@ -122,12 +125,14 @@ static gradd_code have_round(void *context, const void *round, size_t size, grad
         return TEAM_REGROUPS;
     }
     const uint8_t *chosen = (const uint8_t *)round + members * sizeof(float);
-    struct load load = {own->parts, 0, round, own->in_step ? NULL : own->prints};
+    struct load load = {own->parts, 0, round, own->in_step ? NULL : own->prints,
+                        &team->compression.coding};
     for (uint32_t i = 0; i < own->tensor_count; i++) {
         if (!(chosen[i / 8] >> i % 8 & 1))
             continue;
-        own->parts[load.count++] =
+        own->parts[load.count] =
             own->in_step ? part_in_step(memory->control, i) : part_in_backward(memory, i);
+        compression_of_gradient(team, &own->parts[load.count++]);
         own->prints[i] = 0;
     }
     own->rounds++;
@@ -250,7 +255,8 @@ static void check_tensors(void *context, uint64_t begin, uint64_t end) {
     const struct early *own = &check->team->early;
     for (uint64_t i = begin; i < end; i++) {
         const struct early_tensor *tensor = &own->tensors[i];
-        const struct load_part part = part_in_step(memory->control, (uint32_t)i);
+        struct load_part part = part_in_step(memory->control, (uint32_t)i);
+        compression_of_gradient(check->team, &part);
         if (has_left(tensor) &&
             (tensor->fate != FATE_SENT || tensor->unscale != check->unscale ||
              has_sums_on_disk(memory) || print_now(check, &part) != own->prints[i]))

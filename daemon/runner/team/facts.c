@@ -48,7 +48,12 @@ static bool is_shared_setting(const struct job_config *config, const char *key) 
                                               "communication.strategy",
                                               "communication.algorithm",
                                               "communication.gpu_strategy",
-                                              "communication.load_balancing"};
+                                              "communication.load_balancing",
+                                              "communication.compression.",
+                                              "communication.local_steps",
+                                              "communication.outer_",
+                                              "sparse.sparsity_threshold",
+                                              "sparse.block_size"};
     bool shared = false;
     for (size_t i = 0; i < COUNT_OF(always); i++)
         shared |= strcmp(key, always[i]) == 0;
@@ -138,6 +143,16 @@ static void note_weights(struct facts *facts, const struct memory *memory) {
     }
 }
 
+/* Between merges the weights differ, but not those that they started from. */
+static void note_anchors(struct facts *facts, const struct memory *memory) {
+    for (uint32_t i = 0; i < memory->cuts.count.tensors; i++) {
+        if (note(facts, &memory->anchor_prints[i], sizeof *memory->anchor_prints)) {
+            SAY(facts, "the weights of \"%.255s\"", memory->control->labels[i].name);
+            SAY(facts, "the fingerprint %08x", (uint32_t)facts->digest);
+        }
+    }
+}
+
 static void note_all(struct facts *facts, struct agenda agenda) {
     static const char *const doings[] = {
         [TO_FORM] = "forming",
@@ -167,7 +182,10 @@ static void note_all(struct facts *facts, struct agenda agenda) {
     }
     if (agenda.occasion == TO_EXCHANGE) {
         note_hypers(facts, memory);
-        note_weights(facts, memory);
+        if (!team_steps_alone(&memory->config.team))
+            note_weights(facts, memory);
+        else if (!team_gossips(&memory->config.team))
+            note_anchors(facts, memory);
     }
     if (agenda.occasion == TO_ADD_SHARDS) {
         note_number(facts, "max_grad_norm", memory->control->request.max_grad_norm);
@@ -179,7 +197,8 @@ static void note_all(struct facts *facts, struct agenda agenda) {
     if (agenda.occasion == TO_COMMIT && job_is_replica(&memory->config)) {
         const struct decision *decision = &memory->control->decision;
         note_number(facts, "the step's action", decision->action);
-        note_number(facts, "the gradients' factor", decision->factor);
+        if (job_averages_gradients(&memory->config))
+            note_number(facts, "the gradients' factor", decision->factor);
     }
 }
 

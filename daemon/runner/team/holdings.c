@@ -15,7 +15,8 @@ struct claim {
     bool fixed;  /* it has tensors, which are laid out for that holding */
     bool wanted; /* it has none yet, but would like it */
     bool apart, spreading;
-    uint32_t padding;
+    uint32_t merged; /* the merge after its last step is committed */
+    uint64_t merge_attempt;
     double speed;
 };
 
@@ -32,7 +33,9 @@ static gradd_code compare_claims(struct team *team, double speed, struct claim *
         .holding = wanted ? record->holding : team_holding(record),
         .fixed = fixed,
         .wanted = wanted,
-        .apart = record->place.apart,
+        .merged = merge_is_committed(control),
+        .merge_attempt = record->merge.attempt,
+        .apart = team_steps_alone(&config_of(team)->team) || record->place.apart,
         .spreading = record->spreading,
         .speed = speed,
     };
@@ -155,6 +158,29 @@ static gradd_code divide(struct team *team, struct claim *claims, gradd_error *e
     return GRADD_OK;
 }
 
+/* If any member has committed it, the others have its mean. Otherwise it is made again. */
+static gradd_code finish_merge(struct team *team, const struct claim *claims, gradd_error *error) {
+    const struct roster *roster = &team->exchange.roster;
+    const struct claim *merged = NULL;
+    for (uint32_t i = 0; i < roster->count; i++)
+        if (!roster->idle[i] && claims[i].merged)
+            merged = &claims[i];
+    if (!merged) {
+        team->routed = true; /* and stays as it is, with those that are idle */
+        const gradd_code code = team_merge(team, error);
+        team->routed = false;
+        return code;
+    }
+    for (uint32_t i = 0; i < roster->count; i++)
+        if (!roster->idle[i] && claims[i].merge_attempt != merged->merge_attempt)
+            return FAIL(
+                error, GRADD_FAILED_PRECONDITION,
+                "rank %u was lost while the others merged their weights; remove its job with "
+                "`gradctl rm`, and start the ranks again",
+                team->membership.ranks[i]);
+    return roster->idle[control_of(team)->team.rank] ? GRADD_OK : merge_commit(team, error);
+}
+
 /* Among the members that have that step. */
 static gradd_code finish_spreading(struct team *team, const struct claim *claims,
                                    gradd_error *error) {
@@ -168,7 +194,8 @@ static gradd_code finish_spreading(struct team *team, const struct claim *claims
     if (!owed || !roster_is_whole(roster))
         return GRADD_OK;
     TRY(route(team, error));
-    return team_spread_all(team, error);
+    return team_steps_alone(&config_of(team)->team) ? finish_merge(team, claims, error)
+                                                    : team_spread_all(team, error);
 }
 
 gradd_code team_divide(struct team *team, gradd_error *error) {

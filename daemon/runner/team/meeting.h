@@ -34,3 +34,9 @@ void team_close_engine(struct engine **engine);
 
 /* Closes the engines, and forgets the membership. */
 void team_disband(struct team *team);
+
+/* Fails unless the others know all of this job's tensors. */
+gradd_code team_check_synced(const struct team *team, gradd_error *error);
+
+/* Tells this membership's try at that step from any other. Never 0. */
+uint64_t team_attempt(const struct team *team, uint64_t step);

@@ -15,6 +15,8 @@ void team_close_engine(struct engine **engine) {
 }
 
 void team_disband(struct team *team) {
+    merge_abandon(team);
+    memset(&team->compression, 0, sizeof team->compression);
     team_close_engine(&team->engine);
     team_close_engine(&team->gpu_engine);
     team->membership.epoch = 0;
@@ -38,6 +40,10 @@ gradd_code team_end_exchange(struct team *team, gradd_code code, gradd_error *er
     member_guard(team->member, epoch, NULL);
     if (code == GRADD_OK && fault_point("exchange", ECONNRESET))
         code = FAIL(error, GRADD_PEER_LOST, "%m");
+    control_of(team)->team.coded_bytes += team->exchange.sent_bytes;
+    control_of(team)->team.dense_bytes +=
+        team->exchange.dense_bytes * config_of(team)->team.local_steps;
+    team->exchange.sent_bytes = team->exchange.dense_bytes = 0;
     count_bytes(team, team->engine);
     count_bytes(team, team->gpu_engine);
     if (code == GRADD_OK)

@@ -20,6 +20,8 @@ static gradd_code send_weights(struct team *team, uint32_t count, bool just_upda
 
 gradd_code team_spread(struct team *team, gradd_error *error) {
     struct team_record *record = &control_of(team)->team;
+    if (team_steps_alone(&config_of(team)->team))
+        return team_merge(team, error);
     uint32_t count = 0;
     for (uint32_t i = 0; i < team->work->memory->cuts.count.tensors; i++)
         if (record->marks[i] & MARK_READY)
@@ -61,6 +63,8 @@ bool team_has_spread(struct team *team) {
         member_ask_agreed(team->member, &agreed, &ignored) != GRADD_OK ||
         agreed != facts_digest((struct agenda){team->work->memory, TO_END_SPREAD, 0}))
         return false;
+    if (team_steps_alone(&config_of(team)->team)) /* after a failure, the team is asked again */
+        return merge_commit(team, &ignored) == GRADD_OK;
     record->spreading = false;
     return true;
 }
@@ -69,7 +73,7 @@ bool team_give_up_spread(struct team *team) {
     struct job_control *control = control_of(team);
     struct team_record *record = &control->team;
     if (!record->spreading || !record->over || record->prepared || control->committing ||
-        !holds_all(team_holding(record)))
+        !holds_all(team_holding(record)) || team_steps_alone(&config_of(team)->team))
         return false;
     record->spreading = false;
     return true;

@@ -126,6 +126,10 @@ gradd_code team_sync(struct team *team, uint32_t first_tensor, uint64_t number,
     TRY(team_need_routes(team, error));
     team->chosen = false; /* there may be new tensors */
     TRY(team_choose_way(team, error));
+    if (team_steps_alone(&memory->config.team)) { /* those that the ranks have trained apart */
+        TRY(team_average(team, first_tensor, memory->control->team.synced, error));
+        first_tensor = max_u64(first_tensor, memory->control->team.synced);
+    }
     const bool gives = memory->control->team.rank == 0;
     if (gives)
         TRY(transit_fetch_weights(team->device, first_tensor, error));
@@ -141,6 +145,19 @@ gradd_code team_sync(struct team *team, uint32_t first_tensor, uint64_t number,
 }
 
 /* ---- The step ---- */
+
+gradd_code team_check_synced(const struct team *team, gradd_error *error) {
+    if (control_of(team)->team.synced != team->work->memory->cuts.count.tensors)
+        return FAIL(error, GRADD_FAILED_PRECONDITION,
+                    "the other ranks do not know the newest parameters; send Sync on every rank");
+    return GRADD_OK;
+}
+
+uint64_t team_attempt(const struct team *team, uint64_t step) {
+    return XXH3_64bits_withSeed(control_of(team)->team.place.secret, TEAM_SECRET_SIZE,
+                                team->membership.epoch << 40 ^ step) |
+           1;
+}
 
 gradd_code team_reduce(struct team *team, const struct load *load, gradd_error *error) {
     TRY(team_need_routes(team, error));
@@ -158,13 +175,20 @@ static gradd_code reduce_work(struct team *team, const float *unscales, gradd_er
     const struct work *work = team->work;
     struct load_part *parts = work->load_parts;
     uint32_t count = 0;
+    TRY(team_need_routes(team, error));
+    TRY(team_choose_method(team, error));
+    compression_note_marks(team);
     for (const struct part *part = work->parts; part < work->parts + work->part_count; part++) {
         const uint32_t tensor = (uint32_t)(part->tensor - control_of(team)->tensors);
-        if (!early_has_reduced(&team->early, tensor))
-            parts[count++] = (struct load_part){tensor, part->ready, part->accumulated > 0, 0};
+        parts[count] =
+            (struct load_part){tensor, part->ready, .accumulated = part->accumulated > 0};
+        compression_of_gradient(team, &parts[count]);
+        control_of(team)->team.marks[tensor] |= parts[count].staged ? MARK_STAGED : 0;
+        count += !early_has_reduced(&team->early, tensor);
     }
     TRY(pager_refresh(work->memory->pager, error));
-    TRY(team_reduce(team, &(struct load){parts, count, unscales, NULL}, error));
+    TRY(team_reduce(team, &(struct load){parts, count, unscales, NULL, &team->compression.coding},
+                    error));
     return pager_settle(work->memory->pager, error);
 }
 
@@ -179,16 +203,15 @@ gradd_code team_exchange(struct team *team, struct step_inputs *inputs, gradd_er
     struct work *work = team->work;
     struct job_control *control = control_of(team);
     const uint32_t tensors = work->memory->cuts.count.tensors;
-    if (control->team.synced != tensors)
-        return FAIL(error, GRADD_FAILED_PRECONDITION,
-                    "the other ranks do not know the newest parameters; send Sync on every rank");
+    TRY(team_check_synced(team, error));
     AUTO_FREE struct readiness *own = malloc(sizeof *own + tensors);
     if (!own)
         return FAIL_NO_MEMORY(error);
     *own = (struct readiness){0, work->unscale, decide_overflowed(inputs)};
     for (uint32_t i = 0; i < tensors; i++)
-        own->marks[i] =
-            control->marks[i] | (control->commit.counts[i].accumulated ? MARK_READY : 0);
+        own->marks[i] = control->marks[i] |
+                        (control->commit.counts[i].accumulated ? MARK_READY : 0) |
+                        (gradient_looks_sparse(work->memory, i) ? MARK_SPARSE : 0);
     TRY(transit_sample_weights(team->device, error));
     early_enter_step(team, inputs, own->marks);
     TRY(team_meet(team, TO_EXCHANGE, 0, &own->digest, sizeof *own + tensors, error));
@@ -225,16 +248,16 @@ gradd_code team_commit(struct team *team, gradd_error *error) {
     struct team_record *record = &control->team;
     struct progress *after = &control->decision.after;
     TRY(team_admit(team, error));
-    after->history = XXH3_64bits_withSeed(record->place.secret, TEAM_SECRET_SIZE,
-                                          team->membership.epoch << 40 ^ after->completed_steps) |
-                     1;
+    after->history = team_attempt(team, after->completed_steps);
     after->run = control->progress.run ? control->progress.run : after->history;
     after->author = record->place.rank;
     record->vote = facts_digest((struct agenda){team->work->memory, TO_COMMIT, 0});
     record->gradients_print = 0;
-    record->will_spread = job_is_replica(config_of(team)) &&
-                          control->decision.action == STEP_UPDATE &&
-                          !roster_all_hold_all(&team->exchange.roster);
+    record->merge = (struct merge){0};
+    record->will_spread = control->decision.action == STEP_UPDATE &&
+                          (job_averages_gradients(config_of(team))
+                               ? !roster_all_hold_all(&team->exchange.roster)
+                               : merge_is_due(&config_of(team)->team, after->completed_updates));
     atomic_signal_fence(memory_order_seq_cst);
     record->prepared = true;
     crash_point("prepared");

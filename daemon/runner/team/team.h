@@ -11,9 +11,11 @@
 #include "daemon/runner/decide.h"
 #include "daemon/runner/device.h"
 #include "daemon/runner/exchange/reduce.h"
+#include "daemon/runner/team/compression.h"
 #include "daemon/runner/team/coordinator.h"
 #include "daemon/runner/team/early.h"
 #include "daemon/runner/team/member.h"
+#include "daemon/runner/team/merging.h"
 
 /* Zero it, and set the members above the gap. */
 struct team {
@@ -37,6 +39,8 @@ struct team {
     bool serves_latecomers; /* so a failed exchange is theirs to count */
     uint32_t setbacks;      /* of its own catching up, as a latecomer */
     struct early early;
+    struct compression compression;
+    struct merger merger;
     struct verdict verdict;
     uint32_t failures; /* of exchanges, since one last worked */
 };

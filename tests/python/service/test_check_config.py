@@ -103,11 +103,26 @@ JOB["communication"] = {
     "strategy": "hierarchical",
     "algorithm": "tree",
     "gpu_strategy": "staged",
+    "compression": {
+        "method": "none",
+        "density": 0.5,
+        "values": "auto",
+        "warmup_steps": 3,
+        "dense_below": 100,
+        "residual_decay": 0.5,
+    },
+    "local_steps": 1,
+    "outer_lr": 0.7,
+    "outer_momentum": 0.5,
+    "outer_delay": 0,
 }
 REPLICA = JOB | {
     "strategy": "data_parallel",
     "sparse": JOB["sparse"] | {"enabled": False},
     "fault_tolerance": JOB["fault_tolerance"] | {"min_ranks": 2},
+    "communication": JOB["communication"]
+    | {"local_steps": 4, "outer_lr": 0.25, "outer_momentum": 0.75, "outer_delay": 2}
+    | {"compression": JOB["communication"]["compression"] | {"method": "top_k", "values": "2bit"}},
 }
 
 
@@ -197,6 +212,18 @@ def test_defaults_are_filled_in(check):
             "strategy": "all_reduce",
             "algorithm": "auto",
             "gpu_strategy": "direct",
+            "compression": {
+                "method": "lossless",
+                "density": 0.02,
+                "values": "auto",
+                "warmup_steps": 0,
+                "dense_below": "auto",
+                "residual_decay": 1,
+            },
+            "local_steps": 1,
+            "outer_lr": 0.7,
+            "outer_momentum": 0.5,
+            "outer_delay": 0,
         },
         "memory": accumulation(1)["memory"]
         | activations(0, 1, "off")
@@ -329,10 +356,8 @@ def test_mistakes_are_named(check, content, message):
     [
         {"metrics": "localhost:9743"},
         {"strategy": "pipeline_parallel"},
-        {"communication": {"strategy": "gossip"}},
-        {"communication": {"compression": {"method": "top_k"}}},
+        {"communication": {"strategy": "parameter_server"}},
         {"gpu": {"tile_size": 32}},
-        {"communication": {"local_steps": 2}},
     ],
 )
 def test_what_is_not_built_is_refused(check, config):

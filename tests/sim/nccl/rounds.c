@@ -22,7 +22,8 @@ struct round *round_begin(struct ncclComm *comm, enum call call, uint64_t size, 
     struct round *round = malloc(sizeof *round);
     if (!round)
         die("the host is out of memory");
-    *round = (struct round){comm, comm->rounds++, .terms = {size, call, root, comm->ranks, comm->tree}};
+    *round =
+        (struct round){comm, comm->rounds++, .terms = {size, call, root, comm->ranks, comm->tree}};
     return round;
 }
 
