@@ -109,6 +109,7 @@ struct sync_command {
 struct found_checkpoint {
     uint64_t completed_steps, record_size;
     struct holding holding; /* as in Found */
+    uint64_t run;           /* likewise */
     char path[PATH_MAX];
     char skipped[1020]; /* what is wrong with newer ones; empty if there are none */
 };

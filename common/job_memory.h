@@ -121,6 +121,7 @@ struct progress {
     uint32_t author;       /* the rank whose trainer made the record */
     uint64_t run;          /* the `history` of the first step since it began or was loaded; or 0 */
     uint64_t history;      /* tells a step that a team committed from any other; or 0 */
+    double reached_at;     /* calendar_seconds() of that step or load */
     struct span record;    /* the trainer's bytes in the state region that belong to this step */
 };
 

@@ -45,6 +45,7 @@ struct outlook {
     uint32_t situation; /* a gradd_situation */
     uint32_t behind, donor;
     uint64_t newest_steps, record_size;
+    double newest_at; /* when that step was reached */
 };
 
 /* A member's record that has been fetched, for the state to follow. */
@@ -93,6 +94,7 @@ struct team_record {
     struct outlook outlook;
     struct fetched fetched;
     struct merge merge;
+    _Atomic uint64_t averaging; /* the Sync whose mean of the weights every member has */
     /* Of exchanges with other nodes: what was sent, and what dense gradients would have taken. */
     _Atomic uint64_t coded_bytes, dense_bytes;
     uint32_t compression; /* the method in use */

@@ -35,6 +35,13 @@ static inline uint64_t excess(uint64_t a, uint64_t b) { return a > b ? a - b : 0
 static inline uint64_t divide_up(uint64_t x, uint64_t unit) { return (x + unit - 1) / unit; }
 static inline uint64_t round_up(uint64_t x, uint64_t unit) { return divide_up(x, unit) * unit; }
 
+/* Since 1970, for times that other nodes compare with theirs. */
+static inline double calendar_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
 static inline double monotonic_seconds(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);

@@ -459,7 +459,8 @@ typedef struct gradd_found {
     char path[4096];
     char skipped[1020];          /* what is wrong with newer ones: tell the user */
     double held_begin, held_end; /* for ranks: see Found in gradd.proto */
-    uint64_t reserved[6];
+    uint64_t run;                /* likewise */
+    uint64_t reserved[5];
 } gradd_found;
 
 /* Finds the newest whole checkpoint in `directory`, or checks the one that it is. It needs no

@@ -146,6 +146,7 @@ gradd_code gradd_job_find_checkpoint_between(gradd_job *job, const char *directo
     const Gradd__V1__Found *found = job->response->found;
     *out =
         (gradd_found){.completed_steps = found->completed_steps, .record_size = found->record_size};
+    out->run = found->run;
     out->held_begin = found->held_begin;
     out->held_end = found->held_end;
     (void)snprintf(out->path, sizeof out->path, "%s", found->path);

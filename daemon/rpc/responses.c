@@ -184,6 +184,7 @@ void respond_found(struct call *call, const void *data, size_t size) {
     message.completed_steps = raw.completed_steps;
     message.record_size = raw.record_size;
     message.skipped = shown.skipped;
+    message.run = raw.run;
     message.held_begin = (double)raw.holding.begin / WHOLE_HOLDING;
     message.held_end = (double)raw.holding.end / WHOLE_HOLDING;
     RESPOND(call, FOUND, found, &message);

@@ -128,7 +128,8 @@ static void finish_checkpoints(void) {
     const struct job_control *control = memory.control;
     checkpoint_wait();
     if (control->checkpoint_at_exit && control->progress.resumable && !control->team.spreading &&
-        control->checkpoints.saved_step != control->progress.completed_steps) {
+        control->checkpoints.saved_step != control->progress.completed_steps &&
+        !checkpoint_has_overtaken(&device)) {
         checkpoint_start(&device, memory.config.checkpoint_dir, control->progress.record,
                          CHECKPOINT_AT_EXIT);
         checkpoint_wait();
@@ -232,6 +233,12 @@ static bool may_change_accumulators(const struct command *command) {
            (kind == COMMAND_WRITE && command->copy.buffer == BUFFER_ACCUMULATOR);
 }
 
+static bool only_steps_or_reads(const struct command *command) {
+    const enum command_kind kind = command->kind;
+    return kind == COMMAND_STEP || kind == COMMAND_READ || kind == COMMAND_CHECKPOINT ||
+           (kind == COMMAND_AWAIT && !command->extent);
+}
+
 /* gradd has checked the command. Returns false if the channel is gone. */
 static bool serve(const struct command *command) {
     gradd_error error;
@@ -240,7 +247,7 @@ static bool serve(const struct command *command) {
         checkpoint_release_arrays();
     else
         hear_from_trainer(command->kind);
-    if (command->kind != COMMAND_STEP && command->kind != COMMAND_READ)
+    if (!only_steps_or_reads(command))
         merge_land(&team);
     if (may_change_accumulators(command))
         windows_forget(&windows);

@@ -100,8 +100,10 @@ static void set_committing(struct job_control *control, bool committing) {
 }
 
 static void commit(struct job_control *control) {
-    if (control->team.prepared)
+    if (control->team.prepared) { /* so every member is past the last merge */
+        control->team.merge.step = control->team.merge.attempt = 0;
         control->team.spreading = control->team.will_spread;
+    }
     set_committing(control, true);
     atomic_store_explicit(&control->team.prepared, false, memory_order_relaxed);
 }
@@ -174,6 +176,7 @@ static gradd_code step(const struct stepper *stepper, gradd_error *error) {
 
     control->decision = decide(&inputs, sum_squares);
     control->decision.after.resumable = true;
+    control->decision.after.reached_at = calendar_seconds();
     control->decision.after.extent_count = control->description.extent_count;
     control->decision.after.record = control->request.record;
     control->decision.after.history = control->decision.after.run = 0;

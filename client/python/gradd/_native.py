@@ -183,7 +183,8 @@ class Found(ctypes.Structure):
         ("skipped", ctypes.c_char * 1020),
         ("held_begin", c_double),
         ("held_end", c_double),
-        ("reserved", c_uint64 * 6),
+        ("run", c_uint64),
+        ("reserved", c_uint64 * 5),
     )
 
 

@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Callable
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 from . import _native, _resume
@@ -24,6 +24,7 @@ class _Offer:
     steps: int | None = None
     begin: float = 0
     end: float = 0
+    run: int = 0
     failure: str = ""
 
 
@@ -40,6 +41,12 @@ def _cover_all(offers: list[_Offer]) -> bool:
         if offer.begin <= reached:
             reached = max(reached, offer.end)
     return reached >= 1
+
+
+def _whole_run(offers: list[_Offer]) -> int | None:
+    """A step that was taken twice may have been saved by some ranks each time."""
+    runs = (it.run for it in offers)
+    return next((run for run in runs if _cover_all([it for it in offers if it.run == run])), None)
 
 
 def _worth(job: dict[str, Any]) -> tuple[bool, int]:
@@ -130,7 +137,9 @@ class Opening:
         if place := self._rendezvous.meet():
             self._late = True
             self._session.team.join(self._rendezvous, place)
-            return _resume.fetch(self._job)
+            source = _resume.fetch(self._job)
+            # Even one that has the newest step must be served, to be in step with the others.
+            return source if source.donor is not None else replace(source, donor=launch.rank)
         afresh = self._name is None or self._resume == "never"
         # From here on, every rank has opened the job of its own name.
         wishes, savers = zip(*self._rendezvous.share([afresh, self._has_checkpoints]), strict=True)
@@ -188,11 +197,9 @@ class Opening:
     def _choose(self) -> Source | None:
         standing = self._job.standing
         situation, live_steps = standing.situation, standing.newest_steps
-        if situation == _native.LEVEL:
-            return _resume.find_among_ranks(self._job)
-        if situation == _native.UNEVEN:
-            # The only ones left may have been left out long ago, and checkpoints written since.
-            steps, _ = self._agree(live_steps + 1, looks=standing.behind)
+        if situation in (_native.LEVEL, _native.UNEVEN):
+            # The run may have gone on without these jobs, and written checkpoints since.
+            steps, _ = self._agree(live_steps + 1)
             if steps is None:
                 return _resume.find_among_ranks(self._job)
             log.warning("gradd: the ranks' jobs are of step %d, behind a checkpoint", live_steps)
@@ -205,7 +212,7 @@ class Opening:
         if situation != _native.FRESH:
             self._start_again()
         steps, own = self._agree(must=True)
-        if steps is None and situation in (_native.UNEVEN, _native.GAP):
+        if steps is None and situation != _native.FRESH:
             raise self._refuse_gap(live_steps)
         if steps is None or own:
             return own
@@ -231,18 +238,16 @@ class Opening:
         part = (source.checkpoint.held_begin, source.checkpoint.held_end)
         if not self._job.progress.replica:
             part = (rank / count, (rank + 1) / count)
-        return _Offer(source.checkpoint.completed_steps, *part), source
+        return _Offer(source.checkpoint.completed_steps, *part, source.checkpoint.run), source
 
-    def _agree(
-        self, least: int = 0, *, looks: bool = True, must: bool = False
-    ) -> tuple[int | None, Source | None]:
+    def _agree(self, least: int = 0, *, must: bool = False) -> tuple[int | None, Source | None]:
         """On every rank: the newest step that their checkpoints have whole, and this one's of it.
 
         With ``must``, it is an error if there are checkpoints, but no such step.
         """
         if not self._any_checkpoints:
             return None, None
-        offer, own = self._offer(least, 0) if looks else (_Offer(), None)
+        offer, own = self._offer(least, 0)
         first: list[_Offer] = []
         while True:
             shared = self._rendezvous.share(astuple(offer), self._session.team.check)
@@ -251,12 +256,12 @@ class Opening:
             steps = max((it.steps for it in offers if it.steps is not None), default=None)
             if steps is None or steps < least:
                 break
-            if _cover_all([it for it in offers if it.steps == steps]):
+            if (run := _whole_run([it for it in offers if it.steps == steps])) is not None:
                 if offer.failure:
                     log.warning(
                         "gradd: going on without this rank's checkpoints: %s", offer.failure
                     )
-                return steps, own if offer.steps == steps else None
+                return steps, own if (offer.steps, offer.run) == (steps, run) else None
             if offer.steps == steps:
                 offer, own = self._offer(least, steps) if steps else (_Offer(), None)
         if must and any(it != _Offer() for it in first):

@@ -300,10 +300,11 @@ class Optimizer(torch.optim.Optimizer):
 
     @_disable_dynamo
     def sync(self) -> None:
-        """On every rank: give all replicas rank 0's weights."""
+        """On every rank: give all replicas rank 0's weights, or after local steps their mean."""
         self._session.settle()
         self._continuity.confirm()
         self._follow_model()
+        self._session.store.snapshots.freeze()
         self._session.team.sync()
 
     def _progress(self) -> Progress:

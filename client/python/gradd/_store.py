@@ -81,7 +81,9 @@ class Store:
         slots = self._slots_in_use(binding)
         beside = self._beside_slots(binding)
         names = []
-        if self.list_all or binding in self._assigned or binding.buffer("step").view():
+        # Merges change a parameter that only other ranks have gradients for.
+        merged = self._replica and binding.job.progress.completed_updates and binding.find("anchor")
+        if self.list_all or merged or binding in self._assigned or binding.buffer("step").view():
             names = ["step"] * self._lists_step + slots + beside
         elif not self._lists_step and binding.job.progress.completed_updates:
             names = beside

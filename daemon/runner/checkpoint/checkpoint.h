@@ -56,3 +56,7 @@ void checkpoint_want_holding(const struct memory *memory);
  * changed nothing. While the job is half loaded, its progress is not `resumable`. */
 gradd_code checkpoint_load(struct device *device, const char *path, struct span record,
                            bool record_only, gradd_error *error);
+
+/* Whether the run has gone on elsewhere: since this job's last step, a checkpoint of a later one
+ * has been written to its checkpoint_dir. Its own would then pass for the newest. */
+bool checkpoint_has_overtaken(struct device *device);

@@ -15,6 +15,23 @@ static bool is_another_users(const char *path) {
     return stat(path, &info) == 0 && info.st_uid != geteuid();
 }
 
+static double written_at(const char *path) {
+    struct stat info;
+    return stat(path, &info) == 0
+               ? (double)info.st_mtim.tv_sec + (double)info.st_mtim.tv_nsec * 1e-9
+               : 0;
+}
+
+/* A checkpoint takes the place of ranks that have a whole step only if it was written since. One
+ * that is older, whatever its step, is of a run that they have gone back from. */
+static bool is_outdated(const struct device *device, struct find_command wanted, double written) {
+    const struct team_record *team = &device->memory->control->team;
+    const bool whole =
+        team->outlook.situation == GRADD_LEVEL || team->outlook.situation == GRADD_UNEVEN;
+    return wanted.own && wanted.least_steps && team->joined && whole &&
+           written <= team->outlook.newest_at;
+}
+
 struct search {
     struct device *device;
     int directory;
@@ -70,6 +87,7 @@ static gradd_code examine(struct search *search, const char *name, struct found_
     TRY(supply_check(&supply, error));
     out->completed_steps = saved->manifest.progress.completed_steps;
     out->record_size = saved->manifest.record.size;
+    out->run = saved->manifest.author.run;
     /* Ranks that are not fresh will give up their jobs for it, and share the state out anew. */
     const struct team_record *team = &search->device->memory->control->team;
     const bool for_new_jobs = search->own && team->joined && team->outlook.situation != GRADD_FRESH;
@@ -124,6 +142,8 @@ static gradd_code find_on_disk(struct device *device, const char *directory,
     for (size_t i = 0; i < count + is_itself; i++) {
         (void)snprintf(out->path, sizeof out->path, "%s%s%s", directory, is_itself ? "" : "/",
                        is_itself ? "" : entries[i].name);
+        if (is_outdated(device, wanted, written_at(out->path)))
+            continue;
         const gradd_code code = examine(&search, is_itself ? NULL : entries[i].name, out, error);
         memcpy(out->skipped, skipped.message, sizeof out->skipped);
         if (code == GRADD_OK || code == GRADD_UNIMPLEMENTED || code == GRADD_RESOURCE_EXHAUSTED)
@@ -142,9 +162,7 @@ static gradd_code find_on_disk(struct device *device, const char *directory,
 
 /* As on disk, the newest is the last written: a run may have gone back to an earlier step. */
 static bool is_newer(const struct copy_label *copy, const struct found_checkpoint *found) {
-    struct stat info;
-    return copy->step > found->completed_steps && stat(found->path, &info) == 0 &&
-           copy->written > (double)info.st_mtim.tv_sec + (double)info.st_mtim.tv_nsec * 1e-9;
+    return copy->step > found->completed_steps && copy->written > written_at(found->path);
 }
 
 /* `code`, `out` and `error` say what the disk has. */
@@ -155,7 +173,7 @@ static gradd_code consider_copy(struct device *device, struct find_command wante
     gradd_error failure;
     gradd_code outcome = copy_find(device->memory->control, &label, copy.path, &failure);
     if (outcome == GRADD_OK) {
-        if (label.step < wanted.least_steps ||
+        if (label.step < wanted.least_steps || is_outdated(device, wanted, label.written) ||
             (wanted.below_steps && label.step >= wanted.below_steps) ||
             (code == GRADD_OK && !is_newer(&label, out)))
             return code;
@@ -185,6 +203,29 @@ gradd_code checkpoint_find(struct device *device, const char *directory, struct 
     if (!wanted.own || !device->memory->config.checkpoint_interval || code == GRADD_UNIMPLEMENTED)
         return code;
     return consider_copy(device, wanted, code, out, error);
+}
+
+bool checkpoint_has_overtaken(struct device *device) {
+    const struct job_control *control = device->memory->control;
+    const char *directory = device->memory->config.checkpoint_dir;
+    AUTO_CLOSE const int fd = open(directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    AUTO_FREE struct entry *entries = NULL;
+    size_t count;
+    if (fd < 0 || !directory_list(fd, &entries, &count))
+        return false;
+    const struct search search = {device, fd, true, .rank = control->team.place.rank};
+    for (const struct entry *entry = entries; entry < entries + count; entry++) {
+        char path[PATH_MAX + ENTRY_NAME_SIZE];
+        (void)snprintf(path, sizeof path, "%s/%s", directory, entry->name);
+        AUTO_CLOSE const int own = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+        AUTO_MANIFEST struct manifest manifest = {0};
+        gradd_error ignored;
+        if (entry->step > control->progress.completed_steps &&
+            written_at(path) > control->progress.reached_at &&
+            manifest_read(own, path, &manifest, &ignored) == GRADD_OK && is_own(&search, &manifest))
+            return true;
+    }
+    return false;
 }
 
 static bool find_author_of_copy(const struct memory *memory, struct author *out) {

@@ -108,6 +108,7 @@ static gradd_code replace_job(const struct supply *supply, struct span record, g
         progress.loss_scale = control->progress.loss_scale;
     progress.extent_count = control->description.extent_count;
     progress.record = record;
+    progress.reached_at = calendar_seconds();
     progress.author = saved->manifest.author.rank;
 
     /* The fences keep the order that a successor relies on. */

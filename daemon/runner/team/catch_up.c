@@ -175,6 +175,12 @@ static gradd_code carry_arrays(struct filling *filling, struct parcel parcel, bo
  * first, so that several are not all filled by the same. */
 static bool find_holder(const struct filling *filling, struct range rest, struct parcel *parcel) {
     const uint32_t count = filling->round->standings.count;
+    if (team_steps_alone(
+            &config_of(filling->round->team)->team)) { /* each has a state of its own */
+        parcel->from = filling->donor[parcel->to];
+        parcel->range = rest;
+        return true;
+    }
     for (uint32_t distance = 1; distance < count; distance++) {
         parcel->from = (parcel->to + distance) % count;
         parcel->range = range_overlap(rest, stock_of(filling, parcel->from, parcel->tensor)->held);

@@ -54,12 +54,9 @@ void compression_of_gradient(const struct team *team, struct load_part *part) {
 }
 
 enum carriage compression_of_change(const struct team *team, uint32_t tensor) {
-    const uint64_t updates = control_of(team)->progress.completed_updates;
-    return is_lossy(team, tensor,
-                    (updates - 1) / config_of(team)->team.local_steps *
-                        config_of(team)->team.local_steps)
-               ? CARRY_LOSSY
-               : CARRY_PLAIN;
+    const uint64_t period = config_of(team)->team.local_steps;
+    const uint64_t rounds = control_of(team)->progress.completed_updates / period;
+    return is_lossy(team, tensor, (rounds - 1) * period) ? CARRY_LOSSY : CARRY_PLAIN;
 }
 
 static bool spans_nodes(const struct roster *roster) {

@@ -12,7 +12,7 @@
 
 /* Rises with any change to these messages, to what members bring, or to the collectives. The first
  * two fields of HELLO, and ENDED, stay as they are. */
-enum { TEAM_PROTOCOL = 1 };
+enum { TEAM_PROTOCOL = 2 };
 
 enum message_kind {
     MESSAGE_HELLO = 1,  /* struct hello */

@@ -228,12 +228,20 @@ gradd_code merge_recover(struct team *team, gradd_error *error) {
     return GRADD_OK;
 }
 
-gradd_code team_average(struct team *team, uint32_t first, uint32_t end, gradd_error *error) {
+gradd_code team_average(struct team *team, uint32_t first, uint32_t end, uint64_t sync,
+                        gradd_error *error) {
+    struct team_record *record = &control_of(team)->team;
     if (first >= end)
         return GRADD_OK;
-    TRY(stage(team, OF_WEIGHTS, range_between(first, end), error));
-    exchange(team);
-    TRY(conclude(team, error));
+    bool have_mean = sync && record->averaging == sync;
+    TRY(meet_with_flag(team, TO_FORM, &have_mean, error));
+    if (!have_mean) {
+        TRY(stage(team, OF_WEIGHTS, range_between(first, end), error));
+        exchange(team);
+        TRY(conclude(team, error));
+        TRY(team_check_in(team, TO_FORM, 0, error));
+    }
+    record->averaging = sync;
     TRY(outer_drop_anchors(team->work->memory, first, end, error));
     TRY(outer_adopt_mean(team->work->memory, first, end, error));
     return team_check_in(team, TO_FORM, 0, error);

@@ -49,5 +49,6 @@ void merge_land(struct team *team);
 /* Likewise, but it makes the exchange fail. */
 void merge_abandon(struct team *team);
 
-/* Makes these tensors' weights the members' mean. */
-gradd_code team_average(struct team *team, uint32_t first, uint32_t end, gradd_error *error);
+/* Makes these tensors' weights the members' mean, once for the Sync of that number. */
+gradd_code team_average(struct team *team, uint32_t first, uint32_t end, uint64_t sync,
+                        gradd_error *error);

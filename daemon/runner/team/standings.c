@@ -113,6 +113,7 @@ struct outlook standings_outlook(const struct standings *all, uint32_t member) {
         .behind = newest && !standings_is_level(all, member),
         .donor = donor->rank,
         .newest_steps = newest ? newest->progress.completed_steps : 0,
+        .newest_at = newest ? newest->progress.reached_at : 0,
         .record_size = donor == &all->of[member] ? 0 : donor->progress.record.size,
     };
 }

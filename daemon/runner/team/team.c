@@ -34,6 +34,7 @@ void team_forget(struct team *team) {
     team_stop(team);
     record->roll = (struct roll){0};
     record->synced = 0;
+    record->averaging = 0;
     record->welcomed = false;
     record->pledge = (struct pledge){0};
     record->fetched = (struct fetched){0};
@@ -127,7 +128,7 @@ gradd_code team_sync(struct team *team, uint32_t first_tensor, uint64_t number,
     team->chosen = false; /* there may be new tensors */
     TRY(team_choose_way(team, error));
     if (team_steps_alone(&memory->config.team)) { /* those that the ranks have trained apart */
-        TRY(team_average(team, first_tensor, memory->control->team.synced, error));
+        TRY(team_average(team, first_tensor, memory->control->team.synced, number, error));
         first_tensor = max_u64(first_tensor, memory->control->team.synced);
     }
     const bool gives = memory->control->team.rank == 0;
@@ -253,7 +254,6 @@ gradd_code team_commit(struct team *team, gradd_error *error) {
     after->author = record->place.rank;
     record->vote = facts_digest((struct agenda){team->work->memory, TO_COMMIT, 0});
     record->gradients_print = 0;
-    record->merge = (struct merge){0};
     record->will_spread = control->decision.action == STEP_UPDATE &&
                           (job_averages_gradients(config_of(team))
                                ? !roster_all_hold_all(&team->exchange.roster)

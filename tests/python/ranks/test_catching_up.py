@@ -3,6 +3,7 @@
 import logging
 import random
 import shutil
+import signal
 import zlib
 
 import numpy
@@ -333,6 +334,42 @@ def test_saving_within_a_window_is_refused(launch, tmp_path):
 # ---- While the others train ----
 
 
+def test_jobs_that_the_run_has_left_behind_never_take_it_back(cluster, tmp_path):
+    options = NAMED | {"config": saving(tmp_path / "shared")}
+    for steps, numbers in (3, (0, 1)), (6, (2, 3)):
+        cluster.launch(*numbers).run(make, **options)
+        train_and_save(cluster.ranks, steps)
+    assert cluster.launch(0, 1).run(make, **options) == [6, 6]
+    cluster.ranks.run(train, 7)
+    assert cluster.launch(2, 3).run(make, **options) == [6, 6]
+    train_and_save(cluster.ranks, 8)
+    cluster.nodes[0].restart(signal.SIGTERM)  # which saves a job that has steps to lose
+    assert not list((tmp_path / "shared").glob("*-step-*7"))
+
+
+def test_a_checkpoint_that_the_ranks_went_back_from_does_not_replace_them(cluster, tmp_path):
+    options = NAMED | {"config": saving(tmp_path / "shared")}
+    cluster.launch(0, 1).run(make, **options)
+    train_and_save(cluster.ranks, 4)
+    earlier = next((tmp_path / "shared").glob("*-step-*2"))
+    cluster.ranks.run(evaluate, f"optimizer.restore({str(earlier)!r})")
+    cluster.ranks.run(train, 3)
+    assert cluster.launch(0, 2).run(make, **options) == [3, 3]
+
+
+def test_checkpoints_of_a_step_that_was_taken_twice_are_not_mixed(cluster, tmp_path):
+    directories = [tmp_path / "first", tmp_path / "second"]
+    ranks = cluster.launch(0, 1)
+    for attempt in "earlier", "later":
+        assert ranks.run(make_with_directory, directories, single) == [2 * (attempt == "later")] * 2
+        train_and_save(ranks, 4)
+        ranks.run(evaluate, "optimizer.close()")
+        newest = next(directories[0].glob("*-step-*4"))
+        shutil.move(newest, tmp_path / attempt)
+    shutil.move(tmp_path / "earlier", newest)
+    assert ranks.run(make_with_directory, directories, single) == [2, 2]
+
+
 def let_in(ranks, late, take_step=step):
     """Steps the others until the late rank has its optimizer, which it has begun to make.
 
@@ -377,6 +414,23 @@ def test_a_lost_rank_comes_back_at_a_windows_end(cluster, job, node):
     members = [range(3)] * 3 + [[0, 2]] * (steps - 3) + [range(3)] * 3
     assert_replicas(ranks.run(train, steps + 3), expected(members, window=3))
     assert ranks.run(evaluate, "optimizer.rank") == [0, 1, 2]
+
+
+def test_a_latecomer_that_has_missed_no_step_is_let_in_too(cluster):
+    options = NAMED | {"config": parallel(min_ranks=1)}
+    ranks = cluster.launch(0, 1, 2)
+    ranks.run(make, **options)
+    ranks[2].kill()
+    ranks.run(train, 1, only=[0, 1])
+    ranks.relaunch(1, cluster.nodes[1])
+    wait_until(lambda: cluster.nodes[1].ask("jobs")[0]["state"] == "detached", "its trainer's end")
+    ranks[1].begin(make, **options)
+    wait_until(lambda: cluster.nodes[1].ask("jobs")[0]["state"] == "attached", "its next trainer")
+    del ranks[2]
+    steps, without = let_in(ranks, 1)
+    assert finish_step(ranks, 1) == [2, 2]
+    members = [[0, 1]] + [[0]] * without + [[0, 1]] * 2
+    assert_replicas(ranks.run(train, steps + 2), expected(members))
 
 
 def step_tracked(scope):

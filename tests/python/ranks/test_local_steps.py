@@ -139,7 +139,11 @@ def test_with_top_k_what_is_not_sent_waits_in_the_residuals(launch, start_nodes)
 
 @pytest.mark.parametrize(
     "settings",
-    [{"compression": {"method": "top_k"}}, {"outer_delay": 1}, {"strategy": "gossip"}],
+    [
+        {"compression": {"method": "top_k"}},
+        {"outer_delay": 1, "compression": {"method": "int8", "warmup_steps": 4}},
+        {"strategy": "gossip"},
+    ],
     ids=["top_k", "delay", "gossip"],
 )
 def test_a_crash_anywhere_in_a_merge_changes_no_bit(launch, start_nodes, settings):
@@ -226,6 +230,32 @@ def test_a_save_between_outer_steps_goes_on_with_the_same_bits(launch, tmp_path)
     ranks.run(train, 7)
     ranks.run(reload, **options)
     torch.testing.assert_close(ranks.run(train, 9), expected, rtol=0, atol=0)
+
+
+def test_a_parameter_that_only_another_rank_trains_is_saved_too(launch):
+    ranks, missing = launch(2), {(1, step, 0) for step in range(9)}
+    ranks.run(make, **local())
+    ranks.run(train, 3, missing)
+    ranks.run(reload, **local())
+    assert_replicas(ranks.run(train, 9, missing))
+
+
+def sync_after_saving(scope):
+    saved = scope.optimizer.state_dict()
+    scope.optimizer.sync()
+    return weights(scope), bool(saved["state"][0]["anchor"].isfinite().all())
+
+
+def test_a_sync_that_a_crash_cuts_short_gives_the_mean(launch, start_nodes):
+    nodes = start_nodes(2)
+    ranks = launch(nodes)
+    ranks.run(make, **local())
+    mean = [(a + b) / 2 for a, b in zip(*ranks.run(train, 2), strict=True)]
+    nodes[1].crash.write_text("merging 1")
+    results, saved_whole = zip(*ranks.run(sync_after_saving), strict=True)
+    assert not nodes[1].crash.exists()
+    assert_replicas(results, mean)
+    assert all(saved_whole)
 
 
 def test_weights_that_are_loaded_before_the_first_step_are_the_anchor(launch):

@@ -33,14 +33,14 @@ def answer_to(hosted, data):
     return answer[8:].decode()
 
 
-def hello(secret, protocol=1, rank=1, world_size=2):
+def hello(secret, protocol=2, rank=1, world_size=2):
     return struct.pack("<II16sIII", HELLO, 28, secret, protocol, rank, world_size)
 
 
 def test_strangers_are_refused_and_disturb_nobody(daemon, hosting, new_session):
     first, hosted = hosting(2)
     assert "secret" in answer_to(hosted, hello(bytes(16)))
-    assert "speaks protocol 2" in answer_to(hosted, hello(hosted.secret, protocol=2))
+    assert "speaks protocol 1" in answer_to(hosted, hello(hosted.secret, protocol=1))
     assert "rank 1 of 3" in answer_to(hosted, hello(hosted.secret, world_size=3))
     assert "rank 2 of 2" in answer_to(hosted, hello(hosted.secret, rank=2))
     assert "secret" in answer_to(hosted, struct.pack("<II", HELLO, 0))
