@@ -19,7 +19,14 @@ enum relay_kind {
     RELAY_READ,
     RELAY_COMMIT, /* likewise */
     RELAY_FIND,
+    RELAY_FORGET,
     RELAY_DESCRIBE, /* gradd itself replies, with a struct peer_description */
+};
+
+/* Which of the job's whole copies are looked at, or kept: see LoanRequest. */
+struct copy_steps {
+    uint64_t least, below;
+    uint64_t yields;
 };
 
 struct relay_request {
@@ -28,6 +35,7 @@ struct relay_request {
     uint64_t copy;
     uint64_t offset, size;
     uint64_t stamp;
+    struct copy_steps steps;
 };
 
 static inline bool relay_has_data(enum relay_kind kind) {

@@ -9,7 +9,7 @@
 /* How long a job's start or end waits for a greeting. */
 #define PROMPT_SECONDS 2.0
 /* Beyond these, a peer that is down takes loans back by its own time-outs. */
-enum { MOST_DEPARTURES = 4096 };
+enum { MOST_NOTICES = 4096 };
 
 #define FOR_EACH_PEER(name, cluster)                                                               \
     for (struct peer * (name) = (cluster)->peers;                                                  \
@@ -72,18 +72,34 @@ void cluster_leave(struct cluster *cluster, struct cluster_member *member) {
     pthread_mutex_unlock(&cluster->lock);
 }
 
-void cluster_depart(struct cluster *cluster, struct departure departure) {
+void cluster_rename(struct cluster *cluster, struct cluster_member *member, uint64_t series) {
+    pthread_mutex_lock(&cluster->lock);
+    member->job.series = series;
+    pthread_mutex_unlock(&cluster->lock);
+}
+
+void cluster_follow(struct cluster *cluster, struct borrower *job) {
+    pthread_mutex_lock(&cluster->lock);
+    for (const struct cluster_member *member = cluster->members; member; member = member->next)
+        if (member->job.uid == job->uid && memcmp(member->job.id, job->id, JOB_ID_SIZE) == 0)
+            job->series = member->job.series;
+    pthread_mutex_unlock(&cluster->lock);
+}
+
+void cluster_notify(struct cluster *cluster, struct notice notice) {
     pthread_mutex_lock(&cluster->lock);
     FOR_EACH_PEER (peer, cluster) {
-        if (peer->facts.state == PEER_SELF || peer->departure_count == MOST_DEPARTURES)
+        if (peer->facts.state == PEER_SELF || peer->notice_count == MOST_NOTICES)
             continue;
-        struct departure *all =
-            reallocarray(peer->departures, peer->departure_count + 1, sizeof *all);
+        struct notice *all = reallocarray(peer->notices, peer->notice_count + 1, sizeof *all);
         if (all) {
-            peer->departures = all;
-            all[peer->departure_count++] = departure;
+            peer->notices = all;
+            all[peer->notice_count++] = notice;
         }
+        if (notice.arrived && peer->facts.state <= PEER_UP)
+            peer->wanted = peer->begun + 1;
     }
+    pthread_cond_broadcast(&cluster->changed);
     pthread_mutex_unlock(&cluster->lock);
 }
 

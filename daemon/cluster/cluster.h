@@ -42,8 +42,13 @@ void cluster_stop(struct cluster *cluster);
 void cluster_enter(struct cluster *cluster, struct cluster_member *member);
 void cluster_leave(struct cluster *cluster, struct cluster_member *member);
 
-/* Any thread. Has every peer end a job's loans, as soon as it answers. */
-void cluster_depart(struct cluster *cluster, struct departure departure);
+/* The job's name has changed, and with it its series. */
+void cluster_rename(struct cluster *cluster, struct cluster_member *member, uint64_t series);
+/* Any thread. Gives `job` the series that it has now. */
+void cluster_follow(struct cluster *cluster, struct borrower *job);
+
+/* Any thread. Tells every peer that a job has arrived or left, as soon as it answers. */
+void cluster_notify(struct cluster *cluster, struct notice notice);
 
 /* Not the loop's thread. Greets the peers now, and waits for those that answer promptly. */
 void cluster_refresh(struct cluster *cluster);

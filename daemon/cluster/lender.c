@@ -9,18 +9,31 @@
 #define REFUSE(error, ...) FAIL((error), GRADD_INVALID_ARGUMENT, __VA_ARGS__)
 #define MOST_LOAN_BYTES (4 * (uint64_t)MAX_PAGES * PAGE_BYTES)
 
+enum { LEAF_PAGES = 4096, LEAVES = MOST_LOAN_BYTES / PAGE_BYTES / LEAF_PAGES };
+
+/* A loan is sparse, so only the runs of pages of which it has any have stamps. */
+struct leaf {
+    uint32_t pages;
+    uint64_t stamps[LEAF_PAGES]; /* 0 for a page that it does not have */
+};
+
 struct lent {
     struct lent *next;
     uid_t uid;
-    uint8_t job[JOB_ID_SIZE];
+    uint8_t job[JOB_ID_SIZE]; /* of a whole copy, its holder */
     uint64_t series, copy;
     struct debtor debtor; /* with the loan's bytes */
     double renewed;
     struct account account;
     int fd;
-    uint64_t *stamps; /* by page; 0 for one that it does not have */
-    uint64_t stamp_count;
+    struct leaf *leaves[LEAVES];
     bool whole;
+
+    /* Of a whole copy. */
+    uint64_t step;
+    uint64_t committed; /* a stamp of its holder's, or 0 */
+    uint8_t former[JOB_ID_SIZE];
+    bool holder_left;
     uint8_t label[MOST_LABEL_BYTES];
     size_t label_size;
 };
@@ -40,7 +53,8 @@ static void unlock(struct lender *lender) {
     for (struct lent *next; ended; ended = next) {
         next = ended->next;
         cleanup_close(&ended->fd);
-        free(ended->stamps);
+        for (size_t i = 0; i < LEAVES; i++)
+            free(ended->leaves[i]);
         free(ended);
     }
 }
@@ -69,6 +83,25 @@ static bool is_kept_for(const struct lent *loan, const Gradd__V1__Borrower *job)
     return loan->whole && loan->uid == job->uid && loan->series == job->series;
 }
 
+static bool was_of_job(const struct lent *loan, const Gradd__V1__Borrower *job) {
+    return loan->whole && loan->uid == job->uid &&
+           memcmp(loan->former, job->id.data, JOB_ID_SIZE) == 0;
+}
+
+static bool is_held_by(const struct lent *loan, const Gradd__V1__Borrower *job) {
+    return is_of_job(loan, job) || (loan->holder_left && was_of_job(loan, job));
+}
+
+static void hand_over(struct lent *loan, const Gradd__V1__Borrower *job) {
+    if (!is_of_job(loan, job)) {
+        if (!loan->holder_left)
+            memcpy(loan->former, loan->job, JOB_ID_SIZE);
+        memcpy(loan->job, job->id.data, JOB_ID_SIZE);
+        loan->committed = 0;
+    }
+    loan->holder_left = false;
+}
+
 static gradd_code check_job(const Gradd__V1__Borrower *job, gradd_error *error) {
     if (!job || job->id.len != JOB_ID_SIZE)
         return REFUSE(error, "a borrower needs an id of %d bytes", JOB_ID_SIZE);
@@ -84,20 +117,23 @@ static void renew(const struct lender *lender, struct lent *loan, uint64_t insta
 
 static bool is_living(const struct lent *loan, const Gradd__V1__Greeting *greeting) {
     for (size_t i = 0; i < greeting->n_living; i++)
-        if (is_of_job(loan, greeting->living[i]))
+        if (is_held_by(loan, greeting->living[i]))
             return true;
     return false;
 }
 
-static bool has_departed(const struct lent *loan, const Gradd__V1__Greeting *greeting) {
-    for (size_t i = 0; i < greeting->n_departed; i++) {
-        const Gradd__V1__Departure *departure = greeting->departed[i];
-        if (!loan->whole && is_of_job(loan, departure->job))
+/* Returns whether they end the loan. */
+static bool hear_notices(struct lent *loan, const Gradd__V1__Greeting *greeting) {
+    for (size_t i = 0; i < greeting->n_notices; i++) {
+        const Gradd__V1__Notice *notice = greeting->notices[i];
+        if (notice->arrived) {
+            if (is_kept_for(loan, notice->job))
+                hand_over(loan, notice->job);
+        } else if (is_held_by(loan, notice->job) && (!loan->whole || notice->forget_copies)) {
             return true;
-        /* A departure that is late must spare the copy of the job's successor. */
-        if (departure->forget_copies && is_kept_for(loan, departure->job) &&
-            (is_of_job(loan, departure->job) || !is_living(loan, greeting)))
-            return true;
+        } else if (is_of_job(loan, notice->job)) {
+            loan->holder_left = true;
+        }
     }
     return false;
 }
@@ -106,11 +142,11 @@ gradd_code lender_greet(struct lender *lender, const Gradd__V1__Greeting *greeti
                         Gradd__V1__Welcome *out, gradd_error *error) {
     for (size_t i = 0; i < greeting->n_living; i++)
         TRY(check_job(greeting->living[i], error));
-    for (size_t i = 0; i < greeting->n_departed; i++)
-        TRY(check_job(greeting->departed[i]->job, error));
+    for (size_t i = 0; i < greeting->n_notices; i++)
+        TRY(check_job(greeting->notices[i]->job, error));
     pthread_mutex_lock(&lender->lock);
     FOR_EACH_LOAN (loan, lender) {
-        if (has_departed(loan, greeting)) {
+        if (hear_notices(loan, greeting)) {
             end_loan(lender, loan);
         } else if (is_living(loan, greeting)) {
             renew(lender, loan, greeting->instance, greeting->node);
@@ -123,15 +159,26 @@ gradd_code lender_greet(struct lender *lender, const Gradd__V1__Greeting *greeti
     return GRADD_OK;
 }
 
+/* `below` may be 0, for no bound. */
+static struct lent *find_newest(const struct lender *lender, const Gradd__V1__Borrower *job,
+                                uint64_t below) {
+    struct lent *newest = NULL;
+    FOR_EACH_LOAN (loan, lender)
+        if (is_kept_for(loan, job) && (!below || loan->step < below) &&
+            (!newest || loan->step > newest->step))
+            newest = loan;
+    return newest;
+}
+
 static struct lent *find_loan(const struct lender *lender, enum relay_kind kind,
                               const Gradd__V1__LoanRequest *request) {
-    FOR_EACH_LOAN (loan, lender) {
-        const bool same = loan->copy == request->copy;
-        if (loan->whole ? is_kept_for(loan, request->job) &&
-                              (kind == RELAY_FIND || (kind == RELAY_READ && same))
-                        : is_of_job(loan, request->job) && kind != RELAY_FIND && same)
+    if (kind == RELAY_FIND)
+        return find_newest(lender, request->job, request->below_step);
+    FOR_EACH_LOAN (loan, lender)
+        if (loan->copy == request->copy &&
+            (loan->whole ? kind == RELAY_READ && is_kept_for(loan, request->job)
+                         : is_of_job(loan, request->job)))
             return loan;
-    }
     return NULL;
 }
 
@@ -152,26 +199,29 @@ static gradd_code open_loan(struct lender *lender, const Gradd__V1__LoanRequest 
     return GRADD_OK;
 }
 
-static bool has_page(const struct lent *loan, uint64_t page) {
-    return page < loan->stamp_count && loan->stamps[page];
+static uint64_t stamp_of(const struct lent *loan, uint64_t page) {
+    const struct leaf *leaf = loan->leaves[page / LEAF_PAGES];
+    return leaf ? leaf->stamps[page % LEAF_PAGES] : 0;
+}
+
+/* A stamp of 0 takes the page away. Only a new page can fail, and sets errno. */
+static bool set_stamp(struct lent *loan, uint64_t page, uint64_t stamp) {
+    struct leaf **leaf = &loan->leaves[page / LEAF_PAGES];
+    if (!*leaf && !(*leaf = calloc(1, sizeof **leaf)))
+        return false;
+    uint64_t *own = &(*leaf)->stamps[page % LEAF_PAGES];
+    (*leaf)->pages += (stamp != 0) - (*own != 0);
+    *own = stamp;
+    if (!(*leaf)->pages) {
+        free(*leaf);
+        *leaf = NULL;
+    }
+    return true;
 }
 
 static void punch(const struct lent *loan, uint64_t page) {
     fallocate(loan->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)(page * PAGE_BYTES),
               PAGE_BYTES);
-}
-
-static gradd_code reach(struct lent *loan, uint64_t pages, gradd_error *error) {
-    if (pages <= loan->stamp_count)
-        return GRADD_OK;
-    const uint64_t count = pages + pages / 2;
-    uint64_t *stamps = reallocarray(loan->stamps, count, sizeof *stamps);
-    if (!stamps)
-        return FAIL_NO_MEMORY(error);
-    memset(stamps + loan->stamp_count, 0, (count - loan->stamp_count) * sizeof *stamps);
-    loan->stamps = stamps;
-    loan->stamp_count = count;
-    return GRADD_OK;
 }
 
 static gradd_code reserve(struct lender *lender, struct lent *loan,
@@ -180,32 +230,33 @@ static gradd_code reserve(struct lender *lender, struct lent *loan,
     const uint64_t end = first + request->size / PAGE_BYTES;
     uint64_t bytes = loan->debtor.bytes;
     for (uint64_t page = first; page < end; page++)
-        bytes += has_page(loan, page) ? 0 : PAGE_BYTES;
-    TRY(reach(loan, end, error));
+        bytes += stamp_of(loan, page) ? 0 : PAGE_BYTES;
     TRY(ledger_set(&lender->ledger, &loan->account, loan->uid, bytes, error));
     for (uint64_t page = first; page < end; page++) {
-        if (loan->stamps[page] > request->stamp)
+        const uint64_t before = stamp_of(loan, page);
+        if (before > request->stamp)
             continue;
         punch(loan, page);
-        if (fallocate(loan->fd, 0, (off_t)(page * PAGE_BYTES), PAGE_BYTES) != 0) {
+        if (fallocate(loan->fd, 0, (off_t)(page * PAGE_BYTES), PAGE_BYTES) != 0 ||
+            !set_stamp(loan, page, request->stamp)) {
             error_set(error, GRADD_RESOURCE_EXHAUSTED, "it cannot take the memory: %m; free some");
+            punch(loan, page);
             ledger_set(&lender->ledger, &loan->account, loan->uid, loan->debtor.bytes, NULL);
             return GRADD_RESOURCE_EXHAUSTED;
         }
-        loan->debtor.bytes += loan->stamps[page] ? 0 : PAGE_BYTES;
-        loan->stamps[page] = request->stamp;
+        loan->debtor.bytes += before ? 0 : PAGE_BYTES;
     }
     return GRADD_OK;
 }
 
 static gradd_code discard(struct lender *lender, struct lent *loan,
                           const Gradd__V1__LoanRequest *request) {
-    const uint64_t end = min_u64((request->offset + request->size) / PAGE_BYTES, loan->stamp_count);
+    const uint64_t end = (request->offset + request->size) / PAGE_BYTES;
     for (uint64_t page = request->offset / PAGE_BYTES; page < end; page++) {
-        if (!loan->stamps[page] || loan->stamps[page] > request->stamp)
+        if (!stamp_of(loan, page) || stamp_of(loan, page) > request->stamp)
             continue;
         punch(loan, page);
-        loan->stamps[page] = 0;
+        set_stamp(loan, page, 0);
         loan->debtor.bytes -= PAGE_BYTES;
     }
     return ledger_set(&lender->ledger, &loan->account, loan->uid, loan->debtor.bytes, NULL);
@@ -219,9 +270,9 @@ static gradd_code missing(gradd_error *error) {
 static gradd_code transfer(struct lent *loan, const Gradd__V1__LoanRequest *request,
                            ProtobufCBinaryData *answer, gradd_error *error) {
     const uint64_t page = request->offset / PAGE_BYTES;
-    if (!has_page(loan, page))
+    if (!stamp_of(loan, page))
         return missing(error);
-    if (!answer && loan->stamps[page] > request->stamp)
+    if (!answer && stamp_of(loan, page) > request->stamp)
         return GRADD_OK;
     const ssize_t count =
         answer ? pread(loan->fd, answer->data, request->size, (off_t)request->offset)
@@ -231,17 +282,44 @@ static gradd_code transfer(struct lent *loan, const Gradd__V1__LoanRequest *requ
     if (answer)
         answer->len = request->size;
     else
-        loan->stamps[page] = request->stamp;
+        set_stamp(loan, page, request->stamp);
     return GRADD_OK;
 }
 
-static void commit(struct lender *lender, struct lent *loan,
-                   const Gradd__V1__LoanRequest *request) {
-    FOR_EACH_LOAN (older, lender)
-        if (is_kept_for(older, request->job))
-            end_loan(lender, older);
+static void forget(struct lender *lender, const Gradd__V1__LoanRequest *request) {
+    FOR_EACH_LOAN (loan, lender) {
+        const bool is_late = is_of_job(loan, request->job) && loan->committed > request->stamp;
+        if (is_kept_for(loan, request->job) && !is_late &&
+            (loan->step < request->least_step || loan->step >= request->below_step))
+            end_loan(lender, loan);
+    }
+}
+
+static gradd_code commit(struct lender *lender, struct lent *loan,
+                         const Gradd__V1__LoanRequest *request, gradd_error *error) {
+    if (loan->series != request->job->series)
+        return FAIL(error, GRADD_NOT_FOUND, "the job was renamed while it wrote the copy");
+    forget(lender, request);
     loan->whole = true;
+    loan->step = request->below_step;
+    loan->committed = request->stamp;
     memcpy(loan->label, request->data.data, loan->label_size = request->size);
+    FOR_EACH_LOAN (kept, lender) {
+        if (is_kept_for(kept, request->job)) {
+            hand_over(kept, request->job);
+            memcpy(kept->former, kept->job, JOB_ID_SIZE);
+        }
+    }
+    return GRADD_OK;
+}
+
+static gradd_code check_holder(const struct lender *lender, const Gradd__V1__Borrower *job,
+                               gradd_error *error) {
+    const struct lent *newest = find_newest(lender, job, 0);
+    if (newest && !is_held_by(newest, job))
+        return FAIL(error, GRADD_ALREADY_EXISTS,
+                    "it keeps the copy of a later job of that name, on %s", newest->debtor.node);
+    return GRADD_OK;
 }
 
 static gradd_code check_request(enum relay_kind kind, const Gradd__V1__LoanRequest *request,
@@ -249,7 +327,7 @@ static gradd_code check_request(enum relay_kind kind, const Gradd__V1__LoanReque
     TRY(check_job(request->job, error));
     const uint64_t offset = request->offset;
     const uint64_t size = request->size;
-    if (kind == RELAY_FIND)
+    if (kind == RELAY_FIND || kind == RELAY_FORGET)
         return GRADD_OK;
     if (!request->stamp || !size || offset > MOST_LOAN_BYTES || size > MOST_LOAN_BYTES - offset ||
         request->data.len != (relay_has_data(kind) ? size : 0))
@@ -275,8 +353,7 @@ static gradd_code serve(struct lender *lender, struct lent *loan, enum relay_kin
     case RELAY_DISCARD:
         return discard(lender, loan, request);
     case RELAY_COMMIT:
-        commit(lender, loan, request);
-        return GRADD_OK;
+        return commit(lender, loan, request, error);
     case RELAY_FIND:
         memcpy(answer->data, loan->label, answer->len = loan->label_size);
         return GRADD_OK;
@@ -285,23 +362,33 @@ static gradd_code serve(struct lender *lender, struct lent *loan, enum relay_kin
     }
 }
 
+static gradd_code serve_locked(struct lender *lender, enum relay_kind kind,
+                               const Gradd__V1__LoanRequest *request, ProtobufCBinaryData *answer,
+                               gradd_error *error) {
+    if (request->yields)
+        TRY(check_holder(lender, request->job, error));
+    if (kind == RELAY_FORGET) {
+        forget(lender, request);
+        return GRADD_OK;
+    }
+    struct lent *loan = find_loan(lender, kind, request);
+    if (!loan && kind == RELAY_RESERVE && !(request->copy && request->offset))
+        TRY(open_loan(lender, request, &loan, error));
+    if (!loan)
+        return missing(error);
+    renew(lender, loan, request->instance, request->node);
+    const gradd_code code = serve(lender, loan, kind, request, answer, error);
+    if (!loan->debtor.bytes)
+        end_loan(lender, loan);
+    return code;
+}
+
 gradd_code lender_serve(struct lender *lender, enum relay_kind kind,
                         const Gradd__V1__LoanRequest *request, ProtobufCBinaryData *answer,
                         gradd_error *error) {
     TRY(check_request(kind, request, error));
     pthread_mutex_lock(&lender->lock);
-    struct lent *loan = find_loan(lender, kind, request);
-    gradd_code code = GRADD_OK;
-    if (!loan && kind == RELAY_RESERVE && !(request->copy && request->offset))
-        code = open_loan(lender, request, &loan, error);
-    else if (!loan)
-        code = missing(error);
-    if (code == GRADD_OK) {
-        renew(lender, loan, request->instance, request->node);
-        code = serve(lender, loan, kind, request, answer, error);
-        if (!loan->debtor.bytes)
-            end_loan(lender, loan);
-    }
+    const gradd_code code = serve_locked(lender, kind, request, answer, error);
     unlock(lender);
     return code;
 }

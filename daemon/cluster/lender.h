@@ -4,7 +4,8 @@
  * Invariants:
  * - A page is charged before it is taken, so the pool is never exceeded.
  * - A request reaches only the loans of the user and the job, or the series, that it names.
- * - A whole copy never changes, and a series has one at most. */
+ * - A whole copy never changes, and a series has one at most of each step.
+ * - What is not charged, a loan's stamps, is about a sixteenth of its pages at most. */
 #pragma once
 
 #include <pthread.h>

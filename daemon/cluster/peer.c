@@ -109,7 +109,7 @@ gradd_code peer_call(struct peer *peer, const char *method, const ProtobufCMessa
                                (const void **)answer, error);
     if (code == GRADD_OK)
         return code;
-    if (code != GRADD_NOT_FOUND && code != GRADD_RESOURCE_EXHAUSTED)
+    if (code != GRADD_NOT_FOUND && code != GRADD_RESOURCE_EXHAUSTED && code != GRADD_ALREADY_EXISTS)
         code = GRADD_PEER_LOST;
     return FAIL(error, code, "the peer %s: %.850s", peer->address, error->message);
 }
@@ -118,19 +118,20 @@ gradd_code peer_call(struct peer *peer, const char *method, const ProtobufCMessa
 struct letter {
     Gradd__V1__Greeting greeting;
     struct entry {
-        struct departure job;
+        struct notice job;
         Gradd__V1__Borrower borrower;
-        Gradd__V1__Departure departure;
+        Gradd__V1__Notice notice;
     } * entries;
 };
 
-static Gradd__V1__Departure *add_entry(struct entry *entry, struct departure job) {
+static Gradd__V1__Notice *add_entry(struct entry *entry, struct notice job) {
     entry->job = job;
     entry->borrower = borrower_message(&entry->job.job);
-    gradd__v1__departure__init(&entry->departure);
-    entry->departure.job = &entry->borrower;
-    entry->departure.forget_copies = job.forget_copies;
-    return &entry->departure;
+    gradd__v1__notice__init(&entry->notice);
+    entry->notice.job = &entry->borrower;
+    entry->notice.forget_copies = job.forget_copies;
+    entry->notice.arrived = job.arrived;
+    return &entry->notice;
 }
 
 /* Under the lock. gRPC's allocator: if this much is not to be had, gRPC cannot go on either. */
@@ -138,25 +139,25 @@ static struct letter write_letter(const struct peer *peer) {
     const struct cluster *cluster = peer->cluster;
     struct letter letter = {
         GRADD__V1__GREETING__INIT,
-        gpr_malloc((cluster->member_count + peer->departure_count) * sizeof(struct entry))};
+        gpr_malloc((cluster->member_count + peer->notice_count) * sizeof(struct entry))};
     Gradd__V1__Greeting *greeting = &letter.greeting;
     greeting->protocol = PEER_PROTOCOL;
     greeting->instance = cluster->instance;
     greeting->node = (char *)cluster->node;
     greeting->living = gpr_malloc(cluster->member_count * sizeof(Gradd__V1__Borrower *));
-    greeting->departed = gpr_malloc(peer->departure_count * sizeof(Gradd__V1__Departure *));
+    greeting->notices = gpr_malloc(peer->notice_count * sizeof(Gradd__V1__Notice *));
     struct entry *entry = letter.entries;
     for (const struct cluster_member *member = cluster->members; member; member = member->next)
         greeting->living[greeting->n_living++] =
-            add_entry(entry++, (struct departure){.job = member->job})->job;
-    for (size_t i = 0; i < peer->departure_count; i++)
-        greeting->departed[greeting->n_departed++] = add_entry(entry++, peer->departures[i]);
+            add_entry(entry++, (struct notice){.job = member->job})->job;
+    for (size_t i = 0; i < peer->notice_count; i++)
+        greeting->notices[greeting->n_notices++] = add_entry(entry++, peer->notices[i]);
     return letter;
 }
 
 static void free_letter(struct letter *letter) {
     gpr_free(letter->greeting.living);
-    gpr_free(letter->greeting.departed);
+    gpr_free(letter->greeting.notices);
     gpr_free(letter->entries);
 }
 
@@ -289,10 +290,10 @@ static enum peer_state take_turn(struct peer *peer) {
     pthread_mutex_lock(&cluster->lock);
     peer->facts = facts;
     peer->ended++;
-    const size_t heard = facts.state == PEER_UP ? letter.greeting.n_departed : 0;
+    const size_t heard = facts.state == PEER_UP ? letter.greeting.n_notices : 0;
     if (heard)
-        memmove(peer->departures, peer->departures + heard,
-                (peer->departure_count -= heard) * sizeof *peer->departures);
+        memmove(peer->notices, peer->notices + heard,
+                (peer->notice_count -= heard) * sizeof *peer->notices);
     pthread_cond_broadcast(&cluster->changed);
     pthread_mutex_unlock(&cluster->lock);
     free_letter(&letter);
@@ -330,5 +331,5 @@ gradd_code peer_start(struct peer *peer, gradd_error *error) {
 void peer_stop(struct peer *peer) {
     pthread_join(peer->watcher, NULL);
     grpc_channel_destroy(peer->channel);
-    free(peer->departures);
+    free(peer->notices);
 }

@@ -37,9 +37,10 @@ struct borrower {
     uint64_t series;
 };
 
-struct departure {
+/* As a Notice. */
+struct notice {
     struct borrower job;
-    bool forget_copies;
+    bool forget_copies, arrived;
 };
 
 struct peer {
@@ -53,8 +54,8 @@ struct peer {
     struct peer_facts facts;
     uint64_t begun, ended, wanted; /* greetings */
     double begun_at;
-    struct departure *departures; /* that it has yet to hear of */
-    size_t departure_count;
+    struct notice *notices; /* that it has yet to hear of */
+    size_t notice_count;
 };
 
 gradd_code peer_start(struct peer *peer, gradd_error *error);

@@ -28,7 +28,7 @@ static bool describe(const struct lane *lane, uint32_t peer) {
 }
 
 /* False if the runner has gone, or makes no sense. The lender checks the rest. */
-static bool forward(const struct lane *lane) {
+static bool forward(struct lane *lane) {
     struct cluster *cluster = lane->cluster;
     struct relay_request asked;
     if (!socket_read_all(lane->fd, &asked, sizeof asked) || asked.kind > RELAY_DESCRIBE ||
@@ -41,6 +41,8 @@ static bool forward(const struct lane *lane) {
     if (!data || !socket_read_all(lane->fd, data, size))
         return false;
 
+    if (asked.copy || asked.kind >= RELAY_COMMIT)
+        cluster_follow(cluster, &lane->job);
     Gradd__V1__Borrower job = borrower_message(&lane->job);
     Gradd__V1__LoanRequest request = GRADD__V1__LOAN_REQUEST__INIT;
     request.protocol = PEER_PROTOCOL;
@@ -52,6 +54,9 @@ static bool forward(const struct lane *lane) {
     request.size = asked.size;
     request.data = (ProtobufCBinaryData){size, data};
     request.stamp = asked.stamp;
+    request.least_step = asked.steps.least;
+    request.below_step = asked.steps.below;
+    request.yields = asked.steps.yields != 0;
     struct wire_arena arena __attribute__((cleanup(wire_arena_free))) = {0};
     const Gradd__V1__LoanAnswer *answer;
     gradd_error error;

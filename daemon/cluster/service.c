@@ -34,8 +34,8 @@ struct peer_call {
 
 const char *service_method(enum relay_kind kind) {
     static const char *const paths[RELAY_DESCRIBE] = {
-        PEER_SERVICE "Reserve", PEER_SERVICE "Discard", PEER_SERVICE "Write",
-        PEER_SERVICE "Read",    PEER_SERVICE "Commit",  PEER_SERVICE "Find",
+        PEER_SERVICE "Reserve", PEER_SERVICE "Discard", PEER_SERVICE "Write",  PEER_SERVICE "Read",
+        PEER_SERVICE "Commit",  PEER_SERVICE "Find",    PEER_SERVICE "Forget",
     };
     return paths[kind];
 }

@@ -64,6 +64,16 @@ void borrowing_leave(struct job *job) {
         cluster_leave(job->jobs->cluster, &job->borrowing.member);
 }
 
+void borrowing_note_trainer(const struct job *job) {
+    if (jobs_peer_count(job->jobs) && job->named && job->config.checkpoint_interval)
+        cluster_notify(job->jobs->cluster, (struct notice){borrower_of(job), .arrived = true});
+}
+
+void borrowing_note_name(struct job *job) {
+    if (jobs_peer_count(job->jobs))
+        cluster_rename(job->jobs->cluster, &job->borrowing.member, borrower_of(job).series);
+}
+
 void borrowing_note_close(struct job *job) {
     /* A script also closes a job that has failed, and one that it could not resume from the copy.
      */
@@ -78,7 +88,8 @@ void borrowing_note_removal(struct job *job) {
     if (job->fate.code == GRADD_OK)
         job->borrowing.forgets_copies = true;
     else /* it has been released, or is about to be */
-        cluster_depart(job->jobs->cluster, (struct departure){borrower_of(job), true});
+        cluster_notify(job->jobs->cluster,
+                       (struct notice){borrower_of(job), .forget_copies = true});
 }
 
 void borrowing_release(const struct job *job) {
@@ -86,7 +97,7 @@ void borrowing_release(const struct job *job) {
     if (!job->condemned || !jobs_peer_count(jobs) ||
         !(has_peer_level(jobs) || job->config.checkpoint_interval))
         return;
-    cluster_depart(jobs->cluster,
-                   (struct departure){borrower_of(job), job->borrowing.forgets_copies});
+    cluster_notify(jobs->cluster, (struct notice){borrower_of(job),
+                                                  .forget_copies = job->borrowing.forgets_copies});
     cluster_refresh(jobs->cluster);
 }

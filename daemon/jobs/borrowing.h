@@ -28,7 +28,11 @@ gradd_code borrowing_open_lanes(struct job *job, int lanes[RELAY_LANES], gradd_e
 void borrowing_enter(struct job *job);
 void borrowing_leave(struct job *job);
 
-/* Its user is about to end it, so its checkpoint's copy goes too. */
+/* A script has opened it, so the copies of its name are now its own. */
+void borrowing_note_trainer(const struct job *job);
+void borrowing_note_name(struct job *job);
+
+/* Its user is about to end it, so the copies that are its own go too. */
 void borrowing_note_close(struct job *job);
 void borrowing_note_removal(struct job *job);
 

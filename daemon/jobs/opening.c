@@ -184,6 +184,7 @@ static void rename_job(struct job *job, const char name[MAX_JOB_NAME + 1]) {
     memcpy(job->name, name, sizeof job->name);
     if (job->fate.code == GRADD_OK)
         memcpy(job->control->description.name, name, sizeof job->name);
+    borrowing_note_name(job);
 }
 
 /* `other` has the wanted name, and may be null. */
@@ -201,9 +202,9 @@ static gradd_code resume_renamed(struct job *job, struct job *other, const struc
     return GRADD_OK;
 }
 
-gradd_code job_open(struct jobs *jobs, const struct caller *caller, const struct job_spec *spec,
-                    struct waiter *waiter, struct job **out, gradd_error *error) {
-    *out = NULL;
+static gradd_code open_by_name(struct jobs *jobs, const struct caller *caller,
+                               const struct job_spec *spec, struct waiter *waiter, struct job **out,
+                               gradd_error *error) {
     struct job *old = jobs_find(jobs, caller->uid, spec->name, NULL);
     if (old && old->attached && !old->abandoned)
         return is_taken(old, error);
@@ -215,7 +216,8 @@ gradd_code job_open(struct jobs *jobs, const struct caller *caller, const struct
         return resume_renamed(former, old, caller, spec, waiter, out, error);
     if (old && can_resume(old) && !spec->start_afresh)
         return resume(old, caller, spec, waiter, out, error);
-    if (old && old->failed_unseen && !spec->start_afresh && !*spec->config.checkpoint_dir) {
+    const bool has_checkpoints = *spec->config.checkpoint_dir || spec->config.checkpoint_interval;
+    if (old && old->failed_unseen && !spec->start_afresh && !has_checkpoints) {
         old->failed_unseen = false; /* or the script would start from nothing without a word */
         return FAIL(error, GRADD_ABORTED, "%.900s, or start it once more to begin afresh",
                     old->fate.message);
@@ -223,6 +225,15 @@ gradd_code job_open(struct jobs *jobs, const struct caller *caller, const struct
     if (old && !job_end(old, "was replaced by a new job", waiter))
         return GRADD_OK;
     return open_new(jobs, caller, spec, waiter, out, error);
+}
+
+gradd_code job_open(struct jobs *jobs, const struct caller *caller, const struct job_spec *spec,
+                    struct waiter *waiter, struct job **out, gradd_error *error) {
+    *out = NULL;
+    TRY(open_by_name(jobs, caller, spec, waiter, out, error));
+    if (*out)
+        borrowing_note_trainer(*out);
+    return GRADD_OK;
 }
 
 gradd_code job_reopen(struct jobs *jobs, const struct caller *caller, const uint8_t id[JOB_ID_SIZE],

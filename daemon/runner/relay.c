@@ -59,16 +59,22 @@ static bool converse(int fd, struct relay_request request, const void *data, voi
     return true;
 }
 
-static gradd_code call(enum relay_kind kind, struct remote at, struct span span, const void *data,
-                       void *out, size_t size, gradd_error *error) {
+static gradd_code send_request(struct relay_request request, const void *data, void *out,
+                               size_t size, gradd_error *error) {
     gradd_error outcome = {.code = GRADD_OK};
-    const struct relay_request request = {kind, at.peer, at.copy, span.offset, span.size, 0};
     const int lane = take_lane();
     /* gradd has gone, or is out of memory. A successor gets new lanes. */
     if (!converse(RUNNER_RELAY_FD + lane, request, data, out, size, &outcome))
         _exit(EXIT_FAILURE);
     free_lane(lane);
     return outcome.code == GRADD_OK ? GRADD_OK : FAIL(error, outcome.code, "%s", outcome.message);
+}
+
+static gradd_code call(enum relay_kind kind, struct remote at, struct span span, const void *data,
+                       void *out, size_t size, gradd_error *error) {
+    return send_request(
+        (struct relay_request){kind, at.peer, at.copy, span.offset, .size = span.size}, data, out,
+        size, error);
 }
 
 struct peer_description relay_describe(uint32_t peer) {
@@ -101,10 +107,20 @@ gradd_code relay_read(struct remote at, struct span span, void *out, gradd_error
     return call(RELAY_READ, at, span, NULL, out, span.size, error);
 }
 
-gradd_code relay_commit(struct remote at, const void *label, size_t size, gradd_error *error) {
-    return call(RELAY_COMMIT, at, (struct span){0, size}, label, NULL, 0, error);
+gradd_code relay_commit(struct remote at, struct copy_steps kept, const void *label, size_t size,
+                        gradd_error *error) {
+    return send_request(
+        (struct relay_request){RELAY_COMMIT, at.peer, at.copy, .size = size, .steps = kept}, label,
+        NULL, 0, error);
 }
 
-gradd_code relay_find(uint32_t peer, void *label, size_t size, gradd_error *error) {
-    return call(RELAY_FIND, (struct remote){peer, 0}, (struct span){0}, NULL, label, size, error);
+gradd_code relay_find(uint32_t peer, struct copy_steps among, void *label, size_t size,
+                      gradd_error *error) {
+    return send_request((struct relay_request){RELAY_FIND, peer, .steps = among}, NULL, label, size,
+                        error);
+}
+
+gradd_code relay_forget(uint32_t peer, struct copy_steps kept, gradd_error *error) {
+    return send_request((struct relay_request){RELAY_FORGET, peer, .steps = kept}, NULL, NULL, 0,
+                        error);
 }

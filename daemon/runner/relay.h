@@ -27,5 +27,8 @@ gradd_code relay_discard(struct remote at, struct span span, gradd_error *error)
 gradd_code relay_write(struct remote at, struct span span, const void *data, gradd_error *error);
 gradd_code relay_read(struct remote at, struct span span, void *out, gradd_error *error);
 
-gradd_code relay_commit(struct remote at, const void *label, size_t size, gradd_error *error);
-gradd_code relay_find(uint32_t peer, void *label, size_t size, gradd_error *error);
+gradd_code relay_commit(struct remote at, struct copy_steps kept, const void *label, size_t size,
+                        gradd_error *error);
+gradd_code relay_find(uint32_t peer, struct copy_steps among, void *label, size_t size,
+                      gradd_error *error);
+gradd_code relay_forget(uint32_t peer, struct copy_steps kept, gradd_error *error);

@@ -82,7 +82,9 @@ class Opening:
         return self._session.job
 
     def _reopen(self, *, afresh: bool, former: str | None = None) -> None:
-        self._session.close(keep=self._job.progress.resumed and not afresh)
+        # Even afresh, a resumed job is left for the new one to replace: to close it would remove
+        # its checkpoints' copies.
+        self._session.close(keep=self._job.progress.resumed)
         deadline = time.monotonic() + _DETACH_SECONDS
         while True:
             try:

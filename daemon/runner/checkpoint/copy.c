@@ -6,7 +6,12 @@
 #include <string.h>
 
 #include "common/crash.h"
+#include "daemon/runner/checkpoint/set.h"
 #include "daemon/runner/paging/pager.h"
+
+enum {
+    MOST_KEPT_OF_A_SHARD = 2 * LEAST_KEPT_OF_A_SHARD
+}; /* with those that were written at exit */
 
 static void name_copy(uint32_t peer, uint64_t step, char path[PATH_MAX]) {
     (void)snprintf(path, PATH_MAX, COPY_PATH_PREFIX "%s/step-%09" PRIu64,
@@ -40,13 +45,76 @@ static bool has_pages_at(const struct pager *pager, uint32_t peer) {
     return false;
 }
 
-void copy_begin(struct copy *out, const struct pager *pager, uint64_t size,
+/* A leftover must not replace the copy of a run that has gone on elsewhere. */
+static gradd_code check_name_is_own(const struct copy *copy, gradd_error *error) {
+    for (uint32_t peer = 0; peer < relay_peer_count(); peer++) {
+        struct copy_label label;
+        if (relay_describe(peer).may_lend &&
+            relay_find(peer, (struct copy_steps){.yields = true}, &label, sizeof label, error) ==
+                GRADD_ALREADY_EXISTS)
+            return GRADD_ALREADY_EXISTS;
+        copy->progress();
+    }
+    return GRADD_OK;
+}
+
+/* Of the highest step below `below`, on any peer that answers. */
+static bool find_before(const struct copy *copy, uint64_t below, struct copy_label *out) {
+    bool found = false;
+    for (uint32_t peer = 0; below && peer < relay_peer_count(); peer++) {
+        struct copy_label label;
+        if (relay_describe(peer).may_lend &&
+            relay_find(peer, (struct copy_steps){.below = below}, &label, sizeof label, NULL) ==
+                GRADD_OK &&
+            (!found || label.step > out->step)) {
+            *out = label;
+            found = true;
+        }
+        copy->progress();
+    }
+    return found;
+}
+
+/* A peer that does not answer is told again with the next copy. `spared` may be no peer. */
+static void forget_all_but(const struct copy *copy, struct copy_steps kept, uint32_t spared) {
+    for (uint32_t peer = 0; peer < relay_peer_count(); peer++) {
+        if (peer != spared && relay_describe(peer).may_lend)
+            relay_forget(peer, kept, NULL);
+        copy->progress();
+    }
+}
+
+/* Keeps a step that every rank has. What an abandoned run wrote of this step or later goes now, or
+ * it could be taken for a part of the other ranks' new ones. */
+static void prune_parts(struct copy *copy) {
+    struct copy_label older;
+    unsigned common = !copy->label.at_exit;
+    for (unsigned all = 1; common < LEAST_KEPT_OF_A_SHARD && all < MOST_KEPT_OF_A_SHARD &&
+                           find_before(copy, copy->kept.least, &older);
+         all++) {
+        copy->kept.least = older.step;
+        common += !older.at_exit;
+    }
+    struct copy_steps meanwhile = copy->kept;
+    if (find_before(copy, copy->label.step + 1, &older) && older.run == copy->label.run)
+        meanwhile.below++;
+    forget_all_but(copy, meanwhile, UINT32_MAX);
+}
+
+void copy_begin(struct copy *out, const struct pager *pager, struct copy_plan plan,
                 void (*progress)(void)) {
-    *out = (struct copy){.page = malloc(PAGE_BYTES), .progress = progress};
+    *out = (struct copy){.label = {.step = plan.step, .run = plan.run, .at_exit = plan.at_exit},
+                         .kept = {plan.step, plan.step, .yields = plan.at_exit},
+                         .page = malloc(PAGE_BYTES),
+                         .progress = progress};
     if (!out->page) {
         (void)FAIL_NO_MEMORY(&out->failure);
         return;
     }
+    if (plan.at_exit && check_name_is_own(out, &out->failure) != GRADD_OK)
+        return;
+    if (plan.is_part)
+        prune_parts(out);
     error_set(&out->failure, GRADD_NOT_FOUND,
               "no peer lends RAM; give one memory.cross_node_pooling.pool_size_mb");
     arc4random_buf(&out->at.copy, sizeof out->at.copy);
@@ -58,7 +126,7 @@ void copy_begin(struct copy *out, const struct pager *pager, uint64_t size,
             !relay_describe(out->at.peer).may_lend)
             continue;
         gradd_error refusal;
-        const gradd_code code = reserve(out, size, &refusal);
+        const gradd_code code = reserve(out, plan.size, &refusal);
         if (code == GRADD_OK) {
             out->failure.code = GRADD_OK;
             return;
@@ -94,22 +162,22 @@ void copy_append(struct copy *copy, const void *data, uint64_t size) {
 
 void copy_end_file(struct copy *copy) { copy->label.ends[copy->files++] = copy->size; }
 
-bool copy_commit(struct copy *copy, uint64_t step, char path[PATH_MAX]) {
+bool copy_commit(struct copy *copy, char path[PATH_MAX]) {
     if (copy->failure.code == GRADD_OK && copy->size % PAGE_BYTES)
         flush(copy);
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
     copy->label.copy = copy->at.copy;
-    copy->label.step = step;
     copy->label.written = (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
     if (copy->failure.code == GRADD_OK)
-        relay_commit(copy->at, &copy->label, sizeof copy->label, &copy->failure);
+        relay_commit(copy->at, copy->kept, &copy->label, sizeof copy->label, &copy->failure);
     if (copy->failure.code == GRADD_NOT_FOUND && copy->reserved) /* the lender was restarted */
         copy->failure.code = GRADD_PEER_LOST;
     if (copy->failure.code != GRADD_OK)
         return false;
     copy->reserved = 0;
-    name_copy(copy->at.peer, step, path);
+    forget_all_but(copy, copy->kept, copy->at.peer);
+    name_copy(copy->at.peer, copy->label.step, path);
     return true;
 }
 
@@ -118,26 +186,27 @@ void copy_close(struct copy *copy) {
     free(copy->page);
 }
 
-gradd_code copy_find(struct job_control *control, struct copy_label *label, char path[PATH_MAX],
-                     gradd_error *error) {
+bool copy_find(struct job_control *control, uint64_t below, struct copy_label *label,
+               char path[PATH_MAX], gradd_error *unasked) {
     bool found = false;
-    error_set(error, GRADD_NOT_FOUND, "no peer has a copy of a checkpoint");
+    error_set(unasked, GRADD_NOT_FOUND, "no peer has a copy of a checkpoint");
     for (uint32_t peer = 0; peer < relay_peer_count(); peer++) {
         if (!relay_describe(peer).may_lend)
             continue;
         struct copy_label own;
         gradd_error failure;
-        const gradd_code code = relay_find(peer, &own, sizeof own, &failure);
+        const gradd_code code =
+            relay_find(peer, (struct copy_steps){.below = below}, &own, sizeof own, &failure);
         if (code == GRADD_OK && (!found || own.written > label->written)) {
             *label = own;
             name_copy(peer, own.step, path);
             found = true;
         } else if (code != GRADD_OK && code != GRADD_NOT_FOUND) {
-            add_failure(error, &failure);
+            add_failure(unasked, &failure);
         }
         atomic_fetch_add(&control->heartbeat, 1);
     }
-    return found ? GRADD_OK : error->code;
+    return found;
 }
 
 static struct {
@@ -148,12 +217,16 @@ static struct {
 static int errno_of(gradd_code code) { return code == GRADD_NOT_FOUND ? ENOENT : EHOSTUNREACH; }
 
 int copy_open(const char *path) {
+    const char *dash = strrchr(path, '-');
+    const uint64_t step = dash ? strtoull(dash + 1, NULL, 10) : 0;
     for (opened.peer = 0; opened.peer < relay_peer_count(); opened.peer++) {
         char own[PATH_MAX];
         name_copy(opened.peer, 0, own);
         if (strncmp(own, path, (size_t)(strrchr(own, '/') + 1 - own)) != 0)
             continue;
-        const gradd_code code = relay_find(opened.peer, &opened.label, sizeof opened.label, NULL);
+        const struct copy_steps among = {.below = step + 1};
+        const gradd_code code =
+            relay_find(opened.peer, among, &opened.label, sizeof opened.label, NULL);
         name_copy(opened.peer, opened.label.step, own);
         errno = code == GRADD_OK ? ENOENT : errno_of(code);
         return code == GRADD_OK && strcmp(own, path) == 0 ? COPY_DIRECTORY : -1;

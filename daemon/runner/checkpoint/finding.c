@@ -84,13 +84,14 @@ static gradd_code examine(struct search *search, const char *name, struct found_
     if (name && !is_chosen(search, &saved->manifest, name))
         return GRADD_NOT_FOUND;
     TRY(saved_verify(saved, false, error));
-    TRY(supply_check(&supply, error));
     out->completed_steps = saved->manifest.progress.completed_steps;
     out->record_size = saved->manifest.record.size;
     out->run = saved->manifest.author.run;
     /* Ranks that are not fresh will give up their jobs for it, and share the state out anew. */
     const struct team_record *team = &search->device->memory->control->team;
     const bool for_new_jobs = search->own && team->joined && team->outlook.situation != GRADD_FRESH;
+    if (!for_new_jobs || !path_is_of_copy(out->path)) /* a renumbered rank's has another shard */
+        TRY(supply_check(&supply, error));
     out->holding = for_new_jobs ? supply_extent(&supply) : team_holding(team);
     return GRADD_OK;
 }
@@ -117,6 +118,11 @@ static size_t keep_wanted(struct entry *entries, size_t count, struct find_comma
     return any_is_new_enough ? kept : 0;
 }
 
+static uint32_t own_rank(const struct device *device) {
+    const struct team_record *team = &device->memory->control->team;
+    return team->joined ? team->place.rank : 0;
+}
+
 static gradd_code none(const char *directory, gradd_error *error) {
     return FAIL(error, GRADD_NOT_FOUND, "there is no checkpoint to load in %.600s; check the path",
                 directory);
@@ -136,8 +142,7 @@ static gradd_code find_on_disk(struct device *device, const char *directory,
     }
     const bool is_itself = !count && is_checkpoint(fd);
     count = keep_wanted(entries, count, wanted);
-    const struct team_record *team = &device->memory->control->team;
-    struct search search = {device, fd, wanted.own, .rank = team->joined ? team->place.rank : 0};
+    struct search search = {device, fd, wanted.own, .rank = own_rank(device)};
     gradd_error skipped = {.code = GRADD_OK};
     for (size_t i = 0; i < count + is_itself; i++) {
         (void)snprintf(out->path, sizeof out->path, "%s%s%s", directory, is_itself ? "" : "/",
@@ -171,27 +176,31 @@ static gradd_code consider_copy(struct device *device, struct find_command wante
     struct copy_label label;
     struct found_checkpoint copy = {0};
     gradd_error failure;
-    gradd_code outcome = copy_find(device->memory->control, &label, copy.path, &failure);
-    if (outcome == GRADD_OK) {
-        if (label.step < wanted.least_steps || is_outdated(device, wanted, label.written) ||
-            (wanted.below_steps && label.step >= wanted.below_steps) ||
-            (code == GRADD_OK && !is_newer(&label, out)))
-            return code;
-        outcome = examine(&(struct search){device, -1, .own = false}, NULL, &copy, &failure);
+    if (copy_find(device->memory->control, wanted.below_steps, &label, copy.path, &failure) &&
+        label.step >= wanted.least_steps && !is_outdated(device, wanted, label.written) &&
+        (code != GRADD_OK || is_newer(&label, out))) {
+        gradd_error damage;
+        struct search search = {device, -1, .own = true, .rank = own_rank(device)};
+        const gradd_code outcome = examine(&search, NULL, &copy, &damage);
+        if (outcome == GRADD_OK) {
+            if (code != GRADD_NOT_FOUND)
+                memcpy(copy.skipped, code == GRADD_OK ? out->skipped : error->message,
+                       sizeof copy.skipped);
+            *out = copy;
+            code = GRADD_OK;
+        } else if (outcome != GRADD_NOT_FOUND) {
+            error_set(&failure, outcome, "%s", damage.message);
+        }
     }
-    if (outcome == GRADD_OK) {
-        if (code != GRADD_NOT_FOUND)
-            memcpy(copy.skipped, code == GRADD_OK ? out->skipped : error->message,
-                   sizeof copy.skipped);
-        *out = copy;
-        return GRADD_OK;
-    }
-    if (outcome == GRADD_NOT_FOUND)
+    if (failure.code == GRADD_NOT_FOUND)
         return code;
-    if (code == GRADD_OK && !*out->skipped)
-        (void)snprintf(out->skipped, sizeof out->skipped, "a peer may have a newer one, but %.900s",
+    if (code == GRADD_OK) {
+        const size_t used = strlen(out->skipped);
+        (void)snprintf(out->skipped + used, sizeof out->skipped - used,
+                       "%sa peer may have a newer one, but %.900s", used ? "; " : "",
                        failure.message);
-    return code == GRADD_NOT_FOUND ? FAIL(error, outcome, "%s", failure.message) : code;
+    }
+    return code == GRADD_NOT_FOUND ? FAIL(error, failure.code, "%s", failure.message) : code;
 }
 
 gradd_code checkpoint_find(struct device *device, const char *directory, struct find_command wanted,
@@ -234,8 +243,7 @@ static bool find_author_of_copy(const struct memory *memory, struct author *out)
     gradd_error error;
     AUTO_MANIFEST struct manifest manifest = {0};
     if (!memory->config.checkpoint_interval ||
-        copy_find(memory->control, &label, path, &error) != GRADD_OK ||
-        copy_open(path) != COPY_DIRECTORY ||
+        !copy_find(memory->control, 0, &label, path, &error) || copy_open(path) != COPY_DIRECTORY ||
         manifest_read(COPY_DIRECTORY, path, &manifest, &error) != GRADD_OK)
         return false;
     *out = manifest.author;

@@ -4,9 +4,6 @@
 #include <stdio.h>
 #include <string.h>
 
-/* When a rank has finished one checkpoint, another may still be writing the one before. */
-enum { LEAST_KEPT_OF_A_SHARD = 3 };
-
 static bool read_manifest(int directory, const struct entry *entry, struct manifest *out) {
     AUTO_CLOSE const int fd = openat(directory, entry->name, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     return fd >= 0 && manifest_read(fd, entry->name, out, NULL) == GRADD_OK;

@@ -4,6 +4,9 @@
 
 #include "daemon/runner/checkpoint/directory.h"
 
+/* When a rank has finished one checkpoint, another may still be writing the one before. */
+enum { LEAST_KEPT_OF_A_SHARD = 3 };
+
 struct sibling {
     struct entry entry;
     struct author author;

@@ -27,7 +27,7 @@ static struct checkpoint {
     struct device *device;
     char directory[PATH_MAX];
     struct manifest manifest;
-    bool wants_copy;
+    bool wants_copy, at_exit;
     struct copy *copy; /* the writer's, if so */
     struct image image;
     uint64_t record_offset;
@@ -226,12 +226,21 @@ static gradd_code write_and_prune(gradd_error *error) {
     return GRADD_OK;
 }
 
+/* Unless they are replicas, ranks may have different parts of the model. */
+static bool is_part(const struct author *author) {
+    if (!job_is_replica(&current.device->memory->config))
+        return author->world_size > 1;
+    return holds_any(author->holding) && !holds_all(author->holding);
+}
+
 static gradd_code write_with_copy(gradd_error *error) {
-    uint64_t size = current.manifest.record.size;
+    const struct manifest *manifest = &current.manifest;
+    struct copy_plan plan = {manifest->record.size, manifest->progress.completed_steps,
+                             manifest->author.run, current.at_exit, is_part(&manifest->author)};
     for (enum data_file file = 0; file < DATA_FILES; file++)
-        size += current.image.files[file].size;
+        plan.size += current.image.files[file].size;
     __attribute__((cleanup(copy_close))) struct copy copy;
-    copy_begin(&copy, current.device->memory->pager, size, show_progress);
+    copy_begin(&copy, current.device->memory->pager, plan, show_progress);
     const bool on_disk = *current.directory;
     gradd_code code = GRADD_OK;
     current.copy = &copy;
@@ -240,7 +249,7 @@ static gradd_code write_with_copy(gradd_error *error) {
     current.copy = NULL;
     TRY(code);
     char path[PATH_MAX];
-    const bool kept = copy_commit(&copy, current.manifest.progress.completed_steps, path);
+    const bool kept = copy_commit(&copy, path);
     if (kept && !on_disk)
         report_whole(path, true);
     if (kept || (on_disk && copy.failure.code == GRADD_NOT_FOUND))
@@ -344,6 +353,7 @@ static gradd_code begin(struct device *device, const char *directory, struct spa
         return FAIL(error, GRADD_PEER_LOST, "the other ranks' weights of that step never came");
     TRY(pager_refresh(device->memory->pager, error));
     current.device = device;
+    current.at_exit = cause == CHECKPOINT_AT_EXIT;
     current.wants_copy = !*directory || (cause != CHECKPOINT_ON_DEMAND && relay_peer_count() &&
                                          device->memory->config.checkpoint_interval);
     (void)snprintf(current.directory, sizeof current.directory, "%s", directory);

@@ -1,5 +1,6 @@
 """Checkpoints in a peer's RAM, from which a node with an empty disk resumes."""
 
+import os
 import shutil
 import signal
 
@@ -7,6 +8,7 @@ import pytest
 
 import gradd
 from clusters import MIB, SMALL, alone, assert_same, drive, free_address, parameters
+from daemons import wait_until
 
 COPY = 2 * MIB  # of a SMALL job
 
@@ -50,6 +52,13 @@ def test_a_copy_is_whole_or_absent(start_lender, start_borrower, tmp_path):
     optimizer.close()
     optimizer = old.optimizer(SMALL, **periodic(max_retries=0))
     assert optimizer.completed_steps == 2
+
+    train(optimizer, [2])._session.close(keep=True)  # it fails again, with no trainer to tell
+    wait_until(lambda: "lost its trainer" in old.log(), "the trainer to be missed")
+    os.kill(old.ask("jobs")[0]["runner_pid"], signal.SIGKILL)
+    wait_until(lambda: old.log().count('job "run" failed') == 2, "the job to fail")
+    optimizer = old.optimizer(SMALL, **periodic(max_retries=0))
+    assert optimizer.completed_steps == 2
     assert_same(train(optimizer, [2]), alone(SMALL, 3))
 
     old.process.send_signal(signal.SIGTERM)  # a node that is drained leaves its last step
@@ -59,6 +68,37 @@ def test_a_copy_is_whole_or_absent(start_lender, start_borrower, tmp_path):
     assert_same(resumed, alone(SMALL, 3))
     assert node.gradctl("rm", "run").returncode == 0
     lender.await_used(0)
+
+
+def test_a_leftover_leaves_its_successors_copy_alone(start_lender, start_borrower):
+    lender, names = start_lender(), ("removed", "drained")
+    old, node = start_borrower(lender), start_borrower(lender)
+    for name in names:
+        train(old.optimizer(SMALL, **periodic(name)), range(3))._session.close(keep=True)
+    removed, drained = (node.optimizer(SMALL, **periodic(name)) for name in names)
+    train(drained, range(2, 5))  # the other has yet to write a copy of its own
+
+    assert old.gradctl("rm", "removed").returncode == 0
+    old.process.send_signal(signal.SIGTERM)
+    assert old.process.wait(60) == 0
+    assert "could NOT be saved" in old.log()
+    for optimizer, steps in (removed, 2), (drained, 4):
+        optimizer.restore()
+        assert optimizer.completed_steps == steps
+        assert node.gradctl("rm", optimizer.stats()["name"]).returncode == 0
+    lender.await_used(0)
+
+
+def test_a_copy_that_moves_leaves_none_behind(start_lender, start_borrower, caplog):
+    small, lender = start_lender(COPY // MIB), start_lender()
+    optimizer = start_borrower(small, lender).optimizer(SMALL, **periodic())
+    for step, lent in (0, (COPY, 0)), (2, (0, COPY)), (4, (COPY, 0)):
+        train(optimizer, [step, step + 1])
+        assert (small.bytes_lent(), lender.bytes_lent()) == lent
+    lender.kill()
+    optimizer.restore()
+    assert f"a peer may have a newer one, but the peer {lender.address}" in caplog.text
+    optimizer.close()
 
 
 def test_a_copy_stands_beside_the_disk(start_lender, start_borrower, tmp_path, caplog):

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import mmap
 import signal
 import subprocess
 import sys
@@ -59,6 +60,11 @@ def listening_ports(node):
     rows = [row.split() for it in tables if it.exists() for row in it.read_text().splitlines()]
     ours = (row for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets)
     return {int(row[1].rpartition(":")[2], 16) for row in ours}
+
+
+def resident(node):
+    pages = Path(f"/proc/{node.process.pid}/statm").read_text().split()[1]
+    return int(pages) * mmap.PAGESIZE
 
 
 def test_peers_see_each_other_come_and_go(start_node, daemon):
@@ -159,6 +165,11 @@ def test_loans_are_bounded_and_kept_apart(start_lender, tls):
         for other in (mine | {"uid": 8}, mine | {"id": b"b" * 16}):
             assert ask("Read", other) == ask("Write", other, data=b"x") == Code.NOT_FOUND
         assert ask("Write", offset=MIB, data=b"x") == Code.NOT_FOUND
+        last = (16 << 40) - MIB
+        before = resident(lender)
+        assert ask("Reserve", offset=last) == ask("Write", offset=last, data=b"far") == b""
+        assert resident(lender) - before < 64 * MIB  # it keeps nothing for the pages between
+        assert ask("Discard", offset=last) == b""
 
         assert ask("Reserve", copy=1) == ask("Write", copy=1, data=b"saved") == b""
         assert ask("Find") == Code.NOT_FOUND
@@ -166,6 +177,8 @@ def test_loans_are_bounded_and_kept_apart(start_lender, tls):
         successor = mine | {"id": b"b" * 16}
         assert ask("Find", successor) == b"label"
         assert ask("Read", successor, copy=1, size=5) == b"saved"
+        assert ask("Find", successor, yields=True) == Code.ALREADY_EXISTS
+        assert ask("Forget", stamp=4) == b""  # which comes too late
         assert ask("Write", copy=1, data=b"x") == Code.NOT_FOUND
         for other in (mine | {"uid": 8}, mine | {"series": 2}):
             assert ask("Find", other) == ask("Read", other, copy=1) == Code.NOT_FOUND
