@@ -127,6 +127,7 @@ gradd_code team_sync(struct team *team, uint32_t first_tensor, uint64_t number,
     TRY(team_need_routes(team, error));
     team->chosen = false; /* there may be new tensors */
     TRY(team_choose_way(team, error));
+    TRY(team_choose_method(team, error));
     if (team_steps_alone(&memory->config.team)) { /* those that the ranks have trained apart */
         TRY(team_average(team, first_tensor, memory->control->team.synced, number, error));
         first_tensor = max_u64(first_tensor, memory->control->team.synced);

@@ -130,8 +130,9 @@ def look_up(scope, config):
     torch.manual_seed(0)
     scope.params = [(table := nn.Embedding(4000, 32)).weight]
     scope.optimizer = gradd.AdamW(scope.params, config=config)
-    before = scope.optimizer.stats()["bytes_sent"]
-    for step in range(3):
+    for step in range(4):
+        if step == 1:  # the first shows which gradients are sparse
+            before = scope.optimizer.stats()["bytes_sent"]
         scope.optimizer.zero_grad()
         table(torch.arange(100) * (7 + step + scope.rank)).sin().sum().backward()
         scope.optimizer.step()
