@@ -32,6 +32,7 @@ stage_bundle() (
     copy_libraries "$into/lib" "$into"/{bin,lib,programs,sim}/*
     # LD_LIBRARY_PATH would hand these libraries to Python too. RPATH, unlike RUNPATH, wins over it.
     find "$into" -type f -exec patchelf --force-rpath --set-rpath "\$ORIGIN/../lib" {} \;
+    patchelf --force-rpath --set-rpath "\$ORIGIN:\$ORIGIN/../lib" "$into/sim/${nccl_simulator##*/}"
 
     cd "$root" || return
     find bench client/python/gradd scripts tests/gpu tests/python -name '*.py' -print0 |

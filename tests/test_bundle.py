@@ -16,7 +16,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 GLIBC = re.compile(r"lib(c|m|mvec|dl|rt|pthread|resolv)\.so")
 # Python and torch need these themselves, so they cannot be hidden.
-EVERYWHERE = ("libstdc++.so.6", "libgcc_s.so.1", "libz.so.1")
+EVERYWHERE = ("libstdc++.so.6", "libgcc_s.so.1", "libz.so.1", "libssl.so.3", "libcrypto.so.3")
 # As on another machine: nothing of ./dev's but its Python.
 BARE = {
     "PATH": "/usr/sbin:/usr/bin:/sbin:/bin",
