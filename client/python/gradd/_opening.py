@@ -214,7 +214,7 @@ class Opening:
         if situation != _native.FRESH:
             self._start_again()
         steps, own = self._agree(must=True)
-        if steps is None and situation != _native.FRESH:
+        if steps is None and situation in (_native.LEVEL, _native.UNEVEN, _native.GAP):
             raise self._refuse_gap(live_steps)
         if steps is None or own:
             return own
