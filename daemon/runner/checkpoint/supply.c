@@ -110,7 +110,7 @@ static gradd_code find_supplier(struct supply *supply, uint32_t tensor, uint64_t
     if (has_element(&supply->base.saved, tensor, element))
         return GRADD_OK;
     TRY(list_others(supply, error));
-    for (size_t i = 0; i < supply->set.count; i++) {
+    for (size_t i = 0; supply->others && i < supply->set.count; i++) {
         *out = &supply->others[i];
         if (holds_any(supply->set.all[i].author.holding) && can_give(supply, *out, tensor, element))
             return GRADD_OK;

@@ -206,6 +206,7 @@ gradd_code team_exchange(struct team *team, struct step_inputs *inputs, gradd_er
     struct job_control *control = control_of(team);
     const uint32_t tensors = work->memory->cuts.count.tensors;
     TRY(team_check_synced(team, error));
+    TRY(transit_sample_weights(team->device, error));
     AUTO_FREE struct readiness *own = malloc(sizeof *own + tensors);
     if (!own)
         return FAIL_NO_MEMORY(error);
@@ -214,7 +215,6 @@ gradd_code team_exchange(struct team *team, struct step_inputs *inputs, gradd_er
         own->marks[i] = control->marks[i] |
                         (control->commit.counts[i].accumulated ? MARK_READY : 0) |
                         (gradient_looks_sparse(work->memory, i) ? MARK_SPARSE : 0);
-    TRY(transit_sample_weights(team->device, error));
     early_enter_step(team, inputs, own->marks);
     TRY(team_meet(team, TO_EXCHANGE, 0, &own->digest, sizeof *own + tensors, error));
 
