@@ -4,7 +4,7 @@ import argparse
 import json
 import sys
 
-from . import cluster, gpu, memory, recovery, sparse, step
+from . import cluster, gpu, memory, recovery, slow_link, sparse, step
 
 BENCHMARKS = {
     "step": step,
@@ -12,6 +12,7 @@ BENCHMARKS = {
     "memory": memory,
     "sparse": sparse,
     "cluster": cluster,
+    "slow-link": slow_link,
     "gpu": gpu,
 }
 

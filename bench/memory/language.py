@@ -67,7 +67,7 @@ def windows(context: int = CONTEXT) -> tuple[torch.Tensor, torch.Tensor]:
     return every[~held_out], every[held_out]
 
 
-def _schedule(step: int, steps: int) -> float:
+def schedule(step: int, steps: int) -> float:
     return min(1.0, 20 * (step + 1) / steps) * (1 + math.cos(math.pi * step / steps)) / 2
 
 
@@ -88,7 +88,7 @@ def train(
     torch.manual_seed(seed)
     model = Model()
     optimizer = make_optimizer(model)
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _schedule(step, steps))
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: schedule(step, steps))
     training, held_out = windows(context)
     order = torch.Generator().manual_seed(seed)
     for batch in torch.randint(len(training), (steps, BATCH * CONTEXT // context), generator=order):
