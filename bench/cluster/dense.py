@@ -1,6 +1,6 @@
 """Whole iterations on two nodes, beside DDP on Gloo with torch's fused AdamW."""
 
-from ..harness import Result, duration, table, take_turns, timed, verdict
+from ..harness import Result, duration, table, verdict
 from .nodes import Tell, launched, network
 
 NAME = "dense, beside DDP"
@@ -14,20 +14,12 @@ def _race(rank: int, tell: Tell) -> None:
 
     import gradd
 
-    from .training import PARALLEL, Training
+    from .training import PARALLEL, Training, race
 
     torch.distributed.init_process_group("gloo")
     own, peer = Training(PARALLEL, _WIDTH), Training(None, _WIDTH)
-    peer.forward = torch.nn.parallel.DistributedDataParallel(
-        peer.model, gradient_as_bucket_view=True
-    )
-    steps = {
-        "gradd": timed(lambda: own.step([rank]), 5),
-        "DDP": timed(lambda: peer.step([rank]), 5),
-    }
-    seconds = take_turns(steps, rounds=7)
-    torch.testing.assert_close(own.weights(), peer.weights(), rtol=0, atol=1e-3)
-    torch.distributed.barrier()
+    peer.wrap()
+    seconds = race(own, peer, "DDP", rank, rounds=7)
     assert isinstance(own.optimizer, gradd.AdamW)
     stats, gradients = own.optimizer.stats(), own.steps * own.weights().nbytes
     early = (stats["early_bytes"] - stats["resent_bytes"]) / gradients

@@ -1,6 +1,6 @@
 """Whole iterations with sharded state, beside DDP with ZeroRedundancyOptimizer and fused AdamW."""
 
-from ..harness import Result, duration, table, take_turns, timed, verdict
+from ..harness import Result, duration, table, verdict
 from .nodes import Tell, launched, network
 
 NAME = "sharded, beside ZeroRedundancyOptimizer"
@@ -16,14 +16,12 @@ def _race(rank: int, tell: Tell) -> None:
 
     import gradd
 
-    from .training import PARALLEL, Training
+    from .training import PARALLEL, Training, race
 
     torch.distributed.init_process_group("gloo")
     own = Training(PARALLEL | {"memory": {"parameter_sharding": True}}, _WIDTH)
     peer = Training(None, _WIDTH)
-    peer.forward = torch.nn.parallel.DistributedDataParallel(
-        peer.model, gradient_as_bucket_view=True
-    )
+    peer.wrap()
     peer.optimizer = ZeroRedundancyOptimizer(
         peer.model.parameters(),
         torch.optim.AdamW,
@@ -31,15 +29,9 @@ def _race(rank: int, tell: Tell) -> None:
         fused=True,
         eps=1e-5,
     )
-    steps = {
-        "gradd": timed(lambda: own.step([rank]), 5),
-        "ZeRO": timed(lambda: peer.step([rank]), 5),
-    }
-    seconds = take_turns(steps, rounds=5)
-    torch.testing.assert_close(own.weights(), peer.weights(), rtol=0, atol=1e-3)
+    seconds = race(own, peer, "ZeRO", rank, rounds=5)
     assert isinstance(own.optimizer, gradd.Optimizer)
     share = own.optimizer.stats()["state_bytes"] / (_ADAM_BYTES * own.weights().numel())
-    torch.distributed.barrier()
     tell((seconds, share))
 
 

@@ -8,6 +8,7 @@ import torch
 
 import gradd
 
+from ..harness import take_turns, timed
 from ..memory import language
 
 PARALLEL = {"strategy": "data_parallel"}
@@ -26,6 +27,11 @@ class Training:
         else:
             self.optimizer = gradd.AdamW(self.model.parameters(), config=config, eps=1e-5)
 
+    def wrap(self) -> None:
+        self.forward = torch.nn.parallel.DistributedDataParallel(
+            self.model, gradient_as_bucket_view=True
+        )
+
     def step(self, ranks: Sequence[int]) -> None:
         """On the batches of these ranks."""
         windows = language.windows()[0]
@@ -41,3 +47,12 @@ class Training:
 
     def digest(self) -> str:
         return hashlib.sha256(self.weights().numpy().tobytes()).hexdigest()
+
+
+def race(own: Training, peer: Training, name: str, rank: int, rounds: int) -> dict[str, float]:
+    """The seconds of a step of each, which must end with the same weights."""
+    steps = {"gradd": timed(lambda: own.step([rank]), 5), name: timed(lambda: peer.step([rank]), 5)}
+    seconds = take_turns(steps, rounds=rounds)
+    torch.testing.assert_close(own.weights(), peer.weights(), rtol=0, atol=1e-3)
+    torch.distributed.barrier()
+    return seconds

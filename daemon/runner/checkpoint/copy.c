@@ -165,10 +165,8 @@ void copy_end_file(struct copy *copy) { copy->label.ends[copy->files++] = copy->
 bool copy_commit(struct copy *copy, char path[PATH_MAX]) {
     if (copy->failure.code == GRADD_OK && copy->size % PAGE_BYTES)
         flush(copy);
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
     copy->label.copy = copy->at.copy;
-    copy->label.written = (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+    copy->label.written = calendar_seconds();
     if (copy->failure.code == GRADD_OK)
         relay_commit(copy->at, copy->kept, &copy->label, sizeof copy->label, &copy->failure);
     if (copy->failure.code == GRADD_NOT_FOUND && copy->reserved) /* the lender was restarted */

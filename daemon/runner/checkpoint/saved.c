@@ -116,11 +116,9 @@ static gradd_code open_data_file(struct saved *saved, enum data_file file, struc
 }
 
 static bool has_settled(const struct identity *identity) {
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    const double age = (double)now.tv_sec - (double)identity->changed.tv_sec +
-                       (double)(now.tv_nsec - identity->changed.tv_nsec) * 1e-9;
-    return age > SETTLING_SECONDS;
+    const struct timespec changed = identity->changed;
+    return calendar_seconds() - (double)changed.tv_sec - (double)changed.tv_nsec * 1e-9 >
+           SETTLING_SECONDS;
 }
 
 static gradd_code verify(const struct saved *saved, enum data_file file,

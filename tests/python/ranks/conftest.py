@@ -12,6 +12,14 @@ def stack():
         yield exits
 
 
+@pytest.fixture(scope="module")
+def nodes():
+    started = [Daemon("--threads", "1") for _ in range(2)]
+    yield started
+    for node in started:
+        node.stop()
+
+
 @pytest.fixture
 def launch(daemon, stack):
     """Starts that many ranks on the shared daemon, or one on each of these nodes."""

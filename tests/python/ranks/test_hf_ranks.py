@@ -7,15 +7,6 @@ import torch
 from launcher import Ranks, assert_replicas, parallel
 
 import gradd
-from daemons import Daemon
-
-
-@pytest.fixture(scope="module")
-def nodes():
-    started = [Daemon("--threads", "1") for _ in range(2)]
-    yield started
-    for node in started:
-        node.stop()
 
 
 @pytest.fixture(scope="module")

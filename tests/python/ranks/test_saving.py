@@ -85,14 +85,6 @@ def assert_same(results, expected):
 
 
 @pytest.fixture(scope="module")
-def nodes():
-    started = [Daemon("--threads", "1") for _ in range(2)]
-    yield started
-    for node in started:
-        node.stop()
-
-
-@pytest.fixture(scope="module")
 def ranks(nodes):
     """With sharding, the first two hold half of the state each. The third never holds any."""
     started = Ranks([nodes[0].socket, nodes[1].socket, nodes[1].socket])
