@@ -14,7 +14,7 @@ nccl_simulator=$builds/release/tests/sim/libnccl.so.2
 build_packages=(build-essential meson ninja-build pkg-config python3-dev python3-venv libgrpc-dev
     libc-ares-dev zlib1g-dev libprotobuf-c-dev protobuf-c-compiler libuv1-dev libjansson-dev
     libsystemd-dev liburing-dev libxxhash-dev libgloo-dev libssl-dev libcmocka-dev)
-test_packages=(clang-format clang-tidy shellcheck openssl patchelf qemu-user)
+test_packages=(clang-format clang-tidy shellcheck iproute2 openssl patchelf qemu-user)
 if [[ $(uname -m) != aarch64 ]]; then
     test_packages+=(gcc-aarch64-linux-gnu libc6-dev-arm64-cross)
 fi

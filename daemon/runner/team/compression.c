@@ -31,12 +31,15 @@ static struct lossy_coding coding_of(const struct team *team, enum compression_m
                                  config->sparse.block_size};
 }
 
-/* Quantising delays nothing, so it suits smaller tensors than leaving elements out does. */
+/* Quantising delays nothing, so it suits smaller tensors than leaving elements out does. Below
+ * this, a payload's header takes much of the gain. */
+enum { SMALLEST_QUANTISED = 64 };
+
 static bool is_large(const struct team *team, enum compression_method method, uint32_t tensor) {
     const uint64_t setting = config_of(team)->team.compression.dense_below;
     const bool quantises = method == METHOD_BF16 || method == METHOD_INT8;
     return control_of(team)->tensors[tensor].elements >= (setting     ? setting
-                                                          : quantises ? 256
+                                                          : quantises ? SMALLEST_QUANTISED
                                                                       : CHUNK_ELEMENTS);
 }
 

@@ -1,7 +1,10 @@
 """Compressed exchange: what arrives and what is held back add up to the true mean, always."""
 
+import ctypes
 import math
 import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -290,6 +293,25 @@ def test_auto_stays_dense_where_that_is_faster(launch, start_nodes):
     table = nodes[1].gradctl("job", stats["name"]).stdout
     assert "none, to 1 of the dense bytes" in table
     assert "because the link carries" in table
+
+
+def test_auto_compresses_on_a_slow_link(launch, start_nodes):
+    def start_behind_slow_loopback():
+        """A network namespace is its thread's, and that of the processes which the thread starts."""
+        if ctypes.CDLL(None).unshare(0x40000000) != 0:  # CLONE_NEWNET
+            pytest.skip("only root can make a network namespace")
+        shape = "root tbf rate 40mbit burst 32k latency 1s"
+        for command in "ip link set lo up mtu 1500", f"tc qdisc add dev lo {shape}":
+            subprocess.run(command.split(), check=True)
+        return start_nodes(2)
+
+    with ThreadPoolExecutor(1) as thread:
+        ranks = launch(thread.submit(start_behind_slow_loopback).result())
+    ranks.run(start, compressed("auto"))
+    assert_nothing_lost(ranks.run(train, 2), ranks.run(residuals), [range(2)] * 2)
+    for stats in ranks.run(evaluate, STATS):
+        assert stats["compression"] == "int8", stats["compression_reason"]
+        assert stats["compression_ratio"] < 1 / 3.8
 
 
 @pytest.mark.parametrize(
