@@ -297,7 +297,7 @@ def test_auto_stays_dense_where_that_is_faster(launch, start_nodes):
 
 def test_auto_compresses_on_a_slow_link(launch, start_nodes):
     def start_behind_slow_loopback():
-        """A network namespace is its thread's, and that of the processes which the thread starts."""
+        """The namespace is this thread's alone, and passes to the processes that it starts."""
         if ctypes.CDLL(None).unshare(0x40000000) != 0:  # CLONE_NEWNET
             pytest.skip("only root can make a network namespace")
         shape = "root tbf rate 40mbit burst 32k latency 1s"
