@@ -347,8 +347,17 @@ static inline uint64_t buffer_size(const struct tensor_record *tensor, enum buff
 
 static inline bool buffer_in(unsigned mask, enum buffer buffer) { return mask >> buffer & 1; }
 
-static inline bool buffer_is_in_block(enum buffer buffer) {
-    return buffer == BUFFER_REDUCED || buffer >= BUFFER_MASTER;
+/* What only merges use, of a pooled tensor whose rank steps alone. They are rare, and the CPU's. */
+static inline bool buffer_stays_on_host(const struct tensor_record *tensor, enum buffer buffer) {
+    const bool steps_alone =
+        buffer_in(tensor->in_use, BUFFER_STAGED) &&
+        (buffer_in(tensor->in_use, BUFFER_ANCHOR) || !buffer_in(tensor->in_use, BUFFER_RESIDUAL));
+    return steps_alone && buffer_is_rare(buffer);
+}
+
+static inline bool buffer_is_in_block(const struct tensor_record *tensor, enum buffer buffer) {
+    return buffer > BUFFER_GRADIENT && !buffer_is_whole(buffer) &&
+           !buffer_stays_on_host(tensor, buffer);
 }
 
 /* How many of these elements of the tensor an array has. */
@@ -367,7 +376,7 @@ struct block_layout {
 static inline void block_layout_add(struct block_layout *layout, const struct tensor_record *tensor,
                                     struct range slice) {
     for (enum buffer buffer = 0; buffer < BUFFER_COUNT; buffer++)
-        if (buffer_is_in_block(buffer) && buffer_in(tensor->in_use, buffer) &&
+        if (buffer_is_in_block(tensor, buffer) && buffer_in(tensor->in_use, buffer) &&
             buffer_count(tensor, buffer, slice))
             layout->element_size[buffer] =
                 (uint8_t)max_u64(layout->element_size[buffer], buffer_element_size(tensor, buffer));

@@ -67,7 +67,8 @@ static uint64_t padded_size(const struct tensor_record *tensor, enum buffer buff
 
 /* Of a pooled tensor. A replica's exchange may have to go through the host at any step. */
 static bool follows_segment(const struct tensor_record *tensor, enum buffer buffer) {
-    const bool staged = buffer <= BUFFER_REDUCED || buffer == BUFFER_ACCUMULATOR;
+    const bool staged = buffer <= BUFFER_REDUCED || buffer == BUFFER_ACCUMULATOR ||
+                        (buffer < BUFFER_SLOT && buffer_in(tensor->in_use, BUFFER_STAGED));
     return !buffer_is_whole(buffer) && !(staged && buffer_in(tensor->in_use, BUFFER_REDUCED));
 }
 

@@ -74,10 +74,6 @@ gradd_code job_declare(struct job *job, const struct declaration *declaration,
     struct catalog *catalog = &job->catalog;
     const uint32_t count = declaration->count;
     TRY(job_check_team_declaration(job, error));
-    if (*declaration->gpu.uuid && catalog->stages)
-        return FAIL(
-            error, GRADD_UNIMPLEMENTED,
-            "lossy compression, local steps and gossip need the model on the CPU; leave them out");
     if (count && job->known_extents < catalog->extent_count)
         return job_redeclare(job, declaration, waiter, error);
     if (count && job_has_scratch(job))

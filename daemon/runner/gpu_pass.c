@@ -67,3 +67,33 @@ gradd_code gpu_pass_finish(struct device *device, const struct work *work, enum 
     }
     return GRADD_OK;
 }
+
+gradd_code gpu_pass_keep_residuals(struct device *device, double *sum, gradd_error *error) {
+    const struct memory *memory = device->memory;
+    struct cuda_piece *table = (void *)device->table.host;
+    struct cuda_pass pass = {.pieces = (void *)device->table.device.base};
+    FOR_EACH_SLICE_BETWEEN (slice, &memory->cuts, 0, memory->cuts.count.slices) {
+        if (slice->segment >= device->resident ||
+            !(memory->control->team.marks[slice->tensor] & MARK_STAGED))
+            continue;
+        const struct buffers buffers = device_buffers(device, slice);
+        table[pass.piece_count++] =
+            (struct cuda_piece){{.gradient.accumulated = (const float *)buffers.at[BUFFER_STAGED]},
+                                (float *)buffers.at[BUFFER_RESIDUAL],
+                                pass.chunk_count,
+                                slice->count};
+        pass.chunk_count += divide_up(slice->count, CHUNK_ELEMENTS);
+    }
+    const uint64_t offset = sums_offset(pass.piece_count);
+    double *sums = (void *)(device->table.host + offset);
+    pass.chunk_sums = (void *)(device->table.device.base + offset);
+    gpu_upload(device->gpu, device->stream, device->table.device.base, table, offset);
+    gpu_accumulate(device->gpu, device->stream, pass);
+    gpu_sum_squares(device->gpu, device->stream, pass);
+    gpu_download(device->gpu, device->stream, sums, pass.chunk_sums,
+                 pass.chunk_count * sizeof *sums);
+    gpu_stream_finish(device->gpu, device->stream);
+    for (uint64_t i = 0; i < pass.chunk_count; i++)
+        *sum += sums[i];
+    return gpu_check(device->gpu, error);
+}

@@ -15,3 +15,6 @@ void gpu_pass_load(struct device *device, const struct work *work);
 void gpu_pass_start(struct device *device, const struct work *work, enum pass_kind kind);
 gradd_code gpu_pass_finish(struct device *device, const struct work *work, enum pass_kind kind,
                            gradd_error *error);
+
+/* After an update: residuals_commit() for the resident segments. Adds their squares to `sum`. */
+gradd_code gpu_pass_keep_residuals(struct device *device, double *sum, gradd_error *error);

@@ -98,7 +98,8 @@ static bool touch_buffers(struct memory *memory, uint32_t index, enum buffer buf
     const struct tensor_record *tensors = memory->control->tensors + extent->first_tensor;
     struct touch touch = {.base = memory->extents[index][buffer_region(buffer)]};
     if (is_in_file(memory, buffer_region(buffer)) ||
-        (extent->home == HOME_POOL && !buffer_is_whole(buffer)))
+        (extent->home == HOME_POOL && !buffer_is_whole(buffer) &&
+         !buffer_stays_on_host(tensors, buffer)))
         return true;
     for (uint32_t i = 0; i < extent->tensor_count && !touch.failed; i++) {
         if (!buffer_in(tensors[i].in_use, buffer))
@@ -162,23 +163,30 @@ struct slice memory_held(const struct memory *memory, const struct slice *slice)
                           slice->place + skipped};
 }
 
-void memory_start_slice(struct memory *memory, const struct slice *slice, struct workers *workers) {
+/* Either the arrays that stay on the host, or the others. */
+static void start_arrays(struct memory *memory, const struct slice *slice, bool staying,
+                         struct workers *workers) {
     const struct tensor_record *tensor = &memory->control->tensors[slice->tensor];
     const struct slice held = memory_held(memory, slice);
     for (enum buffer buffer = BUFFER_ANCHOR; buffer < BUFFER_COUNT; buffer++) {
         struct fill fill = {memory->pager, memory_at(memory, tensor, buffer, held.first),
                             memory_first_pattern(memory, tensor, buffer)};
-        if (fill.start && fill.pattern)
+        if (fill.start && fill.pattern && buffer_stays_on_host(tensor, buffer) == staying)
             workers_run(workers, buffer_offset(tensor, buffer, held.count), 4 * MIB, fill_bytes,
                         &fill);
     }
 }
 
-/* An empty range for a buffer that is not an array in use. */
+void memory_start_slice(struct memory *memory, const struct slice *slice, struct workers *workers) {
+    start_arrays(memory, slice, false, workers);
+}
+
+/* An empty range for a buffer that is not an array in use, or that never moves. */
 static struct touch slice_range(const struct memory *memory, const struct slice *slice,
                                 enum buffer buffer) {
     const struct tensor_record *tensor = &memory->control->tensors[slice->tensor];
-    if (!buffer_in(tensor->in_use, buffer) || buffer_is_whole(buffer))
+    if (!buffer_in(tensor->in_use, buffer) || buffer_is_whole(buffer) ||
+        buffer_stays_on_host(tensor, buffer))
         return (struct touch){0};
     char *base = memory->extents[tensor->extent][buffer_region(buffer)];
     const uint64_t begin =
@@ -248,9 +256,11 @@ gradd_code memory_add_extent(struct memory *memory, uint32_t index, const struct
     for (enum buffer buffer = 0; buffer < BUFFER_COUNT; buffer++)
         if ((!later || buffer == BUFFER_WEIGHTS) && !touch_buffers(memory, index, buffer, workers))
             return no_pages(error);
-    if (extent->home != HOME_POOL)
-        FOR_EACH_SLICE_BETWEEN (slice, &memory->cuts, first_slice, memory->cuts.count.slices)
+    FOR_EACH_SLICE_BETWEEN (slice, &memory->cuts, first_slice, memory->cuts.count.slices) {
+        start_arrays(memory, slice, true, workers);
+        if (extent->home != HOME_POOL)
             memory_start_slice(memory, slice, workers);
+    }
     return pager_settle(memory->pager, error);
 }
 

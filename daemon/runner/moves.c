@@ -23,7 +23,10 @@ static void transfer_slice(struct device *device, const struct slice *whole, enu
         const struct buffers gpu = device_buffers(device, slice);
         const uint64_t size = gpu.at[buffer] ? buffer_offset(tensor, buffer, slice->count) : 0;
         const uint32_t first = memory_first_pattern(device->memory, tensor, buffer);
-        if (what == UPLOAD)
+        /* A Sync before the first step may have left the low bits of a mean there. */
+        const bool averaged = what == FIRST_VALUES && buffer == BUFFER_MASTER &&
+                              team_steps_alone(&device->memory->config.team);
+        if (what == UPLOAD || averaged)
             gpu_upload(device->gpu, device->stream, gpu.at[buffer], host.at[buffer], size);
         else if (what == DOWNLOAD)
             gpu_download(device->gpu, device->stream, host.at[buffer], gpu.at[buffer], size);

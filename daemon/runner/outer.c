@@ -5,7 +5,9 @@
 #include <xxhash.h>
 
 #include "common/crash.h"
+#include "daemon/runner/gpu_pass.h"
 #include "daemon/runner/paging/pager.h"
+#include "daemon/runner/transit.h"
 #include "kernels/outer.h"
 
 #define FOR_EACH_TENSOR(name, memory, first, end)                                                  \
@@ -72,14 +74,18 @@ static void copy_weights(const struct memory *memory, const struct tensor_record
     put(start, buffer, values);
 }
 
-gradd_code outer_take_anchors(const struct memory *memory, gradd_error *error) {
+gradd_code outer_take_anchors(struct device *device, gradd_error *error) {
+    const struct memory *memory = device->memory;
     TRY(pager_refresh(memory->pager, error));
     FOR_EACH_TENSOR (tensor, memory, 0, memory->cuts.count.tensors) {
         for (enum buffer buffer = BUFFER_ANCHOR; buffer <= BUFFER_SNAPSHOT; buffer++) {
             float first = 0;
             get((struct spot){memory, tensor, {0, min_u64(tensor->elements, 1)}}, buffer, &first);
-            if (isnan(first))
-                copy_weights(memory, tensor, buffer);
+            if (!isnan(first))
+                continue;
+            TRY(transit_fetch_masters(device, (struct range){tensor - memory->control->tensors, 1},
+                                      error));
+            copy_weights(memory, tensor, buffer);
         }
         float sample[SAMPLE_ELEMENTS] = {0};
         const uint64_t places = max_u64(tensor->elements / SAMPLE_ELEMENTS, 1);
@@ -103,7 +109,9 @@ gradd_code outer_drop_anchors(const struct memory *memory, uint32_t first, uint3
     return pager_settle(memory->pager, error);
 }
 
-gradd_code outer_take_snapshot(const struct memory *memory, gradd_error *error) {
+gradd_code outer_take_snapshot(struct device *device, gradd_error *error) {
+    const struct memory *memory = device->memory;
+    TRY(transit_fetch_masters(device, (struct range){0, memory->cuts.count.tensors}, error));
     TRY(pager_refresh(memory->pager, error));
     FOR_EACH_TENSOR (tensor, memory, 0, memory->cuts.count.tensors)
         copy_weights(memory, tensor, BUFFER_SNAPSHOT);
@@ -138,10 +146,13 @@ static bool stage_chunk(const struct own *own, const struct load_part *part, str
     return isfinite(kernel_sum_squares(own->isa, &(struct gradient){.accumulated = staged}, count));
 }
 
-gradd_code outer_stage(const struct own *own, bool weights, gradd_error *error) {
+gradd_code outer_stage(struct device *device, const struct own *own, bool weights,
+                       gradd_error *error) {
     const struct memory *memory = own->memory;
     const struct load_part *part = own->load->parts;
     bool finite = true;
+    if (own->load->count && (weights || !memory->config.team.outer_delay))
+        TRY(transit_fetch_masters(device, (struct range){part->tensor, own->load->count}, error));
     TRY(pager_refresh(memory->pager, error));
     for (; finite && part < own->load->parts + own->load->count; part += finite)
         FOR_EACH_CHUNK_IN (chunk, whole(part_tensor(memory, part)))
@@ -154,8 +165,9 @@ gradd_code outer_stage(const struct own *own, bool weights, gradd_error *error) 
     return GRADD_OK;
 }
 
-gradd_code outer_adopt_mean(const struct memory *memory, uint32_t first, uint32_t end,
+gradd_code outer_adopt_mean(struct device *device, uint32_t first, uint32_t end,
                             gradd_error *error) {
+    const struct memory *memory = device->memory;
     TRY(pager_refresh(memory->pager, error));
     FOR_EACH_TENSOR (tensor, memory, first, end) {
         FOR_EACH_CHUNK_IN (chunk, whole(tensor)) {
@@ -164,6 +176,7 @@ gradd_code outer_adopt_mean(const struct memory *memory, uint32_t first, uint32_
             crash_point("merging");
         }
     }
+    TRY(transit_return_masters(device, range_between(first, end), error));
     return pager_settle(memory->pager, error);
 }
 
@@ -186,11 +199,15 @@ static void work_out(struct spot spot, struct outer_entry *entry) {
         entry->weights[i] = entry->anchor[i] + (entry->weights[i] - sent[i]);
 }
 
-gradd_code outer_update(const struct memory *memory, gradd_error *error) {
+gradd_code outer_update(struct device *device, gradd_error *error) {
+    const struct memory *memory = device->memory;
+    const struct range tensors = {0, memory->control->team.merge.tensors};
     struct outer_log *log = &memory->control->outer_log;
     uint64_t number = 0;
+    if (memory->config.team.outer_delay)
+        TRY(transit_fetch_masters(device, tensors, error));
     TRY(pager_refresh(memory->pager, error));
-    FOR_EACH_TENSOR (tensor, memory, 0, memory->control->team.merge.tensors) {
+    FOR_EACH_TENSOR (tensor, memory, 0, tensors.count) {
         FOR_EACH_CHUNK_IN (chunk, whole(tensor)) {
             const struct spot spot = {memory, tensor, chunk};
             struct outer_entry *entry = &log->entries[++number % 2];
@@ -205,18 +222,23 @@ gradd_code outer_update(const struct memory *memory, gradd_error *error) {
             put_weights(spot, entry->weights);
         }
     }
+    TRY(transit_return_masters(device, tensors, error));
     return pager_settle(memory->pager, error);
 }
 
-gradd_code residuals_commit(const struct memory *memory, enum isa isa, gradd_error *error) {
+gradd_code residuals_commit(struct device *device, enum isa isa, gradd_error *error) {
+    const struct memory *memory = device->memory;
     struct job_control *control = memory->control;
+    const uint32_t resident = team_steps_alone(&memory->config.team) ? 0 : device->resident;
     double squares = 0;
+    if (resident)
+        TRY(gpu_pass_keep_residuals(device, &squares, error));
     TRY(pager_refresh(memory->pager, error));
-    FOR_EACH_TENSOR (tensor, memory, 0, memory->cuts.count.tensors) {
-        if (!(control->team.marks[tensor - control->tensors] & MARK_STAGED))
+    FOR_EACH_SLICE_BETWEEN (slice, &memory->cuts, 0, memory->cuts.count.slices) {
+        if (!(control->team.marks[slice->tensor] & MARK_STAGED) || slice->segment < resident)
             continue;
-        FOR_EACH_CHUNK_IN (chunk, whole(tensor)) {
-            const struct spot spot = {memory, tensor, chunk};
+        FOR_EACH_CHUNK_IN (chunk, ((struct range){slice->first, slice->count})) {
+            const struct spot spot = {memory, &control->tensors[slice->tensor], chunk};
             const struct gradient left = {.accumulated = address_of(spot, BUFFER_STAGED)};
             squares += kernel_sum_squares(isa, &left, chunk.count);
             put(spot, BUFFER_RESIDUAL, left.accumulated);

@@ -114,9 +114,9 @@ static gradd_code keep_for_later(const struct stepper *stepper, gradd_error *err
     const struct team_config *config = &memory->config.team;
     sifting_commit(stepper->work);
     if (merge_takes_snapshot(config, memory->control->decision.after.completed_updates))
-        return outer_take_snapshot(memory, error);
+        return outer_take_snapshot(stepper->device, error);
     if (team_keeps_residuals(config) && !team_steps_alone(config))
-        return residuals_commit(memory, stepper->cpu->isa, error);
+        return residuals_commit(stepper->device, stepper->cpu->isa, error);
     return GRADD_OK;
 }
 

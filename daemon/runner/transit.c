@@ -109,6 +109,30 @@ void transit_drop_copies(struct device *device, uint32_t first) {
     }
 }
 
+static gradd_code carry_masters(struct ferry *ferry, struct range tensors, gradd_error *error) {
+    const struct device *device = ferry->device;
+    const struct memory *memory = device->memory;
+    FOR_EACH_SLICE_BETWEEN (slice, &memory->cuts, first_slice(device, tensors.first),
+                            first_slice(device, tensors.first + tensors.count)) {
+        if (slice->segment != NO_SEGMENT)
+            ferry_add(ferry, slice, BUFFER_WEIGHTS);
+        if (slice->segment < device->resident &&
+            buffer_in(memory->control->tensors[slice->tensor].in_use, BUFFER_MASTER))
+            ferry_add(ferry, slice, BUFFER_MASTER);
+    }
+    return ferry_finish(ferry, error);
+}
+
+gradd_code transit_fetch_masters(struct device *device, struct range tensors, gradd_error *error) {
+    if (device->gpu)
+        TRY(device_return_weights(device, error));
+    return carry_masters(&(struct ferry){device, .to_gpu = false}, tensors, error);
+}
+
+gradd_code transit_return_masters(struct device *device, struct range tensors, gradd_error *error) {
+    return carry_masters(&(struct ferry){device, .to_gpu = true}, tensors, error);
+}
+
 struct span weights_sample(const struct job_control *control, uint32_t tensor) {
     enum { PRIME = 1000003 };
     const uint64_t size = buffer_size(&control->tensors[tensor], BUFFER_WEIGHTS);

@@ -39,6 +39,10 @@ gradd_code transit_fetch_weights(struct device *device, uint32_t first, gradd_er
 gradd_code transit_return_weights(struct device *device, uint32_t first, gradd_error *error);
 void transit_drop_copies(struct device *device, uint32_t first);
 
+/* The same for what makes up these tensors' whole values: the weights, and their masters. */
+gradd_code transit_fetch_masters(struct device *device, struct range tensors, gradd_error *error);
+gradd_code transit_return_masters(struct device *device, struct range tensors, gradd_error *error);
+
 /* A cache line of a tensor's weights, another at each update. */
 enum { SAMPLE_BYTES = 64 };
 struct span weights_sample(const struct job_control *control, uint32_t tensor);

@@ -18,6 +18,10 @@ COUNTS = ("step", "accumulated")
 _ON_EVERY_RANK = (*COUNTS, "weights", "gradient", "accumulator", "residual")
 
 
+def _is_state(name: str) -> bool:
+    return name not in (*COUNTS, "weights", "gradient")
+
+
 def _gradient_dtype(parameter: torch.Tensor) -> torch.dtype:
     return getattr(parameter, "grad_dtype", None) or parameter.dtype
 
@@ -105,6 +109,8 @@ class Binding(abc.ABC):
 
     def find(self, name: str) -> Buffer | None:
         if name not in self._buffers:
+            if self.job.gpu.pooled and _is_state(name) and self.job.has_buffer(self.number, name):
+                self.job.fetch_state()  # libgradd shows it only on the host
             layout = SCALAR if name in COUNTS else self.declared.layout
             if self.lacks_some(name):
                 layout = Layout((self.held.stop - self.held.start,), (1,))
@@ -113,8 +119,7 @@ class Binding(abc.ABC):
 
     def buffer(self, name: str, *, for_snapshot: bool = False) -> Buffer:
         """A snapshot needs no writable state, for which that on disk would go unchecked."""
-        is_state = name not in COUNTS and name not in ("weights", "gradient")
-        if is_state and (self.job.gpu.pooled or not for_snapshot):
+        if _is_state(name) and (self.job.gpu.pooled or not for_snapshot):
             self.job.fetch_state()
         buffer = self.find(name)
         if buffer is None:

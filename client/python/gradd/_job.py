@@ -34,6 +34,7 @@ Config = Mapping[str, Any] | str | os.PathLike[str]
 _MAX_NAME_BYTES = 255
 _MAX_CONFIG_BYTES = 1 << 20
 _DESCRIBE_ATTEMPTS = 3
+_ON_THE_GPU = 9  # GRADD_FAILED_PRECONDITION, from gradd_job_buffer()
 
 
 @dataclass(frozen=True)
@@ -263,11 +264,12 @@ class Job:
         then()
 
     def has_buffer(self, tensor: int, name: str) -> bool:
-        """Even if this process cannot reach it, like an offloaded tensor's gradient."""
+        """Even if this process cannot reach it, like an offloaded gradient or resident state."""
         with self._lock:
             self.check()
             find = self._library.gradd_job_buffer
-            return not find(self._handle, tensor, name.encode(), _native.Buffer(), None)
+            code = find(self._handle, tensor, name.encode(), _native.Buffer(), None)
+            return code in (0, _ON_THE_GPU)
 
     def buffer(self, tensor: int, name: str, layout: Layout) -> Buffer | None:
         """The tensor's buffer of that name, if it can have one."""

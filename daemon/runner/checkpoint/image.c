@@ -102,7 +102,8 @@ static bool add_array(struct draft *draft, uint32_t index, enum buffer buffer) {
     const struct device *device = draft->image->device;
     const struct memory *memory = device->memory;
     const struct tensor_record *tensor = &memory->control->tensors[index];
-    if (tensor->home != HOME_POOL || buffer_is_count(buffer))
+    if (tensor->home != HOME_POOL || buffer_is_count(buffer) ||
+        buffer_stays_on_host(tensor, buffer))
         return add_source(draft, (struct source){.address = memory_at(memory, tensor, buffer, 0)},
                           buffer_size(tensor, buffer));
     FOR_EACH_SLICE_OF_TENSOR (whole, &memory->cuts, index) {

@@ -10,6 +10,8 @@ gradd_code staged_fetch(struct device *device, const struct load *load, gradd_er
                 ferry_add(&ferry, slice, BUFFER_GRADIENT);
             if (part->accumulated)
                 ferry_add(&ferry, slice, BUFFER_ACCUMULATOR);
+            if (part->staged)
+                ferry_add(&ferry, slice, BUFFER_RESIDUAL);
         }
     }
     return ferry_finish(&ferry, error);
@@ -23,6 +25,8 @@ gradd_code staged_return(struct device *device, const struct load *load, gradd_e
                 break;
             const struct slice held = memory_held(device->memory, slice);
             ferry_add(&ferry, &held, BUFFER_REDUCED);
+            if (part->staged)
+                ferry_add(&ferry, slice, BUFFER_STAGED);
         }
     return ferry_finish(&ferry, error);
 }

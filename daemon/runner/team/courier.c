@@ -89,7 +89,8 @@ static gradd_code copy(const struct courier *courier, const struct parcel *parce
         memory_fill(staged, memory_first_pattern(memory, tensor, parcel->buffer), size);
         return GRADD_OK;
     }
-    if (tensor->home == HOME_POOL && !buffer_is_count(parcel->buffer))
+    if (tensor->home == HOME_POOL && !buffer_is_count(parcel->buffer) &&
+        !buffer_stays_on_host(tensor, parcel->buffer))
         return copy_pooled(courier, parcel, staged, storing, error);
     return copy_on_host(memory->pager,
                         memory_at(memory, tensor, parcel->buffer, parcel->range.first), staged,

@@ -23,6 +23,11 @@ struct equipment {
     char obstacle[STAGING_REASON_SIZE];
 };
 
+/* A merge is worked out on the host. */
+static bool is_always_staged(const struct team_config *config) {
+    return config->gpu_strategy == GPU_STAGED || team_steps_alone(config);
+}
+
 static void describe(const struct team *team, struct equipment *own) {
     const struct memory *memory = team->work->memory;
     const struct team_record *record = &memory->control->team;
@@ -32,8 +37,10 @@ static void describe(const struct team *team, struct equipment *own) {
         pooled &= memory->control->tensors[i].home == HOME_POOL;
     gradd_error obstacle = team->nccl_failure;
     int version = 0;
-    if (memory->config.team.gpu_strategy == GPU_STAGED)
+    if (is_always_staged(&memory->config.team))
         error_set(&obstacle, GRADD_UNIMPLEMENTED, "it was asked to");
+    else if (team_keeps_residuals(&memory->config.team))
+        error_set(&obstacle, GRADD_UNIMPLEMENTED, "its gradients are compressed");
     else if (!pooled)
         error_set(&obstacle, GRADD_UNIMPLEMENTED, "it has parameters outside a GPU's pool");
     else if (team->nccl_failures < CONNECT_ATTEMPTS)
@@ -178,7 +185,7 @@ static gradd_code connect_gpus(struct team *team, gradd_error *error) {
 static void note_way(const struct team *team, const gradd_error *obstacle) {
     struct job_control *control = control_of(team);
     char *noted = control->team.staging_reason;
-    const bool wanted = team->device->gpu && config_of(team)->team.gpu_strategy != GPU_STAGED;
+    const bool wanted = team->device->gpu && !is_always_staged(&config_of(team)->team);
     const char *reason = wanted && obstacle->code != GRADD_OK ? obstacle->message : "";
     if (*reason && strncmp(noted, reason, STAGING_REASON_SIZE) != 0)
         log_event("job \"%.*s\" exchanges through the host, and not through NCCL: %s", MAX_JOB_NAME,
@@ -188,7 +195,7 @@ static void note_way(const struct team *team, const gradd_error *obstacle) {
     /* A staged pool's gradients reach the host only in the step. */
     team->device->trainer->signals->listening =
         config_of(team)->team.gpu_strategy == GPU_OVERLAPPED &&
-        (team->gpu_engine || !team->device->gpu);
+        job_averages_gradients(config_of(team)) && (team->gpu_engine || !team->device->gpu);
 }
 
 gradd_code team_choose_way(struct team *team, gradd_error *error) {

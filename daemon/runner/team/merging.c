@@ -36,7 +36,7 @@ gradd_code team_step_alone(struct team *team, struct step_inputs *inputs, double
     TRY(team_check_synced(team, error));
     if (!decide_ends_window(inputs))
         return GRADD_OK;
-    TRY(outer_take_anchors(team->work->memory, error));
+    TRY(outer_take_anchors(team->device, error));
     bool overflow = decide_overflowed(inputs) || !isfinite(sum_squares);
     TRY(meet_with_flag(team, TO_EXCHANGE, &overflow, error));
     inputs->request.overflow = overflow;
@@ -97,7 +97,7 @@ static gradd_code stage(struct team *team, enum mean mean, struct range tensors,
     TRY(routes_for_gradients(&merger->routes, &roster, &memory->config.team, error));
     TRY(buckets_know_tensors(&team->exchange.buckets, memory, error));
     const struct own own = {memory, team->isa, &merger->load, control_of(team)->team.rank, company};
-    const gradd_code code = outer_stage(&own, mean != OF_CHANGES, error);
+    const gradd_code code = outer_stage(team->device, &own, mean != OF_CHANGES, error);
     if (code == GRADD_INVALID_ARGUMENT) { /* which would spoil every replica */
         member_leave(team->member, error->message);
         team_disband(team);
@@ -220,10 +220,10 @@ gradd_code merge_recover(struct team *team, gradd_error *error) {
     if (!control->team.spreading || !merge_is_committed(control))
         return GRADD_OK;
     if (team_gossips(&memory->config.team))
-        TRY(outer_adopt_mean(memory, 0, control->team.merge.tensors, error));
+        TRY(outer_adopt_mean(team->device, 0, control->team.merge.tensors, error));
     else
-        TRY(outer_update(memory, error));
-    TRY(residuals_commit(memory, team->isa, error));
+        TRY(outer_update(team->device, error));
+    TRY(residuals_commit(team->device, team->isa, error));
     control->team.spreading = false;
     return GRADD_OK;
 }
@@ -243,6 +243,6 @@ gradd_code team_average(struct team *team, uint32_t first, uint32_t end, uint64_
     }
     record->averaging = sync;
     TRY(outer_drop_anchors(team->work->memory, first, end, error));
-    TRY(outer_adopt_mean(team->work->memory, first, end, error));
+    TRY(outer_adopt_mean(team->device, first, end, error));
     return team_check_in(team, TO_FORM, 0, error);
 }
