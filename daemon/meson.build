@@ -63,6 +63,8 @@ daemon_parts = declare_dependency(
     'runner/device.c',
     'runner/exchange/broadcast.c',
     'runner/exchange/buckets.c',
+    'runner/exchange/coded.c',
+    'runner/exchange/consignments.c',
     'runner/exchange/direct.c',
     'runner/exchange/gloo.cc',
     'runner/exchange/nccl.c',

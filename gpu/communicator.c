@@ -19,7 +19,11 @@
     X(ncclGetLastError)                                                                            \
     X(ncclGetUniqueId)                                                                             \
     X(ncclGetVersion)                                                                              \
-    X(ncclReduce)
+    X(ncclGroupEnd)                                                                                \
+    X(ncclGroupStart)                                                                              \
+    X(ncclRecv)                                                                                    \
+    X(ncclReduce)                                                                                  \
+    X(ncclSend)
 
 #define MEMBER(name) __typeof__(name) *name; /* NOLINT(bugprone-macro-parentheses) */
 static struct {
@@ -117,4 +121,18 @@ gradd_code communicator_queue(communicator own, struct collective collective, gp
         return CHECKED(error, ncclReduce, data, data, count, ncclFloat32, ncclSum, root, own,
                        stream);
     return CHECKED(error, ncclAllReduce, data, data, count, ncclFloat32, ncclSum, own, stream);
+}
+
+gradd_code communicator_swap(communicator own, const struct transfer *transfers, uint64_t count,
+                             gpu_stream stream, gradd_error *error) {
+    TRY(check(nccl.ncclGroupStart(), "ncclGroupStart", error));
+    gradd_code code = GRADD_OK;
+    for (const struct transfer *each = transfers; each < transfers + count && !code; each++)
+        code = each->sends ? CHECKED(error, ncclSend, each->data, each->size, ncclUint8,
+                                     (int)each->peer, own, stream)
+                           : CHECKED(error, ncclRecv, each->data, each->size, ncclUint8,
+                                     (int)each->peer, own, stream);
+    /* Even after a failure, or the thread's later calls would join the group. */
+    const ncclResult_t ended = nccl.ncclGroupEnd();
+    return code == GRADD_OK ? check(ended, "ncclGroupEnd", error) : code;
 }

@@ -36,7 +36,8 @@ NEEDS_NCCL gradd_code communicator_make_id(struct communicator_id *out, gradd_er
 NEEDS_NCCL gradd_code communicator_open(const struct communicator_id *id, uint32_t rank,
                                         uint32_t count, communicator *out, gradd_error *error);
 NEEDS_NCCL gradd_code communicator_poll(communicator own, bool *ready, gradd_error *error);
-/* Ends its work on the GPU, and frees it. Accepts null. */
+/* Ends its work on the GPU, and frees it. That waits for all other work there, so no other
+ * communicator may have any. Accepts null. */
 NEEDS_NCCL void communicator_abort(communicator own);
 
 enum collective_kind { COLLECTIVE_ALL_REDUCE, COLLECTIVE_REDUCE, COLLECTIVE_BROADCAST };
@@ -51,3 +52,15 @@ struct collective {
 
 NEEDS_NCCL gradd_code communicator_queue(communicator own, struct collective collective,
                                          gpu_stream stream, gradd_error *error);
+
+/* Those between two ranks meet in their order, and a send is exactly as large as its receive. */
+struct transfer {
+    bool sends;
+    uint32_t peer;
+    void *data;
+    uint64_t size;
+};
+
+/* All at once, so that none waits for another. */
+NEEDS_NCCL gradd_code communicator_swap(communicator own, const struct transfer *transfers,
+                                        uint64_t count, gpu_stream stream, gradd_error *error);

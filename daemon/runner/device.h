@@ -22,10 +22,12 @@ struct device {
     gpu_stream stream;
     gpu_event started, ended;
     struct gpu_table table;   /* of a step's pieces and sums */
-    struct gpu_table staging; /* for rows and for sifting, from the first step with either */
+    struct gpu_table staging; /* for rows, sifting or payloads, from the first step with any */
     /* A team's (transit.h). */
     struct gpu_table transit, notes;
-    struct gpu_block snapshot;
+    struct gpu_block snapshot, payloads;
+    bool seeks_zeros;               /* in gradients, which the lossless codec would leave out */
+    uint32_t sampled;               /* the tensors whose gradients `notes` has samples of */
     const struct load_part **parts; /* by tensor */
     uint64_t moves;                 /* of the state, which leave "reduced" behind */
     struct gpu_block shared[MAX_EXTENTS][REGION_STATE];

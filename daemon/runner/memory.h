@@ -13,7 +13,8 @@ struct memory {
     struct pager *pager;
     uint64_t *anchor_prints; /* by tensor: of a sample, as outer_take_anchors() last found it */
     const char *samples;     /* of pooled weights, by tensor (transit.h) */
-    uint32_t untaken;        /* 1 + the first extent that memory_take_rest() has yet to see, or 0 */
+    const uint32_t *gradient_samples; /* likewise, or null */
+    uint32_t untaken; /* 1 + the first extent that memory_take_rest() has yet to see, or 0 */
 };
 
 /* Where a slice starts in each of its arrays; null for those that are not in use. */

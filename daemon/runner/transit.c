@@ -2,14 +2,21 @@
 
 #include <string.h>
 
+#include "daemon/runner/exchange/own.h"
+
 _Static_assert(sizeof(struct cuda_range) <= sizeof(struct cuda_piece), "they share their room");
 
 static uint64_t prints_size(const struct device *device) {
     return round_up(device->memory->cuts.count.tensors * sizeof(uint64_t), 256);
 }
 
-static uint64_t pieces_offset(const struct device *device) {
+static uint64_t gradients_offset(const struct device *device) {
     return prints_size(device) + (uint64_t)SAMPLE_BYTES * device->memory->cuts.count.tensors;
+}
+
+static uint64_t pieces_offset(const struct device *device) {
+    return gradients_offset(device) +
+           GRADIENT_SAMPLES * sizeof(uint32_t) * device->memory->cuts.count.tensors;
 }
 
 gradd_code transit_reserve(struct device *device, gradd_error *error) {
@@ -17,9 +24,12 @@ gradd_code transit_reserve(struct device *device, gradd_error *error) {
     const struct job_config *config = &device->memory->config;
     if (!device->gpu)
         return GRADD_OK;
-    TRY(gpu_table_reserve(
-        device->gpu, &device->notes,
-        pieces_offset(device) + 2 * sizeof(struct cuda_piece) * cuts->count.slices, error));
+    TRY(gpu_table_reserve(device->gpu, &device->notes,
+                          pieces_offset(device) +
+                              TRANSIT_PIECES * sizeof(struct cuda_piece) * cuts->count.slices,
+                          error));
+    if (device->sampled != cuts->count.tensors)
+        device->memory->gradient_samples = NULL;
     if (!job_is_replica(config))
         return GRADD_OK;
     const struct load_part **parts =
@@ -39,7 +49,7 @@ gradd_code transit_reserve(struct device *device, gradd_error *error) {
 
 struct cuda_piece *transit_pieces(const struct device *device, const struct slice *slice) {
     return (struct cuda_piece *)(device->notes.host + pieces_offset(device)) +
-           2 * (slice - device->memory->cuts.slices);
+           TRANSIT_PIECES * (slice - device->memory->cuts.slices);
 }
 
 static void cross(struct ferry *ferry) {
@@ -141,10 +151,35 @@ struct span weights_sample(const struct job_control *control, uint32_t tensor) {
     return (struct span){at, min_u64(SAMPLE_BYTES, size - at)};
 }
 
+/* Each element takes a copy of its own, so the tensors take turns. */
+static void sample_gradients(struct device *device) {
+    const struct job_control *control = device->memory->control;
+    const uint32_t count = device->memory->cuts.count.tensors;
+    uint32_t *all = (uint32_t *)(device->notes.host + gradients_offset(device));
+    for (uint32_t i = 0; i < count; i++) {
+        const struct tensor_record *tensor = &control->tensors[i];
+        if (device->sampled == count &&
+            (i + control->progress.completed_updates) % GRADIENT_SAMPLES)
+            continue;
+        const bool wanted = tensor->home == HOME_POOL && gradient_is_sampled(control, i);
+        uint32_t *samples =
+            memset(all + (uint64_t)i * GRADIENT_SAMPLES, !wanted, GRADIENT_SAMPLES * sizeof *all);
+        for (unsigned n = 0; n < GRADIENT_SAMPLES && wanted; n++)
+            gpu_download(device->gpu, device->stream, samples + n,
+                         device_shared(device, i, BUFFER_GRADIENT) +
+                             buffer_offset(tensor, BUFFER_GRADIENT, gradient_sample(tensor, n)),
+                         dtype_size(tensor->gradient_dtype));
+    }
+    device->sampled = count;
+    device->memory->gradient_samples = all;
+}
+
 gradd_code transit_sample_weights(struct device *device, gradd_error *error) {
     const struct job_control *control = device->memory->control;
     if (!device->gpu)
         return GRADD_OK;
+    if (device->seeks_zeros)
+        sample_gradients(device);
     char *samples = device->notes.host + prints_size(device);
     for (uint32_t i = 0; i < device->memory->cuts.count.tensors; i++) {
         const struct span sample = weights_sample(control, i);

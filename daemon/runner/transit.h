@@ -5,8 +5,8 @@
 #include "daemon/runner/device.h"
 
 /* `device->transit` holds this many segments of fp32, and `device->snapshot` one. `device->notes`
- * has a fingerprint and a sample of each tensor, and two pieces of each slice. */
-enum { TRANSIT_SLOTS = 2 };
+ * has a fingerprint and samples of each tensor, and this many pieces of each slice. */
+enum { TRANSIT_SLOTS = 2, TRANSIT_PIECES = 3 };
 
 /* Makes that room, if the job has a GPU. */
 gradd_code transit_reserve(struct device *device, gradd_error *error);
@@ -47,7 +47,7 @@ gradd_code transit_return_masters(struct device *device, struct range tensors, g
 enum { SAMPLE_BYTES = 64 };
 struct span weights_sample(const struct job_control *control, uint32_t tensor);
 
-/* Sets the memory's `samples`. */
+/* Sets the memory's `samples`, and its `gradient_samples` if the device `seeks_zeros`. */
 gradd_code transit_sample_weights(struct device *device, gradd_error *error);
 
 /* Between these two, kernels add to the fingerprints. The second gives them, by tensor. */

@@ -183,6 +183,51 @@ def test_survivors_leave_a_collective_that_a_dead_rank_holds_up(launch, nodes):
 
 
 @simulated_only
+@with_faults
+def test_a_node_leaves_both_of_its_communicators_when_another_is_lost(launch, nodes):
+    ranks = launch((0, 0), (1, 0), (0, 1))
+    ranks.run(make, "resident", parallel("hierarchical", min_ranks=2))
+    nodes[1].crash.write_text("exchanging 0")
+    first, lost, last = ranks.outcomes(train, 1)
+    assert isinstance(lost, gradd.JobLostError)
+    assert_replicas([first, last], expected([[0, 2]]))
+
+
+@simulated_only
+def test_a_failed_send_of_payloads_is_tried_again(launch, nodes):
+    ranks, config, results = launch((0, 0), (0, 1)), parallel(max_retries=1), []
+    config["communication"]["compression"] = {"method": "bf16"}
+    for order in None, "ncclSend 2 2":
+        ranks.run(make, "resident", config)
+        [runner] = ranks.run(stat, "runner_pid", only=[1])
+        if order:
+            nodes[0].fail(runner, order)
+        results += ranks.run(train, 1)
+    assert not (nodes[0].files / f"fail.{runner}").exists()
+    assert_replicas(results)
+
+
+@with_faults
+def test_ranks_that_end_inside_a_merge_finish_it_when_they_resume(launch, nodes):
+    places, arrangement, job = [(0, 0), (1, 0)], ["offloaded", "split"], new_name()
+    ranks, config = launch(*places), parallel(max_retries=0)
+    config["communication"]["local_steps"] = 2
+    ranks.run(make, arrangement, config, torch.bfloat16)
+    undisturbed = ranks.run(train, 3)
+    ranks.run(make, arrangement, config, torch.bfloat16, job=job)
+    ranks.run(train, 1)
+    nodes[1].fault.write_text("exchange 0 1".ljust(64))
+    assert all(isinstance(it, gradd.PeerLostError) for it in ranks.outcomes(train, 2))
+    ranks.kill()
+    ranks = launch(*places)
+    ranks.run(make, arrangement, config, torch.bfloat16, job=job)
+    assert ranks.run(evaluate, "optimizer.completed_steps") == [2, 2]
+    assert_replicas(ranks.run(weights))
+    torch.testing.assert_close(ranks.run(train, 3), undisturbed, rtol=0, atol=0)
+    ranks.run(close)
+
+
+@simulated_only
 def test_a_failed_collective_is_tried_again(launch, nodes):
     ranks = launch((0, 0), (0, 1))
     ranks.run(make, ["resident", "split"], parallel(window=2, max_retries=1, peer_timeout=3))

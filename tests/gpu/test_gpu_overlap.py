@@ -100,3 +100,18 @@ def test_sums_that_a_move_of_the_state_has_left_behind_are_made_again(use, shard
     ranks.run(evaluate, "optimizer._session.job.fetch_state()", only=[1])
     assert_replicas(ranks.run(step), expected([range(2)] * 3, shapes=SHAPES))
     assert min(ranks.run(stat, "resent_bytes")) >= 2 * LARGE
+
+
+def test_compressed_gradients_that_leave_early_have_the_same_bits(use):
+    ranks, results = use("two_gpus"), []
+    for strategy in "direct", "async_overlapped":
+        config = overlapped(strategy)
+        config["communication"]["compression"] = {"method": "bf16"}
+        ranks.run(make, ["resident", "split"], config, shapes=SHAPES[16:])
+        ranks.run(train, 1)
+        if strategy != "direct":
+            send_early(ranks)
+            ranks.run(step)
+        results += ranks.run(train, 2)
+    assert_replicas(results)
+    assert ranks.run(stat, "resent_bytes") == [0, 0]

@@ -1,12 +1,28 @@
 """Compression, local steps and gossip on GPUs, against the bits of a team on CPUs."""
 
+import math
+
 import pytest
 import torch
-from gpu_ranks import make, parallel, reused, stat, train, weights
-from launcher import assert_replicas, evaluate
-from posing import on_the_host
+from gpu_ranks import (
+    SHAPES,
+    backward,
+    make,
+    parallel,
+    reused,
+    simulated_only,
+    stat,
+    train,
+    weights,
+    with_faults,
+)
+from launcher import assert_replicas, evaluate, gradient, parameters
+from posing import SIMULATED, on_the_host
+
+import gradd
 
 two_nodes = reused((0, 0), (1, 0))
+three_gpus = reused((0, 0), (1, 0), (0, 1))
 
 MISSING = {(0, 1, 0), (1, 2, 4), (0, 2, 1), (1, 2, 1)}
 LOCAL = {
@@ -98,3 +114,136 @@ def test_a_checkpoint_has_the_residuals_and_the_anchors(use, tmp_path, communica
         ranks.run(make, where, config, torch.bfloat16)
         ranks.run(evaluate, f"optimizer.restore({str(tmp_path)!r})")
         assert_same((ranks.run(train, 5), ranks.run(state)), expected)
+
+
+# ---- Through NCCL ----
+
+PLAIN_SGD = {"lr": 1, "momentum": 0, "weight_decay": 0}
+DENSE = 4 * sum(map(math.prod, SHAPES))
+
+
+def compressed(method, gpu_strategy="direct", settings=None, **compression):
+    config = configured(
+        {"compression": {"method": method, **compression}}, gpu_strategy, **settings or {}
+    )
+    config["sparse"]["sparsity_threshold"] = 6 if method == "block" else 1.5
+    return config | {"gpu": {"segment_elements": 8192}}
+
+
+def residuals(scope):
+    return [entry["residual"] for entry in state(scope)]
+
+
+@pytest.mark.parametrize(
+    ("method", "compression", "settings", "most"),
+    [
+        ("bf16", {"warmup_steps": 1}, {}, 0.8),
+        ("int8", {"residual_decay": 0.9}, {"window": 2}, 0.3),
+        ("top_k", {"values": "2bit"}, {}, 0.05),
+        ("threshold", {"values": "int8"}, {"sharding": True}, 0.75),
+        ("block", {}, {}, 0.4),
+    ],
+)
+def test_every_codec_has_the_bits_of_the_cpu(use, method, compression, settings, most):
+    ranks, config = use("two_nodes"), compressed(method, settings=settings, **compression)
+    until = 2 * settings.get("window", 1)
+    trained, norms, _ = on_each(ranks, [["resident", "split"]], config, until, max_grad_norm=1.0)
+    assert_replicas(trained)
+    assert all(norms)
+    assert ranks.run(stat, "gpu_exchange") == ["nccl"] * 2
+    assert all(0 < ratio < most for ratio in ranks.run(stat, "compression_ratio"))
+
+
+@pytest.mark.parametrize("strategy", ["direct", "hierarchical"])
+def test_what_arrives_and_what_is_held_back_add_up_to_the_mean(use, strategy):
+    ranks = use("three_gpus")
+    ranks.run(make, ["split", "resident", "split"], compressed("top_k", strategy), **PLAIN_SGD)
+    assert_replicas(trained := ranks.run(train, 2))
+    held_back = ranks.run(residuals)
+    for i, first in enumerate(parameters(0, SHAPES)):
+        mean = sum(gradient(first, rank, step, i) for rank in range(3) for step in range(2)) / 3
+        total = first.detach() - trained[0][i] + sum(own[i] for own in held_back)
+        torch.testing.assert_close(total, mean, rtol=1e-5, atol=1e-5)
+    assert [bool(own[0].any()) for own in held_back] == [True, True, strategy == "direct"]
+    assert ranks.run(stat, "gpu_exchange") == ["nccl"] * 3
+
+
+@simulated_only
+def test_the_counts_are_what_nccl_was_given(use, nodes):
+    ranks = use("two_nodes")
+    ranks.run(make, "resident", compressed("int8"))
+    [before] = ranks.run(stat, "bytes_sent", only=[1])
+    nodes[1].collectives()
+    ranks.run(train, 1)
+    given = {call: size for (call, *_), size in nodes[1].collectives().items()}
+    assert given.keys() == {"ncclSend", "ncclRecv"}
+    assert ranks.run(stat, "bytes_sent", only=[1]) == [before + given["ncclSend"]]
+    ratio = pytest.approx(given["ncclSend"] / DENSE)
+    assert ranks.run(stat, "compression_ratio", only=[1]) == [ratio]
+
+
+def look_up(scope):
+    with on_the_host(scope.on_cpu):
+        for step in range(2):
+            backward(scope, step)
+            scope.params[0].grad[5 + scope.rank :] = 0
+            scope.optimizer.step()
+    return weights(scope)
+
+
+def test_lossless_leaves_zeros_out_and_changes_no_bit(use):
+    ranks, results, ratios = use("two_nodes"), [], []
+    for where, method in ("cpu", "none"), ("resident", "none"), (["resident", "split"], "lossless"):
+        ranks.run(make, where, compressed(method), torch.bfloat16)
+        results += ranks.run(look_up)
+        ratios.append(sum(ranks.run(stat, "compression_ratio")) / 2)
+    assert_replicas(results)
+    assert ratios == [1, 1, pytest.approx(0.63, abs=0.02)]
+
+
+def overflow(scope, index):
+    backward(scope, 99)
+    if scope.rank == 1:
+        scope.params[index].grad.view(-1)[-1] = math.inf
+    scope.optimizer.step()
+    return scope.optimizer.last_step.skipped
+
+
+def test_an_overflow_on_one_rank_changes_no_residual(use):
+    ranks = use("two_nodes")
+    ranks.run(make, ["resident", "split"], compressed("int8"))
+    before = ranks.run(train, 1), ranks.run(state)
+    for index in 0, 1, 4:
+        assert ranks.run(overflow, index) == [True, True]
+    assert_same((ranks.run(weights), ranks.run(state)), before)
+
+
+@with_faults
+def test_a_damaged_payload_is_sent_again_and_changes_no_residual(use, nodes):
+    ranks, config = use("two_nodes"), compressed("int8", settings={"max_retries": 1})
+    ranks.run(make, "cpu", config)
+    expected = ranks.run(train, 2), ranks.run(state)
+    ranks.run(make, ["split", "resident"], config)
+    try:
+        for step, order in enumerate(["payload 0 1", "payload 1 1"], 1):  # a term, and a sum
+            nodes[1].fault.write_text(order.ljust(64))
+            ranks.run(train, step)
+        assert_same((ranks.run(weights), ranks.run(state)), expected)
+        nodes[1].fault.write_text("payload 0 999".ljust(64))
+        for outcome in ranks.outcomes(train, 3):
+            with pytest.raises(gradd.PeerLostError, match=r'payload of "p\d" .* checksum is wrong'):
+                raise outcome
+    finally:
+        nodes[1].fault.unlink()
+    assert_same((ranks.run(weights), ranks.run(state)), expected)
+
+
+def test_auto_times_nccl(use, nodes):
+    ranks = use("two_nodes")
+    ranks.run(make, "resident", compressed("auto"))
+    [reason, _] = ranks.run(stat, "compression_reason")
+    assert "a trial through NCCL took" in reason
+    if SIMULATED:
+        given = {call: size for (call, *_), size in nodes[0].collectives().items()}
+        assert given["ncclAllReduce"] >= 3 * DENSE > given["ncclSend"] > 2 * DENSE
+    assert_replicas(ranks.run(train, 1))

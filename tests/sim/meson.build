@@ -55,6 +55,7 @@ if have_nccl
     'nccl/collectives.c',
     'nccl/communicators.c',
     'nccl/rounds.c',
+    'nccl/transfers.c',
     soversion: '2',
     link_with: sim,
     include_directories: root,

@@ -69,7 +69,8 @@ class Store:
         """The state that gradd keeps whatever the rule."""
         master = [binding.master] if binding.master else []
         if self._replica:
-            return master + [name for name in _OF_REPLICAS if binding.find(name)]
+            has_buffer = binding.job.has_buffer
+            return master + [name for name in _OF_REPLICAS if has_buffer(binding.number, name)]
         return master + ["residual"] * self._sifts
 
     def _slots_in_use(self, binding: Binding) -> list[str]:
@@ -82,7 +83,7 @@ class Store:
         beside = self._beside_slots(binding)
         names = []
         # Merges change a parameter that only other ranks have gradients for.
-        merged = self._replica and binding.job.progress.completed_updates and binding.find("anchor")
+        merged = "anchor" in beside and binding.job.progress.completed_updates
         if self.list_all or merged or binding in self._assigned or binding.buffer("step").view():
             names = ["step"] * self._lists_step + slots + beside
         elif not self._lists_step and binding.job.progress.completed_updates:

@@ -1,11 +1,13 @@
 /* A bucket is a run of neighbouring slices in one segment. A kernel writes this member's term of
  * their mean, in fp32, and the engine sums that in place. The place is "reduced" itself, where the
- * member has that on the GPU, and otherwise a slot. */
+ * member has that on the GPU, and otherwise a slot. Terms that are to be compressed are only
+ * written here, and coded.c takes them on. */
 #include "daemon/runner/exchange/direct.h"
 
 #include <string.h>
 
 #include "common/crash.h"
+#include "daemon/runner/exchange/coded.h"
 #include "daemon/runner/exchange/staged.h"
 
 struct bucket {
@@ -13,6 +15,7 @@ struct bucket {
     uint64_t elements; /* with the padding between its slices */
     float *values;     /* on the GPU */
     float *pinned;     /* the slot's other half; null if the segment is resident */
+    float *spare;      /* the other slot, on the GPU */
 };
 
 struct flight {
@@ -20,12 +23,24 @@ struct flight {
     struct engine *engine;
     const struct exchange *exchange;
     const struct load *load;
+    bool lossy; /* then every part is coded, which saves the small ones a collective each */
     struct bucket buckets[TRANSIT_SLOTS];
     uint64_t launched;
 };
 
 static const struct load_part *part_of(const struct flight *flight, const struct slice *slice) {
     return flight->device->parts[slice->tensor];
+}
+
+/* Without residuals there is no "staged", and a shard's "reduced" has no room for the whole term.
+ */
+static bool is_coded(const struct flight *flight, const struct load_part *part) {
+    return flight->lossy ||
+           (part->carriage == CARRY_LOSSLESS && roster_all_hold_all(&flight->exchange->roster));
+}
+
+static enum buffer terms_buffer(const struct flight *flight) {
+    return flight->lossy ? BUFFER_STAGED : BUFFER_REDUCED;
 }
 
 static void *on_host(const struct flight *flight, const struct slice *slice, enum buffer buffer) {
@@ -89,26 +104,46 @@ static void run_pass(struct device *device, struct pass pass) {
                    (struct cuda_pass){(void *)pieces, pass.count, .chunk_count = pass.chunks});
 }
 
-/* As on the host, a window's sum is made first and divided then. */
+/* No collective is on the stream, so a copy from memory that is not pinned ends. */
+static const float *prepare_residual(const struct flight *flight, const struct bucket *bucket,
+                                     const struct slice *slice, struct pass *pass) {
+    struct device *device = flight->device;
+    const float decay = (float)device->memory->config.team.compression.residual_decay;
+    float *spare = bucket->spare + (slice->place - bucket->first->place);
+    const float *residual =
+        bucket->pinned ? spare : (float *)device_buffers(device, slice).at[BUFFER_RESIDUAL];
+    if (bucket->pinned)
+        gpu_upload(device->gpu, device->stream, spare, on_host(flight, slice, BUFFER_RESIDUAL),
+                   slice->count * sizeof(float));
+    if (decay == 1)
+        return residual;
+    add_piece(pass, (struct gradient){residual, NULL, DTYPE_F32, decay}, spare, slice->count);
+    return spare;
+}
+
+/* As on the host, a window's sum is made first. It is then divided, and added to the residual. */
 static void pack(const struct flight *flight, const struct bucket *bucket) {
     struct device *device = flight->device;
-    const bool sums = device->memory->config.accumulation_steps > 1;
+    const bool sums = own_sends_sums(device->memory);
     const float members = (float)flight->engine->count;
     const float unscale = flight->load->unscales[flight->engine->index];
-    struct pass terms = {.pieces = transit_pieces(device, bucket->first)};
-    struct pass means = {.pieces = terms.pieces + (bucket->end - bucket->first)};
+    struct pass first = {.pieces = transit_pieces(device, bucket->first)};
+    struct pass second = {.pieces =
+                              first.pieces + (TRANSIT_PIECES - 1) * (bucket->end - bucket->first)};
     for (const struct slice *slice = bucket->first; slice < bucket->end; slice++) {
         float *sum = bucket->values + (slice->place - bucket->first->place);
         struct gradient term = prepare_term(flight, bucket, slice);
         term.unscale = sums ? unscale : unscale / members;
-        if (term.values || term.accumulated)
-            add_piece(&terms, term, sum, slice->count);
-        if (sums)
-            add_piece(&means, (struct gradient){sum, NULL, DTYPE_F32, 1 / members}, sum,
-                      slice->count);
+        if (sums && (term.values || term.accumulated))
+            add_piece(&first, term, sum, slice->count);
+        if (sums || !term.values)
+            term = (struct gradient){sum, NULL, DTYPE_F32, 1 / members};
+        if (part_of(flight, slice)->staged)
+            term.accumulated = prepare_residual(flight, bucket, slice, &first);
+        add_piece(&second, term, sum, slice->count);
     }
-    run_pass(device, terms);
-    run_pass(device, means);
+    run_pass(device, first);
+    run_pass(device, second);
 }
 
 static struct range held_by(const struct exchange *exchange, uint32_t member, uint32_t tensor) {
@@ -153,8 +188,9 @@ static gradd_code land(struct flight *flight, unsigned slot, gradd_error *error)
     TRY(flight->engine->type->finish(flight->engine, slot, error));
     for (const struct slice *slice = bucket->first; slice < bucket->end && bucket->pinned;
          slice++) {
-        const struct slice held = memory_held(flight->device->memory, slice);
-        memcpy(on_host(flight, &held, BUFFER_REDUCED),
+        const struct slice held =
+            flight->lossy ? *slice : memory_held(flight->device->memory, slice);
+        memcpy(on_host(flight, &held, terms_buffer(flight)),
                bucket->pinned + (held.place - bucket->first->place), held.count * sizeof(float));
     }
     bucket->first = NULL;
@@ -167,16 +203,22 @@ static gradd_code launch(struct flight *flight, const struct slice *first, const
     const unsigned slot = flight->launched++ % TRANSIT_SLOTS;
     TRY(land(flight, slot, error));
     struct bucket *bucket = &flight->buckets[slot];
-    *bucket = (struct bucket){first, end, end[-1].place + end[-1].count - first->place,
-                              .values = (float *)device_buffers(device, first).at[BUFFER_REDUCED]};
-    const uint64_t offset = slot * (device->transit.size / TRANSIT_SLOTS);
+    *bucket =
+        (struct bucket){first, end, end[-1].place + end[-1].count - first->place,
+                        .values = (float *)device_buffers(device, first).at[terms_buffer(flight)]};
+    const uint64_t size = device->transit.size / TRANSIT_SLOTS;
+    const uint64_t offset = slot * size;
+    bucket->spare = (float *)(device->transit.device.base + (slot + 1) % TRANSIT_SLOTS * size);
     if (!bucket->values)
         bucket->values = (float *)(device->transit.device.base + offset);
     if (first->segment >= device->resident)
         bucket->pinned = (float *)(device->transit.host + offset);
     pack(flight, bucket);
-    sum_up(flight, bucket);
-    const struct range own = share_of(flight, bucket, flight->engine->index);
+    struct range own = {0, bucket->elements};
+    if (!is_coded(flight, part_of(flight, first))) {
+        sum_up(flight, bucket);
+        own = share_of(flight, bucket, flight->engine->index);
+    }
     if (bucket->pinned)
         gpu_download(device->gpu, device->stream, bucket->pinned + own.first,
                      bucket->values + own.first, own.count * sizeof(float));
@@ -185,12 +227,45 @@ static gradd_code launch(struct flight *flight, const struct slice *first, const
     return GRADD_OK;
 }
 
+static bool has_lossy(const struct load *load) {
+    for (uint32_t i = 0; i < load->count; i++)
+        if (load->parts[i].carriage == CARRY_LOSSY)
+            return true;
+    return false;
+}
+
+static gradd_code send_coded(const struct flight *flight, struct direct direct,
+                             gradd_error *error) {
+    struct load load = *direct.load;
+    uint32_t count = 0;
+    for (uint32_t i = 0; i < load.count; i++)
+        count += is_coded(flight, &load.parts[i]);
+    if (!count)
+        return GRADD_OK;
+    AUTO_FREE struct load_part *parts = calloc(count, sizeof *parts);
+    if (!parts)
+        return FAIL_NO_MEMORY(error);
+    for (uint32_t i = 0, taken = 0; taken < count; i++)
+        if (is_coded(flight, &load.parts[i]))
+            parts[taken++] = load.parts[i];
+    load.parts = parts;
+    load.count = count;
+    direct.load = &load;
+    return coded_exchange(direct, terms_buffer(flight), error);
+}
+
+/* The engine's count starts from zero in each exchange. */
+static void count_plain(struct direct direct) {
+    direct.exchange->sent_bytes += direct.engine->bytes_sent;
+    direct.exchange->dense_bytes += direct.engine->bytes_sent;
+}
+
 gradd_code direct_gradients(struct direct direct, gradd_error *error) {
     struct device *device = direct.device;
     const struct load *load = direct.load;
     const struct cuts *cuts = &device->memory->cuts;
     TRY(buckets_know_tensors(&direct.exchange->buckets, device->memory, error));
-    struct flight flight = {device, direct.engine, direct.exchange, .load = load};
+    struct flight flight = {device, direct.engine, direct.exchange, .load = load, has_lossy(load)};
     memset(device->parts, 0, cuts->count.tensors * sizeof(struct load_part *));
     for (uint32_t i = 0; i < load->count; i++)
         device->parts[load->parts[i].tensor] = &load->parts[i];
@@ -200,7 +275,9 @@ gradd_code direct_gradients(struct direct direct, gradd_error *error) {
     for (const struct slice *first = cuts->slices, *end; first < last; first = end) {
         const bool wanted = part_of(&flight, first);
         for (end = first + 1; wanted && end < last; end++)
-            if (end->segment != first->segment || !part_of(&flight, end))
+            if (end->segment != first->segment || !part_of(&flight, end) ||
+                is_coded(&flight, part_of(&flight, end)) !=
+                    is_coded(&flight, part_of(&flight, first)))
                 break;
         if (wanted)
             TRY(launch(&flight, first, end, error));
@@ -210,7 +287,35 @@ gradd_code direct_gradients(struct direct direct, gradd_error *error) {
     const uint64_t *prints = load->prints ? transit_end_prints(device) : NULL;
     for (uint32_t i = 0; i < load->count && prints; i++)
         load->prints[load->parts[i].tensor] += prints[load->parts[i].tensor] + device->moves;
+    count_plain(direct);
+    TRY(send_coded(&flight, direct, error));
     return gpu_check(device->gpu, error);
+}
+
+gradd_code direct_trial(struct direct direct, gradd_error *error) {
+    struct device *device = direct.device;
+    const struct engine_collectives *collectives = direct.engine->type->collectives;
+    if (has_lossy(direct.load))
+        return coded_exchange(direct, NO_BUFFER, error);
+    uint64_t rest = 0;
+    for (const struct load_part *part = direct.load->parts;
+         part < direct.load->parts + direct.load->count; part++)
+        rest += part_tensor(device->memory, part)->elements - part->first;
+    float *zeros = (float *)device->transit.device.base;
+    for (uint32_t turn = 0; rest; turn++) {
+        const uint64_t count = min_u64(rest, device->transit.size / TRANSIT_SLOTS / sizeof *zeros);
+        gpu_fill(device->gpu, device->stream, zeros, 0, count * sizeof *zeros);
+        if (roster_all_hold_all(&direct.exchange->roster))
+            collectives->all_reduce(direct.engine, zeros, count);
+        else
+            collectives->reduce(direct.engine, zeros, count, turn % direct.engine->count);
+        collectives->seal(direct.engine, turn % TRANSIT_SLOTS);
+        TRY(direct.engine->type->finish(direct.engine, (turn + 1) % TRANSIT_SLOTS, error));
+        rest -= count;
+    }
+    count_plain(direct);
+    collectives->seal(direct.engine, 0);
+    return direct.engine->type->finish(direct.engine, 0, error);
 }
 
 /* ---- Weights ---- */
@@ -260,6 +365,7 @@ gradd_code direct_weights(struct direct direct, gradd_error *error) {
                              error));
     for (uint32_t member = 0; member < direct.engine->count; member++)
         TRY(send_shard(direct, member, error));
+    count_plain(direct);
     /* The trainer takes the host's copies of these segments for the new weights. */
     return staged_carry_weights(&(struct ferry){device, .to_gpu = false}, direct.load, on_cpu,
                                 false, error);

@@ -6,7 +6,7 @@
 #include "daemon/runner/exchange/reduce.h"
 #include "daemon/runner/transit.h"
 
-/* Of `exchange`, these use only the roster and the tensors' berths. */
+/* Of `exchange`, these use the roster and the buckets, and add to the counts of bytes. */
 struct direct {
     struct device *device;
     struct engine *engine; /* of device memory */
@@ -17,6 +17,9 @@ struct direct {
 /* As exchange_gradients(). Its prints are those of transit_print_gradients(), plus `device->moves`.
  */
 gradd_code direct_gradients(struct direct direct, gradd_error *error);
+
+/* Takes as long as that would, but exchanges zeros and changes nothing. */
+gradd_code direct_trial(struct direct direct, gradd_error *error);
 
 /* As exchange_weights(), right after an update. */
 gradd_code direct_weights(struct direct direct, gradd_error *error);

@@ -28,14 +28,20 @@ struct engine_options {
     const uint64_t *nodes; /* each member's, to sum within each node first; or null */
 };
 
-/* An engine of device memory has these in place of `send` and `receive`. They work in place, and in
- * the order of its stream. An all-reduce leaves the same bits on every member. Those with a root
- * are not for an engine that has `nodes`. */
+/* An engine of device memory has these too. They work in place, and in the order of its stream. An
+ * all-reduce leaves the same bits on every member. Those with a root are not for an engine that has
+ * `nodes`. */
 struct engine_collectives {
     void (*all_reduce)(struct engine *engine, float *values, uint64_t count);
     void (*reduce)(struct engine *engine, float *values, uint64_t count, uint32_t root);
     void (*broadcast)(struct engine *engine, void *data, uint64_t size, uint32_t root);
-    /* `finish` then waits for all that the stream has been given so far. */
+    /* To the first member of each node, and from it. Without `nodes` they do nothing. */
+    void (*sum_node)(struct engine *engine, float *values, uint64_t count);
+    void (*tell_node)(struct engine *engine, void *data, uint64_t size);
+    /* Starts the sends and receives since the last one. They are between first members of nodes,
+     * meet in their order whatever their tags, and are of equal size. */
+    void (*swap)(struct engine *engine);
+    /* Swaps; `finish` then waits for all that the stream has been given so far. */
     void (*seal)(struct engine *engine, unsigned batch);
 };
 

@@ -31,7 +31,11 @@ struct circles {
     gpu_stream stream;
     double timeout;
     struct seat seats[CIRCLES];
-    gpu_event sealed[ENGINE_BATCHES];
+    uint32_t across[MAX_RANKS]; /* by first member of a node: its rank in that circle */
+    enum circle busy;           /* the only one that may have work on the stream */
+    gpu_event sealed[ENGINE_BATCHES], drained;
+    struct transfer *transfers; /* for the next swap */
+    uint64_t transfer_count, transfer_room;
     gradd_error failure;
     atomic_bool aborted;
 };
@@ -80,11 +84,13 @@ static gradd_code await(struct circles *own, gpu_event event, double timeout, gr
 
 static void close_circles(struct engine *engine) {
     AUTO_FREE struct circles *own = circles_of(engine);
-    for (enum circle circle = 0; circle < CIRCLES; circle++)
-        communicator_abort(own->seats[circle].communicator);
+    for (unsigned i = 0; i < CIRCLES; i++)
+        communicator_abort(own->seats[(own->busy + i) % CIRCLES].communicator);
     gpu_stream_finish(own->gpu, own->stream);
     for (unsigned batch = 0; batch < ENGINE_BATCHES; batch++)
         gpu_event_destroy(own->gpu, own->sealed[batch]);
+    gpu_event_destroy(own->gpu, own->drained);
+    free(own->transfers);
 }
 
 static uint32_t first_of_node(const struct engine_options *options, uint32_t member) {
@@ -109,6 +115,7 @@ static void find_seats(const struct engine_options *options, struct seat seats[C
 }
 
 static gradd_code equip(struct circles *own, struct greeting *greeting, gradd_error *error) {
+    TRY(gpu_event_reserve(own->gpu, &own->drained, false, error));
     for (unsigned batch = 0; batch < ENGINE_BATCHES; batch++)
         TRY(gpu_event_reserve(own->gpu, &own->sealed[batch], false, error));
     for (enum circle circle = 0; circle < CIRCLES; circle++)
@@ -127,6 +134,8 @@ static gradd_code open_circles(const struct engine_options *options, struct engi
                             options->stream,
                             options->timeout};
     find_seats(options, own->seats);
+    for (uint32_t member = 0, rank = 0; member < options->count; member++)
+        own->across[member] = first_of_node(options, member) == member ? rank++ : 0;
     struct greeting greeting = {0};
     const gradd_code code = equip(own, &greeting, error);
     for (uint32_t member = 0; member < options->count; member++)
@@ -152,10 +161,24 @@ static gradd_code connect_circles(struct engine *engine, const void *greetings,
     return GRADD_OK;
 }
 
+/* Whether the circle may be given work. Aborting a communicator waits for all of the GPU's work,
+ * and so for ever if the other one has some that waits for a lost peer. */
+static bool take_turn(struct circles *own, enum circle circle) {
+    if (!own->seats[circle].count || verdict(own, NULL) != GRADD_OK)
+        return false;
+    if (own->busy != circle && own->seats[own->busy].count) {
+        gpu_event_record(own->gpu, own->drained, own->stream);
+        if (await(own, own->drained, own->timeout, &own->failure) != GRADD_OK)
+            return false;
+    }
+    own->busy = circle;
+    return true;
+}
+
 /* Whether it is on the stream. */
 static bool queue(struct circles *own, enum circle circle, struct collective collective) {
     const struct seat *seat = &own->seats[circle];
-    return seat->count && verdict(own, NULL) == GRADD_OK &&
+    return take_turn(own, circle) &&
            communicator_queue(seat->communicator, collective, own->stream, &own->failure) ==
                GRADD_OK &&
            await(own, NULL, own->timeout, &own->failure) == GRADD_OK;
@@ -169,14 +192,23 @@ static void count_sent(struct circles *own, uint64_t size) {
         engine->bytes_sent += size;
 }
 
+static void sum_node(struct engine *engine, float *values, uint64_t count) {
+    queue(circles_of(engine), WITHIN,
+          (struct collective){COLLECTIVE_REDUCE, values, count * sizeof *values, 0});
+}
+
+static void tell_node(struct engine *engine, void *data, uint64_t size) {
+    queue(circles_of(engine), WITHIN, (struct collective){COLLECTIVE_BROADCAST, data, size, 0});
+}
+
 static void all_reduce(struct engine *engine, float *values, uint64_t count) {
     struct circles *own = circles_of(engine);
     const uint64_t across = own->seats[ACROSS].count;
     const uint64_t size = count * sizeof *values;
-    queue(own, WITHIN, (struct collective){COLLECTIVE_REDUCE, values, size, 0});
+    sum_node(engine, values, count);
     if (queue(own, ACROSS, (struct collective){COLLECTIVE_ALL_REDUCE, values, size, 0}))
         count_sent(own, 2 * size * (across - 1) / across);
-    queue(own, WITHIN, (struct collective){COLLECTIVE_BROADCAST, values, size, 0});
+    tell_node(engine, values, size);
 }
 
 static void reduce(struct engine *engine, float *values, uint64_t count, uint32_t root) {
@@ -194,8 +226,48 @@ static void broadcast(struct engine *engine, void *data, uint64_t size, uint32_t
         count_sent(own, size);
 }
 
+static void add_transfer(struct circles *own, struct transfer transfer) {
+    if (own->transfer_count == own->transfer_room) {
+        const uint64_t room = 2 * own->transfer_room + 64;
+        struct transfer *more = reallocarray(own->transfers, room, sizeof *more);
+        if (!more) {
+            own->failure.code = FAIL_NO_MEMORY(&own->failure);
+            return;
+        }
+        own->transfers = more;
+        own->transfer_room = room;
+    }
+    transfer.peer = own->across[transfer.peer];
+    own->transfers[own->transfer_count++] = transfer;
+}
+
+static void send_bytes(struct engine *engine, unsigned batch, uint32_t to, uint64_t tag,
+                       const void *data, size_t size) {
+    (void)batch;
+    (void)tag;
+    add_transfer(circles_of(engine), (struct transfer){true, to, (void *)data, size});
+    engine->bytes_sent += engine->near[to] ? 0 : size;
+}
+
+static void receive_bytes(struct engine *engine, unsigned batch, uint32_t from, uint64_t tag,
+                          void *data, size_t size) {
+    (void)batch;
+    (void)tag;
+    add_transfer(circles_of(engine), (struct transfer){false, from, data, size});
+}
+
+static void swap(struct engine *engine) {
+    struct circles *own = circles_of(engine);
+    if (own->transfer_count && take_turn(own, ACROSS) &&
+        communicator_swap(own->seats[ACROSS].communicator, own->transfers, own->transfer_count,
+                          own->stream, &own->failure) == GRADD_OK)
+        await(own, NULL, own->timeout, &own->failure);
+    own->transfer_count = 0;
+}
+
 static void seal(struct engine *engine, unsigned batch) {
     struct circles *own = circles_of(engine);
+    swap(engine);
     gpu_event_record(own->gpu, own->sealed[batch], own->stream);
 }
 
@@ -213,8 +285,11 @@ const struct engine_type nccl_engine = {
     .greeting_size = sizeof(struct greeting),
     .open = open_circles,
     .connect = connect_circles,
+    .send = send_bytes,
+    .receive = receive_bytes,
     .finish = finish,
     .abort = abort_circles,
     .close = close_circles,
-    .collectives = &(const struct engine_collectives){all_reduce, reduce, broadcast, seal},
+    .collectives = &(const struct engine_collectives){all_reduce, reduce, broadcast, sum_node,
+                                                      tell_node, swap, seal},
 };

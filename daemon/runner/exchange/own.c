@@ -94,19 +94,18 @@ void own_stage(const struct own *own) {
 }
 
 bool gradient_looks_sparse(const struct memory *memory, uint32_t index) {
-    enum { SAMPLES = 32 };
     const struct tensor_record *tensor = &memory->control->tensors[index];
-    const uint64_t size = dtype_size(tensor->gradient_dtype);
-    if (tensor->elements < CHUNK_ELEMENTS || tensor->home == HOME_POOL ||
-        !(memory->control->marks[index] & MARK_READY))
+    const bool pooled = tensor->home == HOME_POOL;
+    if (!gradient_is_sampled(memory->control, index) || (pooled && !memory->gradient_samples))
         return false;
     unsigned zeros = 0;
-    for (uint64_t i = 0; i < SAMPLES; i++) {
-        const uint64_t stride = tensor->elements / SAMPLES;
-        uint32_t bits = 0; /* not on a grid, which could be one column */
-        memcpy(&bits, memory_at(memory, tensor, BUFFER_GRADIENT, i * stride + i * i * 7 % stride),
-               size);
+    for (uint64_t i = 0; i < GRADIENT_SAMPLES; i++) {
+        uint32_t bits =
+            pooled ? memory->gradient_samples[(uint64_t)index * GRADIENT_SAMPLES + i] : 0;
+        if (!pooled)
+            memcpy(&bits, memory_at(memory, tensor, BUFFER_GRADIENT, gradient_sample(tensor, i)),
+                   dtype_size(tensor->gradient_dtype));
         zeros += bits == 0;
     }
-    return 2 * zeros >= SAMPLES;
+    return 2 * zeros >= GRADIENT_SAMPLES;
 }

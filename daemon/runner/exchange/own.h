@@ -54,5 +54,18 @@ void own_stage(const struct own *own);
 /* Any thread, unless sums or residuals are on a disk. */
 uint64_t gradient_print(const struct memory *memory, const struct load_part *part);
 
-/* Whether so much of a sample of this step's gradient is zero that the lossless codec would pay. */
+enum { GRADIENT_SAMPLES = 32 };
+
+static inline bool gradient_is_sampled(const struct job_control *control, uint32_t index) {
+    return control->tensors[index].elements >= CHUNK_ELEMENTS && control->marks[index] & MARK_READY;
+}
+
+/* Its element. They are not on a grid, which could be one column. */
+static inline uint64_t gradient_sample(const struct tensor_record *tensor, uint64_t number) {
+    const uint64_t stride = tensor->elements / GRADIENT_SAMPLES;
+    return number * stride + number * number * 7 % stride;
+}
+
+/* Whether so many of those are zero that the lossless codec would pay: in this step's gradient, or
+ * in a GPU's pool in a recent one. */
 bool gradient_looks_sparse(const struct memory *memory, uint32_t index);

@@ -31,10 +31,9 @@ static bool is_smaller_sparse(enum isa isa, const struct sparse_encoding *encodi
     return SPARSE_HEADER_SIZE + sparse_measure_chunks(isa, encoding, 0, chunks).size < dense_size;
 }
 
-/* A payload of no elements stands for values that are not finite. */
-void wire_add_lossy(struct wire *wire, const struct lossy_coding *coding, const float *values,
-                    uint64_t count, float *left) {
-    struct sparse_encoding encoding = {
+struct sparse_encoding wire_encoding(const struct lossy_coding *coding, const float *values,
+                                     uint64_t count) {
+    return (struct sparse_encoding){
         .codec = coding->codec,
         .source = {{values, NULL, DTYPE_F32, 1}, 1, NULL},
         .elements = count,
@@ -43,6 +42,12 @@ void wire_add_lossy(struct wire *wire, const struct lossy_coding *coding, const 
         .k = coding->k,
         .blocks = {count, 0, coding->block_size},
     };
+}
+
+/* A payload of no elements stands for values that are not finite. */
+void wire_add_lossy(struct wire *wire, const struct lossy_coding *coding, const float *values,
+                    uint64_t count, float *left) {
+    struct sparse_encoding encoding = wire_encoding(coding, values, count);
     encoding.left = left;
     const bool in_blocks = coding->codec->settings & USES_BLOCKS;
     const uint64_t blocks = in_blocks ? sparse_block_count(&encoding.blocks) : 0;

@@ -27,6 +27,10 @@ static inline struct wire wire_begin(enum isa isa, void *start) {
     return (struct wire){isa, start, WIRE_HEADER_SIZE, 0};
 }
 
+/* Of one run. It lacks `left` and `flags`. */
+struct sparse_encoding wire_encoding(const struct lossy_coding *coding, const float *values,
+                                     uint64_t count);
+
 void wire_add_exact(struct wire *wire, enum dtype dtype, const void *values, uint64_t count);
 /* `left` gets what was not sent. If any value is not finite, all arrive as NaN, and `left` is of no
  * use. */

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "daemon/log.h"
+#include "daemon/runner/team/gpus.h"
 #include "daemon/runner/team/meeting.h"
 
 static enum sparse_values values_of(const struct team_config *config,
@@ -106,7 +107,7 @@ static void prepare_trial(const struct team *team, enum compression_method metho
         const bool lossy = method != METHOD_NONE && is_large(team, method, i);
         parts[load->count++] = (struct load_part){
             i, .first = first, .carriage = lossy ? CARRY_LOSSY : CARRY_PLAIN, .staged = lossy};
-        if (lossy)
+        if (lossy && !team->gpu_engine)
             memset(memory_at(memory, &memory->control->tensors[i], BUFFER_STAGED, first), 0,
                    (elements - first) * sizeof(float));
         total += elements - first;
@@ -124,8 +125,10 @@ static gradd_code time_candidates(struct team *team, struct timings *own, gradd_
         TRY(team_begin_exchange(team, error));
         const double started = monotonic_seconds();
         prepare_trial(team, candidates[candidate], &load);
-        const gradd_code code =
-            exchange_staged(&team->exchange, team->engine, &team->exchange.gradients, &load, error);
+        const gradd_code code = team->gpu_engine
+                                    ? team_try_on_gpus(team, &load, error)
+                                    : exchange_staged(&team->exchange, team->engine,
+                                                      &team->exchange.gradients, &load, error);
         const double sent = (double)team->exchange.sent_bytes;
         team->exchange.sent_bytes = team->exchange.dense_bytes = 0;
         TRY(team_end_exchange(team, code, error));
@@ -142,6 +145,7 @@ static gradd_code time_candidates(struct team *team, struct timings *own, gradd_
 
 static gradd_code choose_by_trial(struct team *team, char *reason, gradd_error *error) {
     struct timings all = {0};
+    TRY(team_choose_way(team, error));
     TRY(time_candidates(team, &all, error));
     TRY(team_meet(team, TO_FORM, 0, &all.digest, sizeof all, error));
     for (uint32_t member = 0; member < team->membership.count; member++) {
@@ -157,9 +161,10 @@ static gradd_code choose_by_trial(struct team *team, char *reason, gradd_error *
     team->compression.method = candidates[best];
     (void)snprintf(
         reason, COMPRESSION_REASON_SIZE,
-        "the link carries %.0f Mbit/s, and a trial took %.1f ms dense, %.1f ms as bf16 and "
+        "the link carries %.0f Mbit/s, and a trial%s took %.1f ms dense, %.1f ms as bf16 and "
         "%.1f ms as int8",
-        all.link * 8e-6, all.seconds[0] * 1e3, all.seconds[1] * 1e3, all.seconds[2] * 1e3);
+        all.link * 8e-6, team->gpu_engine ? " through NCCL" : "", all.seconds[0] * 1e3,
+        all.seconds[1] * 1e3, all.seconds[2] * 1e3);
     return GRADD_OK;
 }
 

@@ -77,13 +77,14 @@ static bool is_on_host(const struct memory *memory) {
     return true;
 }
 
-/* With nothing resident, the trainer could load other sums without a move to show it. */
+/* With nothing resident, the trainer could load other sums or residuals without a move to show it.
+ */
 static bool suits_gpu(const struct team *team) {
     const struct job_config *config = config_of(team);
     const struct device *device = team->device;
+    const bool reads_state = config->accumulation_steps > 1 || team_keeps_residuals(&config->team);
     return config->team.gpu_strategy == GPU_OVERLAPPED &&
-           (!device->gpu ||
-            (team->gpu_engine && (device->resident || config->accumulation_steps == 1)));
+           (!device->gpu || (team->gpu_engine && (device->resident || !reads_state)));
 }
 
 static bool has_engine(const struct team *team) { return team->engine || team->gpu_engine; }

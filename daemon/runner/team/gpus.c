@@ -8,7 +8,7 @@
 #include <xxhash.h>
 
 #include "daemon/log.h"
-#include "daemon/runner/exchange/direct.h"
+#include "daemon/runner/exchange/coded.h"
 #include "daemon/runner/team/meeting.h"
 #include "gpu/communicator.h"
 
@@ -39,8 +39,6 @@ static void describe(const struct team *team, struct equipment *own) {
     int version = 0;
     if (is_always_staged(&memory->config.team))
         error_set(&obstacle, GRADD_UNIMPLEMENTED, "it was asked to");
-    else if (team_keeps_residuals(&memory->config.team))
-        error_set(&obstacle, GRADD_UNIMPLEMENTED, "its gradients are compressed");
     else if (!pooled)
         error_set(&obstacle, GRADD_UNIMPLEMENTED, "it has parameters outside a GPU's pool");
     else if (team->nccl_failures < CONNECT_ATTEMPTS)
@@ -122,8 +120,12 @@ static void configure(const struct team *team) {
                             interface, *config->interface);
 }
 
-/* NCCL makes its connections, and takes their memory, at the first sum. */
-static gradd_code try_out(struct device *device, struct engine *engine, gradd_error *error) {
+/* NCCL makes its connections, and takes their memory, at their first use. */
+static gradd_code try_out(struct team *team, gradd_error *error) {
+    struct device *device = team->device;
+    struct engine *engine = team->gpu_engine;
+    if (team_keeps_residuals(&config_of(team)->team))
+        TRY(coded_connect((struct direct){device, engine, &team->exchange, NULL}, error));
     float *count = (float *)device->transit.host;
     float *sum = (float *)device->transit.device.base;
     *count = 1;
@@ -178,8 +180,16 @@ static gradd_code connect_gpus(struct team *team, gradd_error *error) {
     member_guard(team->member, team->membership.epoch, team->gpu_engine);
     gradd_code code = nccl_engine.connect(team->gpu_engine, greetings, error);
     if (code == GRADD_OK)
-        code = try_out(team->device, team->gpu_engine, error);
+        code = try_out(team, error);
     return conclude(team, code, error);
+}
+
+static bool has_other_nodes(const struct team *team) {
+    const struct roster *roster = &team->exchange.roster;
+    for (uint32_t i = 0; i < roster->count; i++)
+        if (roster->node[i] != control_of(team)->team.place.node)
+            return true;
+    return false;
 }
 
 static void note_way(const struct team *team, const gradd_error *obstacle) {
@@ -192,6 +202,8 @@ static void note_way(const struct team *team, const gradd_error *obstacle) {
                   control->description.name, reason);
     (void)snprintf(noted, STAGING_REASON_SIZE, "%.*s", STAGING_REASON_SIZE - 1, reason);
     control->team.uses_nccl = obstacle->code == GRADD_OK;
+    team->device->seeks_zeros =
+        config_of(team)->team.compression.method != METHOD_NONE && has_other_nodes(team);
     /* A staged pool's gradients reach the host only in the step. */
     team->device->trainer->signals->listening =
         config_of(team)->team.gpu_strategy == GPU_OVERLAPPED &&
@@ -204,6 +216,7 @@ gradd_code team_choose_way(struct team *team, gradd_error *error) {
     struct equipment own;
     describe(team, &own);
     TRY(team_meet(team, TO_FORM, 0, &own.digest, sizeof own, error));
+    const bool had_engine = team->gpu_engine;
     gradd_error obstacle = {0};
     if (check_equipment(team, &obstacle) != GRADD_OK)
         team_close_engine(&team->gpu_engine);
@@ -211,6 +224,8 @@ gradd_code team_choose_way(struct team *team, gradd_error *error) {
         TRY(connect_gpus(team, error));
     if (team->gpu_engine)
         team->nccl_failures = 0;
+    if (had_engine && !team->gpu_engine) /* "auto" has timed NCCL */
+        team->compression.chosen = false;
     note_way(team, &obstacle);
     team->chosen = true;
     return GRADD_OK;
@@ -223,6 +238,10 @@ static struct direct begin(struct team *team, const struct load *load) {
 
 gradd_code team_reduce_on_gpus(struct team *team, const struct load *load, gradd_error *error) {
     return team_end_exchange(team, direct_gradients(begin(team, load), error), error);
+}
+
+gradd_code team_try_on_gpus(struct team *team, const struct load *load, gradd_error *error) {
+    return direct_trial(begin(team, load), error);
 }
 
 gradd_code team_spread_on_gpus(struct team *team, const struct load *load, gradd_error *error) {

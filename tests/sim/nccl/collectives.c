@@ -43,11 +43,13 @@ static bool advance(void *context, void *to, const void *from) {
         return false;
     else if (!only_sends)
         memset(to, 0xff, round->terms.size);
+    round->comm->on_stream--;
     free(round);
     return true;
 }
 
 ncclResult_t collective_launch(struct round *round) {
+    round->comm->on_stream++;
     if (gradd_sim_queue(round->stream, (struct guest_kernel){advance, round}, (uintptr_t)round->to,
                         (uintptr_t)round->from, round->terms.size) != CUDA_SUCCESS)
         return refuse(ncclUnhandledCudaError, "the stream or a buffer is not the device's");
@@ -62,6 +64,23 @@ static void note(const char *symbol, const struct ncclComm *comm, size_t size) {
     if (fd >= 0)
         dprintf(fd, "%d %s %zu %d %s %s\n", getpid(), symbol, size, comm->ranks,
                 comm->tree ? "tree" : "ring", interface ? interface : "any");
+}
+
+ncclResult_t admit(const char *symbol, struct ncclComm *comm, size_t size, bool *stuck) {
+    if (comm->aborted)
+        die("a communicator is used after it was aborted");
+    if (comm->state != ncclSuccess)
+        return refuse(ncclInvalidArgument, "the communicator's last operation has not succeeded");
+    CUuuid device;
+    if (gradd_sim_current_device(&device) != CUDA_SUCCESS ||
+        memcmp(&device, &comm->device, sizeof device) != 0)
+        return refuse(ncclUnhandledCudaError, "the thread is not on the communicator's GPU");
+    const ncclResult_t ordered = (ncclResult_t)gradd_sim_ordered_failure(symbol);
+    if (ordered != ncclSuccess && ordered != ncclInProgress)
+        return comm->state = refuse(ordered, "a test has ordered it");
+    *stuck = ordered == ncclInProgress;
+    note(symbol, comm, size);
+    return ncclSuccess;
 }
 
 struct arguments {
@@ -79,24 +98,17 @@ static ncclResult_t start(const char *symbol, enum call call, struct ncclComm *c
     if (!comm || !given.from || !given.to || !given.count || given.root < 0 ||
         given.root >= comm->ranks)
         return refuse(ncclInvalidArgument, "an argument is null, or the root is no rank");
-    if (comm->aborted)
-        die("a communicator is used after it was aborted");
-    if (comm->state != ncclSuccess)
-        return refuse(ncclInvalidArgument, "the communicator's last operation has not succeeded");
     if (given.type != (call == CALL_BROADCAST ? ncclUint8 : ncclFloat32) ||
-        given.operation != ncclSum)
-        return refuse(ncclInvalidArgument, "that type or operation is not simulated");
-    CUuuid device;
-    if (gradd_sim_current_device(&device) != CUDA_SUCCESS ||
-        memcmp(&device, &comm->device, sizeof device) != 0)
-        return refuse(ncclUnhandledCudaError, "the thread is not on the communicator's GPU");
-    const ncclResult_t ordered = (ncclResult_t)gradd_sim_ordered_failure(symbol);
-    if (ordered != ncclSuccess && ordered != ncclInProgress)
-        return comm->state = refuse(ordered, "a test has ordered it");
+        given.operation != ncclSum || group_is_open())
+        return refuse(ncclInvalidArgument,
+                      "that type or operation, or a group of them, is not simulated");
     const size_t size = given.count * (call == CALL_BROADCAST ? 1 : sizeof(float));
-    note(symbol, comm, size);
+    bool stuck = false;
+    const ncclResult_t admitted = admit(symbol, comm, size, &stuck);
+    if (admitted != ncclSuccess)
+        return admitted;
     struct round *round = round_begin(comm, call, size, given.root);
-    round->stuck = ordered == ncclInProgress;
+    round->stuck = stuck;
     round->from = given.from;
     round->to = given.to;
     round->stream = given.stream;

@@ -75,8 +75,9 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
         return refuse((ncclResult_t)ordered, "a test has ordered it");
     if (read_algorithm(&made.tree) != ncclSuccess)
         return ncclInvalidUsage;
-    if (!(*comm = malloc(sizeof made)))
-        return ncclSystemError;
+    if (!(made.transfers = calloc(nranks, sizeof *made.transfers)) ||
+        !(*comm = malloc(sizeof made)))
+        die("the host is out of memory");
     made.next = communicators;
     **comm = made;
     communicators = *comm;
@@ -105,8 +106,9 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError) {
     if (ordered)
         comm->state = refuse((ncclResult_t)ordered, "a test has ordered it");
     if (comm->state == ncclInProgress && comm->polls++)
-        comm->state = comm->pending->terms.call == CALL_INIT ? initialise(comm)
-                                                             : collective_launch(comm->pending);
+        comm->state = comm->messages                           ? transfers_launch(comm)
+                      : comm->pending->terms.call == CALL_INIT ? initialise(comm)
+                                                               : collective_launch(comm->pending);
     *asyncError = comm->state;
     return ncclSuccess;
 }
@@ -114,7 +116,12 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError) {
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
     if (comm && comm->aborted)
         die("a communicator is aborted twice");
-    if (comm)
-        comm->aborted = true;
+    if (!comm)
+        return ncclSuccess;
+    comm->aborted = true;
+    for (const struct ncclComm *other = communicators; other; other = other->next)
+        if (!other->aborted && other->on_stream &&
+            memcmp(&other->device, &comm->device, sizeof comm->device) == 0)
+            die("an abort waits for ever for another communicator's work");
     return ncclSuccess;
 }

@@ -8,6 +8,9 @@
  * - A collective runs in its stream's order, as late as it can, and only once every rank's does. If
  *   a rank has died or aborted, the others wait for ever, and are not told.
  * - An aborted collective leaves NaN. Ranks whose calls differ abort the process.
+ * - Sends and receives go the same way, a group at a time. A send ends only once it has been
+ *   received, so two ranks that both send first, outside a group, wait for ever.
+ * - Aborting a communicator while another has work on its GPU would hang, and aborts the process.
  * - Two ranks on one GPU are refused.
  * - A sum's order follows NCCL_ALGO and, in a ring, the element's place.
  *
@@ -55,8 +58,12 @@ struct ncclComm {
     CUuuid device;
     ncclResult_t state;
     uint64_t rounds;
-    struct round *pending; /* while the state is ncclInProgress */
-    unsigned polls;        /* since that */
+    struct round *pending; /* while the state is ncclInProgress, unless there are `messages` */
+    struct message *messages;
+    uint64_t groups;
+    uint64_t (*transfers)[2]; /* by peer: the receives and the sends so far */
+    unsigned on_stream;       /* collectives and messages that have not ended */
+    unsigned polls;           /* since that */
     struct ncclComm *next;
 };
 
@@ -73,4 +80,13 @@ void *round_meet(struct round *round, const void *own);
 
 /* ---- collectives.c ---- */
 
+/* What any call that moves `size` bytes checks and notes. `stuck` if a test wants it never to end.
+ */
+ncclResult_t admit(const char *symbol, struct ncclComm *comm, size_t size, bool *stuck);
 ncclResult_t collective_launch(struct round *round);
+
+/* ---- transfers.c ---- */
+
+bool group_is_open(void);
+/* Puts its `messages` on their stream. */
+ncclResult_t transfers_launch(struct ncclComm *comm);

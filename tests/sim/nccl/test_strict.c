@@ -150,6 +150,40 @@ static void only_an_abort_ends_the_wait_for_a_lost_rank(void **state) {
     assert_true(isnan(values_of(0)[0]));
 }
 
+/* Its first value goes to the other rank's last. */
+static void trade(int rank, bool sends, bool receives) {
+    {
+        ENTER(own, rank);
+        float *device = (float *)own->table.device.base;
+        const struct transfer both[] = {{true, 1 - rank, device, sizeof *device},
+                                        {false, 1 - rank, device + COUNT - 1, sizeof *device}};
+        values_of(rank)[0] = (float)(rank + 7);
+        gpu_upload(own->gpu, own->stream, device, own->table.host, sizeof *device);
+        assert_int_equal(
+            communicator_swap(own->comm, both + !sends, sends + receives, own->stream, &error),
+            GRADD_OK);
+    }
+    assert_true(gets_ready(rank));
+}
+
+static void sends_pass_each_other_only_within_a_group(void **state) {
+    (void)state;
+    trade(0, true, true);
+    fetch(0);
+    assert_false(ends(0));
+    trade(1, true, true);
+    fetch(1);
+    assert_false(ends(1));
+    assert_true(ends(0) && ends(1));
+    assert_true(values_of(0)[COUNT - 1] == 8 && values_of(1)[COUNT - 1] == 7);
+    for (int rank = 0; rank < RANKS; rank++) {
+        trade(rank, true, false);
+        trade(rank, false, true);
+        fetch(rank);
+    }
+    assert_false(ends(0) || ends(1) || ends(0));
+}
+
 static void two_ranks_on_one_gpu_are_refused(void **state) {
     (void)state;
     struct communicator_id id;
@@ -181,6 +215,8 @@ int main(void) {
         cmocka_unit_test_setup_teardown(a_call_in_progress_is_not_on_its_stream, connect_all,
                                         abort_all),
         cmocka_unit_test_setup_teardown(only_an_abort_ends_the_wait_for_a_lost_rank, connect_all,
+                                        abort_all),
+        cmocka_unit_test_setup_teardown(sends_pass_each_other_only_within_a_group, connect_all,
                                         abort_all),
         cmocka_unit_test_teardown(two_ranks_on_one_gpu_are_refused, abort_all),
         cmocka_unit_test_setup_teardown(host_memory_is_refused, connect_all, abort_all),
