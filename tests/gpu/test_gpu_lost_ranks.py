@@ -83,6 +83,22 @@ def test_a_rank_that_has_lost_its_job_gets_the_state_from_the_other(launch, node
     ranks.run(close)
 
 
+def test_a_rank_that_steps_alone_gets_the_anchor_too(launch, nodes):
+    places, job, config = [(0, 0), (0, 0)], new_name(), parallel()
+    config["communication"]["local_steps"] = 2
+    ranks = launch(*places)
+    ranks.run(make, "split", config, momentum=0)
+    undisturbed = ranks.run(train, 4)
+    ranks.run(make, "split", config, momentum=0, job=job)
+    ranks.run(train, 2)
+    ranks.kill()
+    wait_until(lambda: nodes[0].gradctl("rm", f"{job}.rank1").returncode == 0, "its removal")
+    ranks = launch(*places)
+    ranks.run(make, "split", config, momentum=0, job=job)
+    assert_replicas([*ranks.run(train, 4), *undisturbed])
+    ranks.run(close)
+
+
 def step(scope):
     train(scope, scope.optimizer.completed_steps + 1)
     return scope.optimizer.world_size

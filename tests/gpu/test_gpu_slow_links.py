@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from gpu_ranks import (
+    GPUS_PER_NODE,
     SHAPES,
     backward,
     make,
@@ -21,6 +22,7 @@ from posing import SIMULATED, on_the_host
 
 import gradd
 
+two_nodes_on_one_gpu = reused((0, 0), (1, -GPUS_PER_NODE))  # unless they are simulated
 two_nodes = reused((0, 0), (1, 0))
 three_gpus = reused((0, 0), (1, 0), (0, 1))
 
@@ -65,14 +67,14 @@ def test_staged_compression_has_the_bits_of_the_cpu(use, method, window):
     compression = {"method": method, "warmup_steps": 1, "residual_decay": 0.9}
     config = configured({"compression": compression}, "staged", window=window)
     pairs = [["resident", "offloaded"], ["releasing", "split"]]
-    trained, norms, _ = on_each(use("two_nodes"), pairs, config, 3 * window)
+    trained, norms, _ = on_each(use("two_nodes_on_one_gpu"), pairs, config, 3 * window)
     assert_replicas(trained)
     assert all(norms)
 
 
 @pytest.mark.parametrize("kind", LOCAL)
 def test_ranks_that_step_alone_have_the_bits_of_the_cpu(use, kind):
-    ranks = use("two_nodes")
+    ranks = use("two_nodes_on_one_gpu")
     pairs = [["resident", "offloaded"], ["releasing", "split"]]
     trained, _, _ = on_each(ranks, pairs, configured(LOCAL[kind]), 5)
     assert not torch.equal(trained[0][0], trained[1][0])
@@ -87,7 +89,7 @@ def drift_and_sync(scope):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_sync_gives_the_mean_before_the_first_step_and_between_merges(use, dtype):
-    ranks, results = use("two_nodes"), []
+    ranks, results = use("two_nodes_on_one_gpu"), []
     for where in "cpu", ["split", "offloaded"]:
         ranks.run(make, where, configured({"local_steps": 2}), dtype)
         ranks.run(drift_and_sync)
@@ -105,7 +107,7 @@ def test_sync_gives_the_mean_before_the_first_step_and_between_merges(use, dtype
     ids=["gradients", "changes"],
 )
 def test_a_checkpoint_has_the_residuals_and_the_anchors(use, tmp_path, communication):
-    ranks, config = use("two_nodes"), configured(communication, "staged")
+    ranks, config = use("two_nodes_on_one_gpu"), configured(communication, "staged")
     ranks.run(make, ["resident", "split"], config, torch.bfloat16)
     ranks.run(train, 4)
     ranks.run(evaluate, f"optimizer.checkpoint({str(tmp_path)!r}).wait() and None")

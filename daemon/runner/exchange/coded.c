@@ -266,7 +266,8 @@ static gradd_code travel(struct passage *own, gradd_error *error) {
 }
 
 gradd_code coded_exchange(struct direct direct, enum buffer terms, gradd_error *error) {
-    struct passage own = {direct, terms, .depot = {direct.device, direct.engine, direct.exchange}};
+    struct passage own = {direct, terms,
+                          .depot = {direct.device, direct.engine, .exchange = direct.exchange}};
     const uint64_t sent = direct.engine->bytes_sent;
     const gradd_code code = travel(&own, error);
     direct.exchange->sent_bytes += direct.engine->bytes_sent - sent;
