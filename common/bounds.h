@@ -22,6 +22,7 @@ enum {
     MAX_LEVELS = 16,
     MAX_DISKS = 4, /* with the peer levels; each costs every job a file */
     MAX_PEERS = 256,
+    MAX_SERVERS = 16,
     PEER_ADDRESS_SIZE = 128,
     MAX_CALLS_PER_CONNECTION = 128,
 };

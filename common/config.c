@@ -4,6 +4,7 @@
 #include <float.h>
 
 #include "common/bounds.h"
+#include "common/servers.h"
 #include "common/setting.h"
 #include "common/util.h"
 #include "kernels/activations/codec.h"
@@ -94,6 +95,12 @@ static const struct setting node_rows[] = {
     {"peer_call_timeout", &setting_duration, "\"10s\"",
      "how long a peer may take to answer, or to move 1 MiB",
      FIELD(node_config, cluster.call_timeout, 0.1, 3600)},
+    {"parameter_server.max_jobs", &setting_integer, "0",
+     "the most jobs that it holds a shard of for its peers",
+     FIELD(node_config, cluster.most_guests, 0, 4096)},
+    {"parameter_server.threads", &setting_integer, "1",
+     "threads for each of those; 0 for one per CPU of the daemon",
+     FIELD(node_config, cluster.guest_threads, 0, MAX_THREADS)},
     {"tls.ca", &setting_text, NULL, "the certificate of the cluster's authority",
      FIELD(node_config, cluster.ca, 0, PATH_MAX - 1)},
     {"tls.cert", &setting_text, NULL, "this node's certificate",
@@ -203,8 +210,10 @@ static const struct setting job_rows[] = {
      CHOICE(job_config, team.load_balancing, "[false, true]")},
     {"communication.strategy", &setting_choice, "\"all_reduce\"",
      "how the ranks' gradients come together",
-     CHOICE(job_config, team.topology, "[\"all_reduce\", \"hierarchical\", \"gossip\"]"),
-     .later_words = "[\"parameter_server\"]"},
+     CHOICE(job_config, team.topology,
+            "[\"all_reduce\", \"hierarchical\", \"gossip\", \"parameter_server\"]")},
+    {"communication.servers", &setting_servers, "[0]",
+     "the ranks and the peers that hold the state", FIELD(job_config, team.servers, 0, 0)},
     {"communication.algorithm", &setting_choice, "\"auto\"", "who sends to whom",
      CHOICE(job_config, team.algorithm, "[\"auto\", \"direct\", \"ring\", \"tree\"]")},
     {"communication.gpu_strategy", &setting_choice, "\"direct\"", "how gradients leave a GPU",
@@ -309,6 +318,35 @@ static gradd_code check_slow_links(const struct job_config *job, gradd_error *er
     return GRADD_OK;
 }
 
+static gradd_code check_servers(const struct job_config *job, gradd_error *error) {
+    const struct team_config *team = &job->team;
+    const char *own = "communication.strategy = \"parameter_server\"";
+    const char *guest = "an address in communication.servers";
+    const bool guests = team_guests(team) > 0;
+    if (!team_has_servers(team))
+        return guests || team->servers.count > 1 || team->servers.all->rank
+                   ? FAIL(error, GRADD_INVALID_ARGUMENT, "communication.servers needs %s; set that",
+                          own)
+                   : GRADD_OK;
+    if (!job_is_replica(job))
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "%s needs the strategy \"data_parallel\"; set that", own);
+    if (team_steps_alone(team))
+        return refuse_pair(own, "communication.local_steps",
+                           "a rank needs all of the state for steps of its own", error);
+    if (team->sharding)
+        return refuse_pair(own, "memory.parameter_sharding", "the servers have the shards", error);
+    if (guests && gpu_required_by(&job->gpu))
+        return refuse_pair(guest, gpu_required_by(&job->gpu), "that server updates on its CPU",
+                           error);
+    if (guests && job->checkpoint_interval && !*job->checkpoint_dir)
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "with %s, fault_tolerance.checkpoint_interval needs a checkpoint_dir that the "
+                    "servers share with the ranks; give one",
+                    guest);
+    return GRADD_OK;
+}
+
 static gradd_code check_job(const void *config, gradd_error *error) {
     const struct job_config *job = config;
     if (job_is_replica(job) && job->checkpoint_interval % job->accumulation_steps)
@@ -330,6 +368,7 @@ static gradd_code check_job(const void *config, gradd_error *error) {
                     "fault_tolerance.min_ranks cannot go on without a lost node's shard; leave it "
                     "or memory.parameter_sharding out");
     TRY(check_slow_links(job, error));
+    TRY(check_servers(job, error));
     if (job->sparse.enabled && job_is_replica(job))
         return FAIL(error, GRADD_UNIMPLEMENTED,
                     "the strategy \"data_parallel\" does not go with sparse.enabled; set "

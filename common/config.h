@@ -58,6 +58,7 @@ struct cluster_config {
     uint64_t pool_size_mb;
     double loan_timeout;
     uint64_t borrow;
+    uint64_t most_guests, guest_threads; /* as a parameter server */
 };
 
 struct node_config {
@@ -126,12 +127,22 @@ struct port_range {
 
 enum gpu_strategy { GPU_DIRECT, GPU_STAGED, GPU_OVERLAPPED, GPU_HIERARCHICAL };
 
-enum topology { TOPOLOGY_ALL_REDUCE, TOPOLOGY_HIERARCHICAL, TOPOLOGY_GOSSIP };
+enum topology { TOPOLOGY_ALL_REDUCE, TOPOLOGY_HIERARCHICAL, TOPOLOGY_GOSSIP, TOPOLOGY_SERVERS };
+
+/* See servers.h. */
+struct server_list {
+    uint32_t count;
+    struct server_choice {
+        uint32_t rank;
+        char address[PEER_ADDRESS_SIZE]; /* empty for that rank */
+    } all[MAX_SERVERS];
+};
 
 struct team_config {
     uint64_t strategy;
     uint64_t sharding, load_balancing;
     uint64_t topology; /* communication.strategy */
+    struct server_list servers;
     struct compression_config compression;
     uint64_t local_steps, outer_delay;
     double outer_lr, outer_momentum;
@@ -149,6 +160,10 @@ static inline bool team_is_hierarchical(const struct team_config *config) {
 
 static inline bool team_gossips(const struct team_config *config) {
     return config->topology == TOPOLOGY_GOSSIP;
+}
+
+static inline bool team_has_servers(const struct team_config *config) {
+    return config->topology == TOPOLOGY_SERVERS;
 }
 
 /* Whether each rank updates with its own gradient, and the ranks exchange weights. */

@@ -71,6 +71,48 @@ static json_t *write_peers(const struct setting *row, const void *field) {
     return list;
 }
 
+static gradd_code read_server(const json_t *value, struct server_choice *out, gradd_error *error) {
+    const char *path = "each of communication.servers";
+    const char *text = json_string_value(value);
+    *out = (struct server_choice){0};
+    if (text && strspn(text, DIGITS) != strlen(text))
+        return read_address(NULL, value, path, out->address, error);
+    uint64_t rank;
+    TRY(setting_integer.read(&(struct setting){.most = MAX_RANKS - 1}, value, path, &rank, error));
+    out->rank = (uint32_t)rank;
+    return GRADD_OK;
+}
+
+static gradd_code read_servers(const struct setting *row, const json_t *value, const char *path,
+                               void *field, gradd_error *error) {
+    (void)row;
+    if (!json_array_size(value))
+        return setting_refuse(path, value, "a list of ranks and peers, such as [0, \"node3:7443\"]",
+                              error);
+    if (json_array_size(value) > MAX_SERVERS)
+        return REFUSE(error, "%s has more than %d servers; remove some", path, MAX_SERVERS);
+    struct server_list *list = field;
+    for (list->count = 0; list->count < json_array_size(value); list->count++) {
+        struct server_choice *own = &list->all[list->count];
+        TRY(read_server(json_array_get(value, list->count), own, error));
+        for (const struct server_choice *other = list->all; other < own; other++)
+            if (other->rank == own->rank && strcasecmp(other->address, own->address) == 0)
+                return REFUSE(error, "%s has a server twice; keep one", path);
+    }
+    return GRADD_OK;
+}
+
+static json_t *write_servers(const struct setting *row, const void *field) {
+    (void)row;
+    const struct server_list *servers = field;
+    json_t *list = json_array();
+    for (const struct server_choice *each = servers->all; each < servers->all + servers->count;
+         each++)
+        json_array_append_new(list, *each->address ? json_string(each->address)
+                                                   : json_integer(each->rank));
+    return list;
+}
+
 gradd_code cluster_config_check(const struct node_config *node, gradd_error *error) {
     const struct cluster_config *cluster = &node->cluster;
     const char *missing = !*cluster->ca     ? "ca"
@@ -118,6 +160,10 @@ gradd_code cluster_config_complete(struct node_config *node, gradd_error *error)
     if (node->cluster.pool_size_mb && !*node->cluster.listen)
         return REFUSE(error, "memory.cross_node_pooling.pool_size_mb needs an address for peers to "
                              "borrow at; set listen");
+    if (node->cluster.most_guests && !*node->cluster.listen)
+        return REFUSE(
+            error,
+            "parameter_server.max_jobs needs an address for peers to reach it at; set listen");
     struct level_list *levels = &node->levels;
     uint32_t files = 0;
     bool automatic = node->cluster.borrow;
@@ -146,3 +192,4 @@ gradd_code cluster_config_complete(struct node_config *node, gradd_error *error)
 
 const struct setting_type setting_address = {read_address, write_address};
 const struct setting_type setting_peers = {read_peers, write_peers};
+const struct setting_type setting_servers = {read_servers, write_servers};

@@ -44,6 +44,7 @@ extern const struct setting_type setting_ports;   /* struct port_range */
 extern const struct setting_type setting_levels;  /* struct level_list */
 extern const struct setting_type setting_address; /* char[PEER_ADDRESS_SIZE] */
 extern const struct setting_type setting_peers;   /* struct peer_list */
+extern const struct setting_type setting_servers; /* struct server_list */
 extern const struct setting_type setting_quotas;  /* struct quota_list */
 /* A setting that cannot be changed in this version. It has no field, and accepts only the values
  * that describe what gradd does anyway. */

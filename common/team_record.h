@@ -18,7 +18,7 @@ enum {
 
 /* Where the coordinator listens, and who this job is to it. */
 struct team_place {
-    uint32_t rank, world_size; /* as the launcher numbered them */
+    uint32_t rank, world_size; /* as the launcher numbered them, and then the guests */
     char address[INET6_ADDRSTRLEN];
     uint16_t port;
     uint8_t secret[TEAM_SECRET_SIZE];
@@ -67,15 +67,24 @@ struct merge {
     _Atomic uint64_t step; /* the job's completed steps, once the team has committed it */
 };
 
+/* Of a job that is a parameter server without a trainer (servers.h); otherwise all zero. */
+struct guest_record {
+    uint32_t is_one;
+    uint32_t place;     /* in communication.servers */
+    uint8_t patron[16]; /* the id of rank 0's job */
+};
+
 struct team_record {
     /* gradd's, but for the port, which the first runner to listen chooses. */
     struct team_place place;
     uint32_t hosting, loopback; /* it is rank 0; and all ranks are on this node */
     uint32_t joined;
+    struct guest_record guest;
+    char farewell[640]; /* why gradd has shut the door, after "rank N"; empty if the trainer did */
 
     /* The runner's. */
     struct roll roll;
-    uint32_t rank, world_size; /* among those that are left */
+    uint32_t rank, world_size; /* among those that are left; guests are not counted */
     uint32_t synced;           /* the tensors whose weights have been rank 0's */
     /* Join settles it, as it is wanted if that suits the others. A job with tensors keeps it. */
     struct holding holding;

@@ -12,6 +12,7 @@
 #include "daemon/lock.h"
 #include "daemon/log.h"
 #include "daemon/options.h"
+#include "daemon/rpc/guests.h"
 #include "daemon/rpc/listener.h"
 #include "daemon/rpc/services.h"
 #include "daemon/runner/runner.h"
@@ -34,6 +35,7 @@ struct daemon {
     struct jobs jobs;
     struct listener listener;
     struct server *server;
+    struct guests guests;
     uv_signal_t signals[COUNT_OF(stop_signals)];
     uv_timer_t timer; /* counts idle time, and then the time to disconnect */
     bool stopped_cleanly;
@@ -174,6 +176,7 @@ static gradd_code start(struct daemon *daemon, uv_loop_t *loop, gradd_error *err
         listener_stop(&daemon->listener);
         return code;
     }
+    guests_open(&daemon->guests, &daemon->jobs);
     on_jobs_change(&daemon->jobs);
     log_event("version " GRADD_VERSION " is listening on %s, with %s kernels and a pool of %s",
               config->socket, isa_name(daemon->jobs.isa),

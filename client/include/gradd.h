@@ -244,6 +244,11 @@ gradd_code gradd_job_read(gradd_job *job, uint32_t tensor, const char *name, voi
 gradd_code gradd_job_read_whole(gradd_job *job, uint32_t tensor, const char *name, void *data,
                                 uint64_t size, gradd_error *error);
 
+/* On rank 0: replaces all of such an array on the parameter servers that have no
+ * trainer. Each takes the part that it holds. This job's own is not written. */
+gradd_code gradd_job_write_served(gradd_job *job, uint32_t tensor, const char *name,
+                                  const void *data, uint64_t size, gradd_error *error);
+
 enum { GRADD_CODE_BLOCK = 64 };
 
 /* With int8 state, a buffer such as "exp_avg" holds codes, and "exp_avg_scales" a byte for each
@@ -418,7 +423,8 @@ typedef struct gradd_standing {
     uint32_t donor; /* the rank whose record it should take */
     uint64_t record_size;        /* of that; 0 if it has the right one */
     double held_begin, held_end; /* its part of the state, from 0 to 1 */
-    uint64_t reserved[8];
+    double served;               /* the share that parameter servers without a trainer hold */
+    uint64_t reserved[7];
 } gradd_standing;
 
 /* Brought up to date in place by gradd_job_join() and the next two calls. */

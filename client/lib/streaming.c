@@ -60,6 +60,16 @@ gradd_code gradd_job_write(gradd_job *job, uint32_t tensor, const char *name, co
     return code;
 }
 
+gradd_code gradd_job_write_served(gradd_job *job, uint32_t tensor, const char *name,
+                                  const void *data, uint64_t size, gradd_error *error) {
+    TRY(job_check_usable(job, error));
+    Gradd__V1__Write message = GRADD__V1__WRITE__INIT;
+    message.tensor = tensor;
+    message.buffer = (char *)name;
+    message.served = true;
+    return write_pieces(job, message, data, size, DTYPE_F32, NULL, error);
+}
+
 static gradd_code read_pieces(gradd_job *job, uint32_t tensor, const char *name, bool whole,
                               void *data, uint64_t size, gradd_error *error) {
     Gradd__V1__Read message = GRADD__V1__READ__INIT;

@@ -57,6 +57,7 @@ void job_take_standing(gradd_job *job, const Gradd__V1__Standing *message) {
         .record_size = message->record_size,
         .held_begin = message->held_begin,
         .held_end = message->held_end,
+        .served = message->served,
     };
 }
 

@@ -21,6 +21,13 @@ bool cluster_wait(struct cluster *cluster, double until) {
            pthread_cond_clockwait(&cluster->changed, &cluster->lock, CLOCK_MONOTONIC, &time) == 0;
 }
 
+void cluster_count_lane(struct cluster *cluster, int change) {
+    pthread_mutex_lock(&cluster->lock);
+    cluster->lanes += change;
+    pthread_cond_broadcast(&cluster->changed);
+    pthread_mutex_unlock(&cluster->lock);
+}
+
 struct peer_facts cluster_facts(struct cluster *cluster, uint32_t peer) {
     pthread_mutex_lock(&cluster->lock);
     const struct peer_facts facts = cluster->peers[peer].facts;
@@ -166,9 +173,10 @@ gradd_code cluster_start(uv_loop_t *loop, struct levels *levels, const struct no
     TRY(tls_load(&cluster->tls, own, error));
     uv_async_init(loop, &cluster->news, on_news);
     lender_open(&cluster->lender, loop, levels, config);
+    desk_open(&cluster->desk, loop);
     if (*own->listen) {
-        TRY(service_start(own->listen, &cluster->tls, &cluster->lender, cluster->instance,
-                          &cluster->service, error));
+        TRY(service_start(own->listen, &cluster->tls, &cluster->lender, &cluster->desk,
+                          cluster->instance, &cluster->service, error));
         log_event("peers reach it at %s, and may borrow %s", own->listen,
                   text_bytes(own->pool_size_mb * MIB).text);
     }
@@ -197,9 +205,14 @@ static void free_cluster(uv_handle_t *news) {
     free(cluster);
 }
 
+static void on_desk_closed(uv_handle_t *wake) {
+    struct cluster *cluster = CONTAINER_OF(wake, struct cluster, desk.wake);
+    uv_close((uv_handle_t *)&cluster->news, free_cluster);
+}
+
 static void on_ledger_closed(uv_handle_t *wake) {
     struct cluster *cluster = CONTAINER_OF(wake, struct cluster, lender.ledger.wake);
-    uv_close((uv_handle_t *)&cluster->news, free_cluster);
+    uv_close((uv_handle_t *)&cluster->desk.wake, on_desk_closed);
 }
 
 static void on_threads_stopped(uv_work_t *work, int status) {

@@ -19,6 +19,7 @@ struct cluster {
     char node[PEER_ADDRESS_SIZE];
     struct tls tls;
     struct lender lender;
+    struct desk desk;
     struct service *service; /* null without `listen` */
     struct peer *peers;      /* as in the config */
     uint32_t peer_count;
@@ -58,6 +59,9 @@ struct peer_facts cluster_facts(struct cluster *cluster, uint32_t peer);
 
 /* Gives the peer levels the room and the figures that were last heard of. */
 void cluster_update_levels(struct cluster *cluster);
+
+/* Any thread. Counts the threads of cluster/ that cluster_stop() must wait for. */
+void cluster_count_lane(struct cluster *cluster, int change);
 
 /* For the other files of cluster/, under the lock: waits for a change. False once that time
  * (monotonic_seconds()) has come, or the cluster is stopping. */

@@ -114,6 +114,17 @@ gradd_code peer_call(struct peer *peer, const char *method, const ProtobufCMessa
     return FAIL(error, code, "the peer %s: %.850s", peer->address, error->message);
 }
 
+gradd_code peer_order(struct peer *peer, const Gradd__V1__Order *order, struct wire_arena *arena,
+                      const Gradd__V1__Outcome **outcome, gradd_error *error) {
+    const struct peer_facts facts =
+        cluster_facts(peer->cluster, (uint32_t)(peer - peer->cluster->peers));
+    if (facts.state != PEER_CONNECTING && facts.state != PEER_UP && facts.state != PEER_SELF)
+        return FAIL(error, GRADD_UNAVAILABLE, "it is %s: %s", peer_state_name(facts.state),
+                    facts.reason);
+    return exchange(peer, PEER_SERVICE "Carry", &order->base, &gradd__v1__outcome__descriptor,
+                    arena, (const void **)outcome, error);
+}
+
 /* A greeting, with copies of what it names. */
 struct letter {
     Gradd__V1__Greeting greeting;

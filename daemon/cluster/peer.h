@@ -69,3 +69,7 @@ Gradd__V1__Borrower borrower_message(const struct borrower *job);
 gradd_code peer_call(struct peer *peer, const char *method, const ProtobufCMessage *request,
                      struct wire_arena *arena, const Gradd__V1__LoanAnswer **answer,
                      gradd_error *error);
+
+/* Likewise, and the peer may be this daemon. GRADD_UNAVAILABLE if it is out of reach. */
+gradd_code peer_order(struct peer *peer, const Gradd__V1__Order *order, struct wire_arena *arena,
+                      const Gradd__V1__Outcome **outcome, gradd_error *error);

@@ -66,13 +66,6 @@ static bool forward(struct lane *lane) {
                             : reply(lane, code, error.message, strlen(error.message));
 }
 
-static void count_lane(struct cluster *cluster, int change) {
-    pthread_mutex_lock(&cluster->lock);
-    cluster->lanes += change;
-    pthread_cond_broadcast(&cluster->changed);
-    pthread_mutex_unlock(&cluster->lock);
-}
-
 static void *serve(void *argument) {
     struct lane *lane = argument;
     struct cluster *cluster = lane->cluster;
@@ -80,7 +73,7 @@ static void *serve(void *argument) {
     }
     close(lane->fd);
     free(lane);
-    count_lane(cluster, -1);
+    cluster_count_lane(cluster, -1);
     return NULL;
 }
 
@@ -93,14 +86,14 @@ gradd_code relay_open(struct cluster *cluster, const struct borrower *job, int *
     struct lane *lane = malloc(sizeof *lane);
     if (lane)
         *lane = (struct lane){cluster, *job, ends[0]};
-    count_lane(cluster, 1);
+    cluster_count_lane(cluster, 1);
     pthread_t thread;
     if (lane && pthread_create(&thread, NULL, serve, lane) == 0) {
         pthread_detach(thread);
         *out = ends[1];
         return GRADD_OK;
     }
-    count_lane(cluster, -1);
+    cluster_count_lane(cluster, -1);
     free(lane);
     close(ends[0]);
     close(ends[1]);

@@ -10,6 +10,7 @@ enum { THREADS = 4, TICK_MS = 250 };
 
 struct service {
     struct lender *lender;
+    struct desk *desk;
     uint64_t instance;
     grpc_server *grpc;
     grpc_completion_queue *queue;
@@ -30,6 +31,8 @@ struct peer_call {
     grpc_metadata_array metadata;
     grpc_byte_buffer *incoming, *outgoing;
     int cancelled;
+    struct wire_arena arena; /* these two are an order's */
+    struct slip slip;
 };
 
 const char *service_method(enum relay_kind kind) {
@@ -98,6 +101,7 @@ static gradd_code route(struct peer_call *call, gradd_error *error) {
 
 static void free_call(struct peer_call *call) {
     struct service *service = call->service;
+    wire_arena_free(&call->arena);
     grpc_byte_buffer_destroy(call->incoming);
     grpc_byte_buffer_destroy(call->outgoing);
     grpc_call_details_destroy(&call->details);
@@ -118,10 +122,8 @@ static void start_batch(struct peer_call *call, const grpc_op *ops, size_t count
         free_call(call);
 }
 
-static void answer(struct peer_call *call) {
-    gradd_error error;
-    const gradd_code code = route(call, &error);
-    grpc_slice details = grpc_slice_from_copied_string(code == GRADD_OK ? "" : error.message);
+static void finish(struct peer_call *call, gradd_code code, const gradd_error *error) {
+    grpc_slice details = grpc_slice_from_copied_string(code == GRADD_OK ? "" : error->message);
     const grpc_op ops[] = {
         {.op = GRPC_OP_SEND_INITIAL_METADATA},
         {GRPC_OP_SEND_STATUS_FROM_SERVER,
@@ -132,6 +134,35 @@ static void answer(struct peer_call *call) {
     };
     start_batch(call, ops, COUNT_OF(ops) - (code != GRADD_OK));
     grpc_slice_unref(details);
+}
+
+static void answer_order(struct slip *slip, const Gradd__V1__Outcome *outcome) {
+    struct peer_call *call = CONTAINER_OF(slip, struct peer_call, slip);
+    call->outgoing = wire_pack(&outcome->base);
+    finish(call, GRADD_OK, NULL);
+}
+
+/* On success, the call is the loop's. */
+static gradd_code hand_over(struct peer_call *call, gradd_error *error) {
+    const Gradd__V1__Order *order =
+        wire_unpack(&call->arena, &gradd__v1__order__descriptor, call->incoming, error);
+    if (!order)
+        return error->code;
+    TRY(check(&order->base, order->protocol, error));
+    call->slip = (struct slip){order, .answer = answer_order};
+    char *peer = grpc_call_get_peer(call->grpc);
+    desk_leave(call->service->desk, &call->slip, peer);
+    gpr_free(peer);
+    return GRADD_OK;
+}
+
+static void answer(struct peer_call *call) {
+    gradd_error error;
+    const bool is_order =
+        call->incoming && grpc_slice_str_cmp(call->details.method, PEER_SERVICE "Carry") == 0;
+    const gradd_code code = is_order ? hand_over(call, &error) : route(call, &error);
+    if (!is_order || code != GRADD_OK)
+        finish(call, code, &error);
 }
 
 static void await_call(struct service *service) {
@@ -184,12 +215,14 @@ static void *serve(void *argument) {
 }
 
 gradd_code service_start(const char *address, const struct tls *tls, struct lender *lender,
-                         uint64_t instance, struct service **out, gradd_error *error) {
+                         struct desk *desk, uint64_t instance, struct service **out,
+                         gradd_error *error) {
     struct service *service = *out = malloc(sizeof *service);
     if (!service)
         return FAIL_NO_MEMORY(error);
     *service = (struct service){
         .lender = lender,
+        .desk = desk,
         .instance = instance,
         .grpc = grpc_server_create(tls_channel_args(), NULL),
         .queue = grpc_completion_queue_create_for_next(NULL),

@@ -8,6 +8,7 @@
 #include "common/signals.h"
 #include "common/text.h"
 #include "daemon/jobs/checkpoints.h"
+#include "daemon/jobs/servers.h"
 #include "daemon/jobs/store.h"
 #include "daemon/log.h"
 
@@ -43,6 +44,7 @@ static void close_files(uv_work_t *release) {
 }
 
 static void release_files(uv_work_t *release) {
+    job_dismiss_guests(CONTAINER_OF(release, struct job, release));
     close_files(release);
     spilling_remove_files(CONTAINER_OF(release, struct job, release));
     borrowing_release(CONTAINER_OF(release, struct job, release));
@@ -79,6 +81,7 @@ void job_fail(struct job *job, const char *cause) {
     if (job->fate.code != GRADD_OK)
         return;
     condemn(job);
+    job->failed = true;
     job->failed_unseen = !job->attached && job->progress.resumable;
     error_set(&job->fate, GRADD_ABORTED,
               "job \"%s\" failed: %.600s, so its state is lost and a step may be half applied; "
@@ -218,6 +221,7 @@ gradd_code job_create(struct jobs *jobs, const struct caller *owner, const struc
         .spilling.last_active = monotonic_seconds(),
         .config = spec->config,
         .named = *spec->name,
+        .started_afresh = spec->start_afresh,
         .catalog = {.rule = spec->rule,
                     .state = (enum state_format)spec->config.state_format,
                     .accumulates = spec->config.accumulation_steps > 1,

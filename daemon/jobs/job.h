@@ -43,6 +43,13 @@ struct jobs {
     struct gc gc;
 };
 
+/* Of the checkpoints of a job's guests (servers.h), as their last orders left them. */
+struct guest_news {
+    bool writing;
+    uint64_t failed, failed_at; /* how many; and the job's step when the last one did */
+    char failure[1020];
+};
+
 struct job {
     struct jobs *jobs;
     struct job *next;
@@ -53,7 +60,8 @@ struct job {
     struct started started;
     struct job_config config;
     bool named, attached, ended, released;
-    bool condemned;     /* no daemon will take its files back */
+    bool condemned; /* no daemon will take its files back */
+    bool failed, started_afresh;
     bool failed_unseen; /* with steps to lose, and no trainer to tell */
     bool abandoned;     /* its trainer is dead, but the session has not ended yet */
     bool resumed;       /* by its present trainer */
@@ -65,6 +73,7 @@ struct job {
     struct account account;
     struct spilling spilling;
     struct borrowing borrowing;
+    struct guest_news guests;
     int fds[MOST_FILES];
     int runner_door, trainer_door; /* a socket's ends; the trainer's is kept until it is fetched */
     struct job_control *control;
@@ -105,6 +114,7 @@ struct job_spec {
     struct job_config config;
     bool streamed, start_afresh;
     bool movable; /* its trainer asks for a loan before it touches the state */
+    struct guest_record guest;
 };
 
 static inline size_t job_file_count(const struct job *job) {

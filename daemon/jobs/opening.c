@@ -94,8 +94,10 @@ static gradd_code open_new(struct jobs *jobs, const struct caller *caller,
     gradd_code code = create_memory(job, error);
     if (code == GRADD_OK)
         code = welcome(job, caller, error);
-    if (code == GRADD_OK)
+    if (code == GRADD_OK) {
         job->control->paging.movable = job->spilling.movable = spec->movable;
+        job->control->team.guest = spec->guest;
+    }
     TRY(job_launch(job, code, error));
     job_send(job, &(struct command){.kind = COMMAND_NOTHING}, NULL, finish_start, waiter);
     *out = job;
@@ -159,6 +161,8 @@ static gradd_code resume(struct job *job, const struct caller *caller, const str
     if (!ready)
         return GRADD_OK;
     job->control->paging.movable = job->spilling.movable = spec->movable;
+    job->control->team.guest = spec->guest;
+    job->started_afresh = false;
     job_forget_team(job);
     TRY(attach(job, caller, 0, waiter, out, error));
     job->resumed = true;

@@ -155,7 +155,8 @@ static gradd_code spawn_runner(struct job *job, gradd_error *error) {
         .start = {job->owner.uid,
                   job->owner.gid,
                   job->owner.pid,
-                  (uint32_t)jobs->config->threads,
+                  (uint32_t)(job->control->team.guest.is_one ? jobs->config->cluster.guest_threads
+                                                             : jobs->config->threads),
                   jobs->isa,
                   disks,
                   (uint32_t)jobs->config->io_uring,

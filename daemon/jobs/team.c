@@ -4,8 +4,10 @@
 #include <string.h>
 #include <sys/random.h>
 
+#include "common/servers.h"
 #include "common/text.h"
 #include "daemon/jobs/checkpoints.h"
+#include "daemon/jobs/servers.h"
 #include "daemon/log.h"
 
 static gradd_code check_may_join(const struct job *job, uint32_t world_size, gradd_error *error) {
@@ -18,9 +20,17 @@ static gradd_code check_may_join(const struct job *job, uint32_t world_size, gra
         return FAIL(error, GRADD_PERMISSION_DENIED,
                     "a job that spans ranks opens TCP ports, which another user's daemon does not "
                     "do; start your own with `gradd`, and name it in GRADD_SOCKET");
-    if (world_size < 1 || world_size > MAX_RANKS)
-        return FAIL(error, GRADD_INVALID_ARGUMENT, "a job has 1 to %d ranks, not %u", MAX_RANKS,
+    const struct server_list *servers = &job->config.team.servers;
+    const uint32_t most = MAX_RANKS - team_guests(&job->config.team);
+    if (world_size < 1 || world_size > most)
+        return FAIL(error, GRADD_INVALID_ARGUMENT, "a job has 1 to %u ranks, not %u", most,
                     world_size);
+    for (uint32_t i = 0; i < servers->count; i++)
+        if (servers->all[i].rank >= world_size)
+            return FAIL(
+                error, GRADD_INVALID_ARGUMENT,
+                "communication.servers has rank %u, but there are %u ranks, numbered from 0",
+                servers->all[i].rank, world_size);
     if (job->config.team.min_ranks > world_size)
         return FAIL(error, GRADD_INVALID_ARGUMENT,
                     "fault_tolerance.min_ranks is %u, but there are %u ranks; lower it",
@@ -36,14 +46,25 @@ gradd_code job_host(struct job *job, uint32_t world_size, bool loopback, struct 
     struct team_record *record = &job->control->team;
     TRY(check_may_join(job, world_size, error));
     if (!record->hosting) { /* or else this is a repeat, for a new daemon */
-        record->place = (struct team_place){.world_size = world_size};
+        record->place =
+            (struct team_place){.world_size = world_size + team_guests(&job->config.team)};
         if (getrandom(record->place.secret, TEAM_SECRET_SIZE, 0) != TEAM_SECRET_SIZE)
             return FAIL(error, GRADD_INTERNAL, "cannot get random bytes: %m");
-        record->loopback = loopback;
+        record->loopback = loopback && job_has_only_local_guests(job);
         record->hosting = true;
     }
     job_send(job, &(struct command){.kind = COMMAND_HOST}, NULL, NULL, waiter);
     return GRADD_OK;
+}
+
+static void log_joining(const struct job *job) {
+    const struct team_record *record = &job->control->team;
+    if (record->guest.is_one)
+        log_event("job \"%s\" of user %u is a parameter server for %u ranks", job->name,
+                  job->owner.uid, record->world_size);
+    else
+        log_event("job \"%s\" of user %u is rank %u of %u", job->name, job->owner.uid, record->rank,
+                  record->world_size);
 }
 
 /* Even one that fails may have finished a step that was in doubt. */
@@ -56,8 +77,7 @@ static void finish_meeting(struct job *job, bool succeeded, const void *data, si
         process_stop(job->runner);
     }
     if (succeeded && job->command.kind == COMMAND_JOIN && !job->command.extent)
-        log_event("job \"%s\" of user %u is rank %u of %u", job->name, job->owner.uid,
-                  job->control->team.rank, job->control->team.world_size);
+        log_joining(job);
     if (succeeded && job->command.kind == COMMAND_CATCH_UP && !job->command.load.record_only)
         log_event("job \"%s\" of user %u has caught up with the other ranks at step %" PRIu64,
                   job->name, job->owner.uid, job->progress.completed_steps);
@@ -70,7 +90,8 @@ gradd_code job_join(struct job *job, const struct team_place *place, struct wait
                           memcmp(record->place.secret, place->secret, TEAM_SECRET_SIZE) == 0;
     if (!repeated) {
         TRY(check_may_join(job, place->world_size, error));
-        if (place->rank >= place->world_size)
+        const uint32_t members = place->world_size + team_guests(&job->config.team);
+        if (place->rank >= (record->guest.is_one ? members : place->world_size))
             return FAIL(error, GRADD_INVALID_ARGUMENT,
                         "there is no rank %u among %u, numbered from 0", place->rank,
                         place->world_size);
@@ -84,6 +105,7 @@ gradd_code job_join(struct job *job, const struct team_place *place, struct wait
         if (!*node && getrandom(node, sizeof *node, 0) != sizeof *node)
             return FAIL(error, GRADD_INTERNAL, "cannot get random bytes: %m");
         record->place = *place;
+        record->place.world_size = members;
         record->place.node = *node;
         record->place.apart |=
             place->on_gpu && !gpu_forbidden_by(&job->config.gpu) && !job->config.page_size;
@@ -123,6 +145,7 @@ gradd_code job_catch_up(struct job *job, struct span record, bool record_only,
 
 void job_forget_team(struct job *job) {
     job->control->team.joined = job->control->team.hosting = false;
+    *job->control->team.farewell = '\0';
 }
 
 gradd_code job_check_team(struct job *job, gradd_error *error) {

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "common/servers.h"
 #include "common/text.h"
 
 static gradd_code resolve_checkpoint_dir(const Gradd__V1__Open *message, char *directory,
@@ -69,6 +70,13 @@ gradd_code check_open(const Gradd__V1__Open *message, struct job_spec *out, grad
         TRY(check_manager(out, error));
     TRY(resolve_checkpoint_dir(message, out->config.checkpoint_dir, error));
     out->config.gpu.offload = message->offload; /* both enums have the same numbers */
+    if (team_guests(&out->config.team)) { /* rank 0 compares its weights with theirs at each step */
+        if (message->offload == GRADD__V1__OFFLOAD__OFFLOAD_NEVER)
+            return FAIL(error, GRADD_INVALID_ARGUMENT,
+                        "offload=False updates on the GPU, but a server with an address updates on "
+                        "its CPU; leave one out");
+        out->config.gpu.offload = GRADD_OFFLOAD_ALWAYS;
+    }
     return gpu_config_check(&out->config.gpu, error);
 }
 
@@ -312,6 +320,17 @@ gradd_code check_join(const Gradd__V1__Join *message, struct team_place *out, gr
     (void)snprintf(out->address, sizeof out->address, "%s", message->address);
     memcpy(out->secret, message->secret.data, TEAM_SECRET_SIZE);
     return GRADD_OK;
+}
+
+struct progress check_restore(const Gradd__V1__Progress *message) {
+    return (struct progress){
+        .completed_steps = message->completed_steps,
+        .completed_updates = message->completed_updates,
+        .loss_scale = message->loss_scale,
+        .good_updates = message->good_updates,
+        .accumulated_steps = message->accumulated_steps,
+        .accumulated_overflow = message->accumulated_overflow,
+    };
 }
 
 gradd_code check_kind(const struct rule *rule, const Gradd__V1__Request *request,

@@ -37,6 +37,9 @@ gradd_code check_process(const Gradd__V1__Process *message, struct tensor_spec *
 
 gradd_code check_join(const Gradd__V1__Join *message, struct team_place *out, gradd_error *error);
 
+/* Only the job can tell whether it is sound. */
+struct progress check_restore(const Gradd__V1__Progress *message);
+
 /* Refuses what is only for an optimizer, or only for a sparse manager on its own. */
 gradd_code check_kind(const struct rule *rule, const Gradd__V1__Request *request,
                       gradd_error *error);

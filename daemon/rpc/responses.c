@@ -3,6 +3,7 @@
 #include <grpc/support/alloc.h>
 #include <string.h>
 
+#include "common/servers.h"
 #include "common/text.h"
 #include "daemon/jobs/checkpoints.h"
 
@@ -95,6 +96,7 @@ void respond_standing(struct call *call, const struct job *job) {
     standing.donor = team->outlook.donor;
     standing.held_begin = (double)team_holding(team).begin / WHOLE_HOLDING;
     standing.held_end = (double)team_holding(team).end / WHOLE_HOLDING;
+    standing.served = team_guests_share(&job->config.team);
     Gradd__V1__Span record;
     Gradd__V1__Progress progress = progress_message(job, &job->progress, &record);
     progress.standing = &standing;

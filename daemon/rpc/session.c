@@ -4,6 +4,7 @@
 #include "daemon/jobs/checkpoints.h"
 #include "daemon/jobs/opening.h"
 #include "daemon/jobs/rows.h"
+#include "daemon/rpc/patron.h"
 #include "daemon/rpc/requests.h"
 #include "daemon/rpc/responses.h"
 #include "daemon/rpc/services.h"
@@ -16,12 +17,14 @@ struct session {
     struct waiter retry;               /* for a request that has to wait for a move */
     struct group_store groups;
     struct row_store rows;
+    struct patron patron;
     /* A trainer's forked children keep its socket open, so its death must be watched for. */
     int trainer_fd;
     uv_poll_t trainer;
 };
 
 static void detach(struct session *session) {
+    patron_leave(&session->patron);
     if (session->job)
         job_detach(session->job);
     session->job = NULL;
@@ -105,6 +108,7 @@ static void on_job_done(struct waiter *waiter, const gradd_error *error, const v
         attempt(session);
         return;
     }
+    patron_note_answer(&session->patron, !error);
     if (error)
         respond_error(call, error);
     else
@@ -171,19 +175,6 @@ static gradd_code join(struct session *session, const Gradd__V1__Join *message,
     return job_join(session->job, &place, &session->call->waiter, error);
 }
 
-static gradd_code restore(struct session *session, const Gradd__V1__Progress *message,
-                          gradd_error *error) {
-    const struct progress progress = {
-        .completed_steps = message->completed_steps,
-        .completed_updates = message->completed_updates,
-        .loss_scale = message->loss_scale,
-        .good_updates = message->good_updates,
-        .accumulated_steps = message->accumulated_steps,
-        .accumulated_overflow = message->accumulated_overflow,
-    };
-    return job_restore(session->job, progress, &session->call->waiter, error);
-}
-
 /* On success the request has been answered, or will be by on_job_done(). */
 static gradd_code dispatch(struct session *session, gradd_error *error) {
     const Gradd__V1__Request *request = session->request;
@@ -215,12 +206,20 @@ static gradd_code dispatch(struct session *session, gradd_error *error) {
     }
 
     TRY(check_kind(job->catalog.rule, request, error));
+    bool waits;
+    TRY(patron_prepare(&session->patron, job, request, &session->retry, &waits, error));
+    if (waits)
+        return GRADD_OK;
     const Gradd__V1__Write *write = request->write;
     const Gradd__V1__Read *read = request->read;
     switch (request->kind_case) {
     case GRADD__V1__REQUEST__KIND_DECLARE:
         return declare(session, request->declare, error);
     case GRADD__V1__REQUEST__KIND_WRITE:
+        if (write->served) {
+            respond_done(session->call);
+            return GRADD_OK;
+        }
         if (write->rows)
             return write_rows(session, write, error);
         return (write->encoded ? job_write_payload : job_write)(
@@ -273,7 +272,7 @@ static gradd_code dispatch(struct session *session, gradd_error *error) {
         return job_catch_up(job, check_span(request->catch_up->record),
                             request->catch_up->record_only, waiter, error);
     default:
-        return restore(session, request->restore, error);
+        return job_restore(job, check_restore(request->restore), waiter, error);
     }
 }
 
@@ -281,8 +280,9 @@ static void attempt(struct session *session) {
     gradd_error error;
     if (session->job)
         session->job->spilling.shortage = (struct shortage){0};
-    if (dispatch(session, &error) != GRADD_OK &&
-        !(session->job && gc_make_room(session->job, &session->retry)))
+    if (dispatch(session, &error) == GRADD_OK)
+        patron_follow(&session->patron, session->request);
+    else if (!(session->job && gc_make_room(session->job, &session->retry)))
         respond_error(session->call, &error);
 }
 
@@ -330,6 +330,7 @@ static void on_request(struct call *call, const void *message) {
     }
     struct session *session = call->state;
     session->request = message;
+    patron_reset(&session->patron);
     attempt(session);
 }
 

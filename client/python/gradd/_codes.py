@@ -52,7 +52,7 @@ class Codes:
         _native.call(_native.library().gradd_codes_to_floats, self._kind, *arguments)
         return values
 
-    def _encode(self, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def encode(self, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         count = len(values)
         codes, scales = _empty(count, torch.uint8), _empty(-(-count // BLOCK), torch.uint8)
         arguments = values.data_ptr(), count, codes.data_ptr(), scales.data_ptr()
@@ -66,7 +66,7 @@ class Codes:
             wanted = flat[piece].to("cpu", torch.float32).contiguous()
             present = self._decode(*self._stored(piece))
             if not same_bits(wanted, present):
-                codes, scales = self._encode(wanted)
+                codes, scales = self.encode(wanted)
                 if not same_bits(self._decode(codes, scales), present):
                     yield piece, codes, scales
 

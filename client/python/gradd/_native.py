@@ -242,7 +242,8 @@ class Standing(ctypes.Structure):
         ("record_size", c_uint64),
         ("held_begin", c_double),
         ("held_end", c_double),
-        ("reserved", c_uint64 * 8),
+        ("served", c_double),
+        ("reserved", c_uint64 * 7),
     )
 
 
@@ -294,6 +295,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "job_declare": (c_int, _HANDLE, POINTER(Tensor), c_size_t, _FAILURE),
     "job_buffer": (c_int, _HANDLE, c_uint32, c_char_p, POINTER(Buffer), _FAILURE),
     "job_read_whole": (c_int, _HANDLE, c_uint32, c_char_p, c_void_p, c_uint64, _FAILURE),
+    "job_write_served": (c_int, _HANDLE, c_uint32, c_char_p, c_void_p, c_uint64, _FAILURE),
     "job_step": (c_int, _HANDLE, POINTER(Step), _FAILURE),
     "job_wait": (c_int, _HANDLE, _FAILURE),
     "job_progress": (POINTER(Progress), _HANDLE),

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from . import _served
 from ._binding import COUNTS, MASTERS, Binding
 from ._codes import Codes, Mirrors
 from ._errors import InvalidArgumentError
@@ -186,9 +187,12 @@ class Store:
             )
 
     def _assignments(
-        self, binding: Binding, entry: Mapping[str, Any], merge: bool
+        self, binding: Binding, entry: Mapping[str, Any], merge: bool, *, whole: bool = False
     ) -> Iterator[tuple[str, torch.Tensor | Codes, torch.Tensor]]:
-        """Each buffer that loading the entry writes: its name, its view and its new value."""
+        """Each buffer that loading the entry writes: its name, its view and its new value.
+
+        With ``whole``, that is for all of the parameter's elements, or else one for each of them.
+        """
         values = {name: _as_dense(value) for name, value in entry.items()}
         if not self._lists_step and (not merge or values.keys() & self._slots.keys()):
             held = [values[name] for name in self._slots if values.get(name) is not None]
@@ -204,7 +208,8 @@ class Store:
             buffer, value = binding.buffer(name), values.get(name)
             if value is not None and name not in COUNTS:
                 value = local_state(value, binding.parameter)
-                value = own_part(binding, value.detach()) if binding.lacks_some(name) else value
+                if binding.lacks_some(name) and not whole:
+                    value = own_part(binding, value.detach())
             if buffer.is_coded:
                 start = torch.tensor(self._start, dtype=torch.float32, device="cpu")
                 yield name, Codes(binding, name), start if value is None else value
@@ -220,7 +225,7 @@ class Store:
                 fresh = (
                     self._start if name in self._slots else math.nan if name in _FROM_WEIGHTS else 0
                 )
-                value = live.new_full((), fresh).expand_as(live)
+                value = live.new_full((), fresh).expand(() if whole else live.shape)
             yield name, live, value.detach()
 
     def would_change(self, binding: Binding, entry: Mapping[str, Any], *, merge: bool) -> bool:
@@ -236,6 +241,10 @@ class Store:
 
     def write(self, binding: Binding, entry: Mapping[str, Any], *, merge: bool) -> None:
         """Load a checked entry. Without ``merge``, whatever it leaves out starts afresh."""
+        if binding.job.standing.served and binding.job.progress.rank == 0:
+            for name, _, value in self._assignments(binding, entry, merge, whole=True):
+                if binding.lacks_some(name):
+                    _served.write_array(binding, name, value)
         for name, live, value in self._assignments(binding, entry, merge):
             if isinstance(live, Codes):
                 live.write(value)

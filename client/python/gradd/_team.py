@@ -111,7 +111,8 @@ class Team:
         self._checkpoints[step] += 1
         add, counter = self._rendezvous.add, f"checkpoints/{step}/{self._checkpoints[step]}"
         add(counter, share)
-        return lambda: add(counter, 0) in (None, _WHOLE_HOLDING)
+        of_ranks = _WHOLE_HOLDING - round(standing.served * _WHOLE_HOLDING)
+        return lambda: add(counter, 0) in (None, of_ranks)
 
     def join_for_norm(self) -> None:
         """On every rank of a sharded model, whose job may have had no need of the others so far."""

@@ -4,6 +4,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "common/servers.h"
 #include "daemon/runner/checkpoint/checkpoint.h"
 #include "daemon/runner/checkpoint/copy.h"
 #include "daemon/runner/checkpoint/directory.h"
@@ -51,6 +52,8 @@ static bool is_own(const struct search *search, const struct manifest *manifest)
 }
 
 static bool is_chosen(struct search *search, const struct manifest *manifest, const char *name) {
+    if (manifest->author.is_guest)
+        return false;
     if (!manifest->author.run || manifest->author.rank == search->rank)
         return true;
     if (search->run != manifest->author.run || search->step != manifest->progress.completed_steps) {
@@ -90,8 +93,12 @@ static gradd_code examine(struct search *search, const char *name, struct found_
     /* Ranks that are not fresh will give up their jobs for it, and share the state out anew. */
     const struct team_record *team = &search->device->memory->control->team;
     const bool for_new_jobs = search->own && team->joined && team->outlook.situation != GRADD_FRESH;
+    if (team_guests(&search->device->memory->config.team)) { /* which load the same, unasked */
+        out->holding = (struct holding){0, WHOLE_HOLDING};
+        return supply_check(&supply, out->holding, error);
+    }
     if (!for_new_jobs || !path_is_of_copy(out->path)) /* a renumbered rank's has another shard */
-        TRY(supply_check(&supply, error));
+        TRY(supply_check(&supply, team_holding(team), error));
     out->holding = for_new_jobs ? supply_extent(&supply) : team_holding(team);
     return GRADD_OK;
 }

@@ -62,10 +62,12 @@ static void replace_thresholds(const struct saved *saved) {
     }
 }
 
-/* Its residual is that rank's to send. */
-static bool is_of_another_replica(const struct saved *saved) {
+/* A residual is its author's to send, and a guest adds nothing to the mean. */
+static bool is_not_its_own(const struct saved *saved, enum buffer buffer) {
     const struct memory *memory = saved->device->memory;
-    return job_is_replica(&memory->config) &&
+    if (memory->control->team.guest.is_one)
+        return buffer == BUFFER_RESIDUAL || buffer_is_for_accumulation(buffer);
+    return buffer == BUFFER_RESIDUAL && job_is_replica(&memory->config) &&
            saved->manifest.author.rank != memory->control->team.place.rank;
 }
 
@@ -85,7 +87,7 @@ static gradd_code replace_buffers(const struct supply *supply, gradd_error *erro
         for (enum buffer buffer = 0; buffer < BUFFER_COUNT; buffer++)
             if (buffer_is_saved(tensor, buffer) &&
                 (!manifest_key(&saved->manifest, i, buffer_name(memory->rule, tensor, buffer)) ||
-                 (buffer == BUFFER_RESIDUAL && is_of_another_replica(saved))))
+                 is_not_its_own(saved, buffer)))
                 start_afresh(memory, tensor, buffer);
     }
     TRY(pager_settle(memory->pager, error));
@@ -139,7 +141,8 @@ static gradd_code load(struct device *device, const char *path, struct span reco
     if (!record_only)
         TRY(match_job(saved, error));
     TRY(saved_verify(saved, true, error));
-    TRY(load_record(saved, record, error));
+    if (!device->memory->control->team.guest.is_one)
+        TRY(load_record(saved, record, error));
     if (record_only)
         return GRADD_OK;
     if (device->resident || (device->gpu && device->placed < device->memory->cuts.count.segments))

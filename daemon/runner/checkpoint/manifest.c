@@ -104,8 +104,13 @@ static struct author describe_author(const struct memory *memory) {
     /* After a load, and before the first step, the ranks have only their secret in common. */
     const uint64_t history = memory->control->progress.history;
     const uint64_t run = history ? history : XXH3_64bits(place->secret, TEAM_SECRET_SIZE) | 1;
-    return (struct author){place->rank, place->world_size, run, team_holding(team),
-                           memory->config.team.sharding != 0};
+    return (struct author){place->rank,
+                           place->world_size,
+                           run,
+                           team_holding(team),
+                           memory->config.team.sharding != 0,
+                           team_has_servers(&memory->config.team),
+                           team->guest.is_one != 0};
 }
 
 gradd_code manifest_describe(const struct memory *memory, uint32_t tensor_count,
@@ -144,10 +149,13 @@ struct range manifest_held(const struct manifest *manifest, uint32_t tensor, uin
 }
 
 static json_t *pack_author(const struct author *author) {
-    return json_pack("{si si so s[ii] sb}", "rank", (int)author->rank, "world_size",
+    return json_pack("{si si so s[ii] sb ss*}", "rank", (int)author->rank, "world_size",
                      (int)author->world_size, "run", json_sprintf("%016" PRIx64, author->run),
                      "holding", (int)author->holding.begin, (int)author->holding.end, "sharded",
-                     (int)author->sharded);
+                     (int)author->sharded, "role",
+                     author->is_guest ? "guest"
+                     : author->served ? "trainer"
+                                      : NULL);
 }
 
 static json_t *pack_digest(struct digest digest) {
@@ -215,14 +223,21 @@ static bool unpack_author(json_t *object, struct author *out) {
     json_int_t begin;
     json_int_t end;
     int sharded;
+    const char *role = "";
     if (!unpack_count(object, "world_size", MAX_RANKS, &size) ||
         !unpack_count(object, "rank", MAX_RANKS, &rank) || rank >= size ||
         !unpack_hex(object, "run", &run) ||
-        json_unpack(object, "{s[II!] sb}", "holding", &begin, &end, "sharded", &sharded) != 0 ||
+        json_unpack(object, "{s[II!] sb s?s}", "holding", &begin, &end, "sharded", &sharded, "role",
+                    &role) != 0 ||
         begin < 0 || begin > end || end > WHOLE_HOLDING)
         return false;
-    *out = (struct author){
-        (uint32_t)rank, (uint32_t)size, run, {(uint32_t)begin, (uint32_t)end}, sharded != 0};
+    *out = (struct author){(uint32_t)rank,
+                           (uint32_t)size,
+                           run,
+                           {(uint32_t)begin, (uint32_t)end},
+                           sharded != 0,
+                           *role != '\0',
+                           strcmp(role, "guest") == 0};
     return true;
 }
 

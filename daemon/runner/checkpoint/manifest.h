@@ -39,7 +39,9 @@ struct author {
     uint32_t rank, world_size;
     uint64_t run; /* the same for all ranks' checkpoints of that step; 0 without a team */
     struct holding holding;
-    bool sharded; /* memory.parameter_sharding */
+    bool sharded;  /* memory.parameter_sharding */
+    bool served;   /* its team has parameter servers */
+    bool is_guest; /* one without a trainer, so there is no record */
 };
 
 struct manifest {

@@ -29,6 +29,8 @@ bool set_list(int directory, const struct manifest *manifest, struct set *out) {
 const struct sibling *set_choose(const struct set *set, uint32_t rank) {
     const struct sibling *lowest = NULL;
     for (const struct sibling *each = set->all; each < set->all + set->count; each++) {
+        if (each->author.is_guest)
+            continue;
         if (each->author.rank == rank)
             return each;
         if (!lowest || each->author.rank < lowest->author.rank)
@@ -80,7 +82,8 @@ static bool is_whole(const struct set *set) {
 }
 
 uint64_t set_least_kept(int directory, const struct manifest *newest) {
-    if (holds_all(newest->author.holding) || !holds_any(newest->author.holding))
+    if (!newest->author.served &&
+        (holds_all(newest->author.holding) || !holds_any(newest->author.holding)))
         return 0;
     AUTO_FREE struct entry *entries = NULL;
     size_t count;

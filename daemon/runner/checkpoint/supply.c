@@ -137,8 +137,7 @@ static gradd_code cover(struct supply *supply, uint32_t tensor, struct range wan
     return GRADD_OK;
 }
 
-gradd_code supply_check(struct supply *supply, gradd_error *error) {
-    const struct holding holding = team_holding(&supply->base.saved.device->memory->control->team);
+gradd_code supply_check(struct supply *supply, struct holding holding, gradd_error *error) {
     return cover(supply, THE_HOLDING, range_between(holding.begin, holding.end), error);
 }
 

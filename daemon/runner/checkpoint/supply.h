@@ -27,9 +27,9 @@ gradd_code supply_open(struct supply *out, struct device *device, const char *pa
 void supply_close(struct supply *supply);
 #define AUTO_SUPPLY __attribute__((cleanup(supply_close)))
 
-/* Whether the job's holding is there, and whole. The job needs no tensors yet. This and the next
+/* Whether that holding is there, and whole. The job needs no tensors yet. This and the next
  * need a verified base, and end their errors without a next step. */
-gradd_code supply_check(struct supply *supply, gradd_error *error);
+gradd_code supply_check(struct supply *supply, struct holding holding, gradd_error *error);
 
 /* What a job with another holding could count on: everything, or else what the base has. */
 struct holding supply_extent(struct supply *supply);

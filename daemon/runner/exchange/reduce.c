@@ -175,7 +175,8 @@ static gradd_code take_turn(const struct trip *trip, gradd_error *error) {
     TRY(engine->type->finish(engine, (trip->turn + 1) % SLOTS, error));
     for (uint32_t lane = 0; lane < lanes; lane++) {
         const struct leg leg = leg_of(trip, lane);
-        if (trip->routes->sums && !is_leaf(leg))
+        if (trip->routes->sums && !is_leaf(leg) &&
+            !lane_passes_by(leg.lane, &trip->exchange->roster, leg.own))
             pass_up(trip, leg);
         pass_down(trip, leg);
     }
@@ -212,7 +213,7 @@ static gradd_code travel(struct exchange *exchange, struct engine *engine,
         exchange,
         engine,
         routes,
-        {memory, exchange->isa, load, engine->index, engine->count},
+        {memory, exchange->isa, load, engine->index, engine->count - exchange->roster.guests},
         routes->sums ? BUFFER_REDUCED : BUFFER_WEIGHTS,
         .first_tag = engine->next_tag,
         .damage = &(gradd_error){0},
@@ -228,7 +229,8 @@ static gradd_code travel(struct exchange *exchange, struct engine *engine,
 gradd_code exchange_gradients(struct exchange *exchange, struct engine *engine,
                               const struct load *load, gradd_error *error) {
     TRY(buckets_know_tensors(&exchange->buckets, exchange->memory, error));
-    own_stage(&(struct own){exchange->memory, exchange->isa, load, engine->index, engine->count});
+    own_stage(&(struct own){exchange->memory, exchange->isa, load, engine->index,
+                            engine->count - exchange->roster.guests});
     return travel(exchange, engine, &exchange->gradients, load, error);
 }
 

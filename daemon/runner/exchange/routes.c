@@ -115,7 +115,7 @@ static gradd_code make_lanes(struct routes *routes, const struct roster *roster,
         return FAIL_NO_MEMORY(error);
     *routes = (struct routes){.lane_count = roots->count, .lanes = lanes};
     for (uint32_t i = 0; i < roots->count; i++) {
-        lanes[i] = (struct lane){.holding = roster->holding[roots->members[i]]};
+        lanes[i] = (struct lane){roots->members[i], .holding = roster->holding[roots->members[i]]};
         memset(lanes[i].up.parent, UINT8_MAX, sizeof lanes[i].up.parent);
         memset(lanes[i].down.parent, UINT8_MAX, sizeof lanes[i].down.parent);
         routes->sharded |= !holds_all(lanes[i].holding);
@@ -133,6 +133,15 @@ static void measure(struct routes *routes, uint32_t members) {
     }
 }
 
+static struct list adding_to(const struct lane *lane, const struct roster *roster) {
+    const struct list all = starting_at(roster, lane->root, false);
+    struct list list = {0};
+    for (uint32_t i = 0; i < all.count; i++)
+        if (!lane_passes_by(lane, roster, all.members[i]))
+            add(&list, all.members[i]);
+    return list;
+}
+
 gradd_code routes_for_gradients(struct routes *routes, const struct roster *roster,
                                 const struct team_config *config, gradd_error *error) {
     const enum algorithm algorithm = routes_algorithm(roster, config);
@@ -141,7 +150,7 @@ gradd_code routes_for_gradients(struct routes *routes, const struct roster *rost
     routes->sums = true;
     for (uint32_t i = 0; i < holders.count; i++) {
         struct lane *lane = &routes->lanes[i];
-        const struct list all = starting_at(roster, holders.members[i], false);
+        const struct list all = adding_to(lane, roster);
         if (team_is_hierarchical(config))
             attach_by_node(&lane->up, roster, all, i, algorithm);
         else

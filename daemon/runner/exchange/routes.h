@@ -10,6 +10,7 @@
 /* The members of one membership. */
 struct roster {
     uint32_t count;
+    uint32_t guests; /* the last so many have no gradients (common/servers.h) */
     uint64_t node[MAX_RANKS];
     struct holding holding[MAX_RANKS];
     bool idle[MAX_RANKS]; /* it takes no part */
@@ -23,6 +24,7 @@ struct tree {
 };
 
 struct lane {
+    uint32_t root;
     struct holding holding;
     struct tree up, down;
 };
@@ -35,6 +37,17 @@ struct routes {
     uint32_t height, reach; /* the longest ways up and down */
     struct lane *lanes;
 };
+
+/* The members whose gradients make the mean. */
+static inline uint32_t roster_trainers(const struct roster *roster) {
+    return roster->count - roster->guests;
+}
+
+/* Whether the member is a guest that has nothing to add to the lane, and does not hold it. */
+static inline bool lane_passes_by(const struct lane *lane, const struct roster *roster,
+                                  uint32_t member) {
+    return member >= roster_trainers(roster) && member != lane->root;
+}
 
 bool roster_has_idle(const struct roster *roster);
 bool roster_all_hold_all(const struct roster *roster);

@@ -27,9 +27,10 @@ static struct lossy_coding coding_of(const struct team *team, enum compression_m
         sparse_codec_named(method == METHOD_TOP_K ? "topk" : compression_method_name(method));
     const double k = round(config->team.compression.density * CHUNK_ELEMENTS);
     /* What is coded is a member's term of the mean. */
-    return (struct lossy_coding){codec, values_of(&config->team, method), (uint32_t)fmax(k, 1),
-                                 (float)(config->sparse.threshold / team->membership.count),
-                                 config->sparse.block_size};
+    return (struct lossy_coding){
+        codec, values_of(&config->team, method), (uint32_t)fmax(k, 1),
+        (float)(config->sparse.threshold / control_of(team)->team.world_size),
+        config->sparse.block_size};
 }
 
 /* Quantising delays nothing, so it suits smaller tensors than leaving elements out does. Below

@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "common/servers.h"
 #include "common/util.h"
 #include "daemon/runner/team/link.h"
 #include "daemon/runner/team/offers.h"
@@ -90,18 +91,25 @@ static void regroup(struct coordinator *own) {
 }
 
 static void leave_out(struct coordinator *own, uint32_t rank, const char *why) {
+    const uint32_t trainers = own->place.world_size - team_guests(&own->config);
+    const struct server_choice *server = team_server(&own->config, rank, own->place.world_size);
     uint32_t left = 0;
     FOR_EACH_MEMBER (other, own)
-        left += other != rank;
-    const uint64_t least = own->config.min_ranks ? own->config.min_ranks : own->place.world_size;
+        left += other != rank && other < trainers;
+    const uint64_t least = own->config.min_ranks ? own->config.min_ranks : trainers;
     if (own->ending.code != GRADD_OK)
         return;
-    if (rank == 0 || left < least || !own->roll->epoch) {
-        error_set(&own->ending, GRADD_PEER_LOST, "rank %u%s %s%s", rank,
-                  rank ? "" : ", which coordinates the job,", why,
-                  rank && own->config.min_ranks && own->roll->epoch
-                      ? ", which leaves fewer than fault_tolerance.min_ranks"
-                      : "");
+    if (rank == 0 || server || left < least || !own->roll->epoch) {
+        if (server && server_is_guest(server))
+            error_set(&own->ending, GRADD_PEER_LOST, "the server %s %s", server->address, why);
+        else if (server && rank)
+            error_set(&own->ending, GRADD_PEER_LOST, "rank %u, which is a server, %s", rank, why);
+        else
+            error_set(&own->ending, GRADD_PEER_LOST, "rank %u%s %s%s", rank,
+                      rank ? "" : ", which coordinates the job,", why,
+                      rank && own->config.min_ranks && own->roll->epoch
+                          ? ", which leaves fewer than fault_tolerance.min_ranks"
+                          : "");
         FOR_EACH_MEMBER (other, own)
             dismiss(&own->seats[other].link, own->ending.message);
         for (uint32_t other = 0; other < own->place.world_size; other++)

@@ -111,7 +111,7 @@ static struct load_part part_in_step(const struct job_control *control, uint32_t
 static struct load_part part_in_backward(const struct memory *memory, uint32_t tensor) {
     const volatile double *count =
         memory_at(memory, &memory->control->tensors[tensor], BUFFER_ACCUMULATED, 0);
-    return (struct load_part){tensor, true,
+    return (struct load_part){tensor, !memory->control->team.guest.is_one,
                               .accumulated = memory->control->progress.accumulated_steps && count &&
                                              *count != 0};
 }
@@ -171,7 +171,9 @@ static void offer_announced(struct team *team, const struct step_inputs *inputs)
     uint8_t *bits = memset(own->offer->tensors, 0, tensor_bits_size(own->tensor_count));
     uint64_t bytes = 0;
     for (uint32_t i = 0; i < own->tensor_count; i++) {
-        if (own->tensors[i].fate == FATE_ANNOUNCED) {
+        /* A guest has no gradient to wait for. */
+        if (memory->control->team.guest.is_one ? !has_left(&own->tensors[i])
+                                               : own->tensors[i].fate == FATE_ANNOUNCED) {
             bits[i / 8] |= 1U << i % 8;
             bytes += gradient_bytes(memory, i);
         }

@@ -13,6 +13,7 @@ enum occasion {
     TO_CATCH_UP,
     TO_SYNC,
     TO_END_SYNC,
+    TO_COMPARE_WEIGHTS,
     TO_EXCHANGE,
     TO_ADD_SHARDS,
     TO_COMMIT,

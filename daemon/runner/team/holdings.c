@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "daemon/runner/team/meeting.h"
+#include "daemon/runner/team/servers.h"
 #include "daemon/runner/team/speed.h"
 #include "daemon/runner/team/spreading.h"
 
@@ -41,7 +42,8 @@ static gradd_code compare_claims(struct team *team, double speed, struct claim *
     };
     TRY(team_meet(team, TO_FORM, 0, &own.digest, sizeof own, error));
     struct roster *roster = &team->exchange.roster;
-    *roster = (struct roster){.count = team->membership.count};
+    *roster = (struct roster){.count = team->membership.count,
+                              .guests = team->membership.count - record->world_size};
     for (uint32_t i = 0; i < roster->count; i++) {
         claims[i] = *(const struct claim *)team->verdict.data[i];
         roster->node[i] = claims[i].node;
@@ -127,6 +129,13 @@ static void fill_gaps(struct roster *roster, const struct claim *claims) {
 static gradd_code divide(struct team *team, struct claim *claims, gradd_error *error) {
     const struct team_config *config = &config_of(team)->team;
     struct roster *roster = &team->exchange.roster;
+    if (team_has_servers(config)) {
+        bool fixed[MAX_RANKS] = {false};
+        for (uint32_t i = 0; i < roster->count; i++)
+            fixed[i] = claims[i].fixed;
+        servers_place_shards(team, fixed);
+        return GRADD_OK;
+    }
     uint32_t leaders = 0;
     bool any_fixed = false;
     bool any_step = false;

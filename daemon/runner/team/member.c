@@ -180,7 +180,10 @@ static void leave(struct member *own, const char *why) {
 }
 
 /* gradd ends an unnamed job whose trainer has died, which may be seen first. */
-static const char *why_it_leaves(void) {
+static const char *why_it_leaves(struct member *own) {
+    const char *farewell = own->control->team.farewell;
+    if (*farewell && memchr(farewell, '\0', sizeof own->control->team.farewell))
+        return farewell;
     struct pollfd door = {RUNNER_DOOR_FD, POLLRDHUP, 0};
     return poll(&door, 1, 0) > 0 ? "has lost its trainer" : "has left";
 }
@@ -235,7 +238,7 @@ static void *keep_seat(void *argument) {
         /* A daemon that is only stopping has left the job, and its seat, for the next one. */
         unwanted |= events[3].revents != 0;
         if ((unwanted && own->control->description.ended) || events[2].revents)
-            leave(own, why_it_leaves());
+            leave(own, why_it_leaves(own));
         if (unwanted && own->speculating) /* it has little time, and may owe a checkpoint */
             call_off(own);
         if ((own->waiting || own->engine) && !unwanted)
@@ -285,7 +288,7 @@ void member_stop(struct member *own) {
     if (!own)
         return;
     own->stopping = true;
-    member_leave(own, why_it_leaves());
+    member_leave(own, why_it_leaves(own));
     pthread_join(own->thread, NULL);
     call_off(own);
     close(own->wake);

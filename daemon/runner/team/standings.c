@@ -16,6 +16,7 @@ struct standing standing_of(const struct job_control *control, struct wish wish)
     own.want = wish.want;
     own.rank = record->place.rank;
     own.late = record->place.late;
+    own.is_guest = record->guest.is_one;
     own.has_tensors = control->description.extent_count > 0;
     return own;
 }
@@ -65,16 +66,21 @@ gradd_code standings_check(const struct standings *all, gradd_error *error) {
     return GRADD_OK;
 }
 
+static bool can_donate(const struct standings *all, uint32_t member) {
+    return !all->of[member].is_guest && standings_is_level(all, member);
+}
+
 uint32_t standings_donor(const struct standings *all, uint32_t member) {
     const uint32_t rank = all->of[member].rank;
     const bool level = standings_is_level(all, member);
-    if (!all->replicas || (level && all->of[member].progress.author == rank))
+    if (!all->replicas || all->of[member].is_guest ||
+        (level && all->of[member].progress.author == rank))
         return member;
     for (uint32_t other = 0; other < all->count; other++)
-        if (all->of[other].progress.author == rank && standings_is_level(all, other))
+        if (all->of[other].progress.author == rank && can_donate(all, other))
             return other;
     for (uint32_t other = 0; other < all->count && !level; other++)
-        if (standings_is_level(all, other))
+        if (can_donate(all, other))
             return other;
     return member;
 }
@@ -94,13 +100,15 @@ static bool level_members_hold_all(const struct standings *all) {
 static gradd_situation situation_of(const struct standings *all) {
     uint32_t level = 0;
     bool any_tensors = false;
+    bool any_donor = false;
     for (uint32_t i = 0; i < all->count; i++) {
         level += standings_is_level(all, i);
+        any_donor |= can_donate(all, i);
         any_tensors |= all->of[i].has_tensors;
     }
     if (!level)
         return any_tensors ? GRADD_LEFTOVERS : GRADD_FRESH;
-    if (all->replicas && !level_members_hold_all(all))
+    if (all->replicas && !(any_donor && level_members_hold_all(all)))
         return GRADD_GAP;
     return level == all->count ? GRADD_LEVEL : all->replicas ? GRADD_UNEVEN : GRADD_GAP;
 }

@@ -21,6 +21,7 @@ struct standing {
     uint32_t want;
     uint32_t rank; /* the launcher's */
     uint32_t late, has_tensors;
+    uint32_t is_guest; /* so it has no record, and no sums of a window */
 };
 
 struct standing standing_of(const struct job_control *control, struct wish wish);

@@ -3,6 +3,7 @@
 #include <xxhash.h>
 
 #include "common/crash.h"
+#include "common/servers.h"
 #include "daemon/runner/exchange/staged.h"
 #include "daemon/runner/paging/pager.h"
 #include "daemon/runner/team/catch_up.h"
@@ -10,6 +11,7 @@
 #include "daemon/runner/team/holdings.h"
 #include "daemon/runner/team/meeting.h"
 #include "daemon/runner/team/pledge.h"
+#include "daemon/runner/team/servers.h"
 
 gradd_code team_start(struct team *team, gradd_error *error) {
     struct team_record *record = &control_of(team)->team;
@@ -103,7 +105,7 @@ gradd_code team_form(struct team *team, bool *committed, gradd_error *error) {
     if ((*committed = in_doubt && agreed == record->vote))
         return GRADD_OK;
     TRY(member_await(team->member, &team->membership, team->address, error));
-    record->world_size = team->membership.count;
+    record->world_size = team->membership.count - team_guests(&config_of(team)->team);
     for (uint32_t i = 0; i < team->membership.count; i++)
         if (team->membership.ranks[i] == record->place.rank)
             record->rank = i;
@@ -216,6 +218,7 @@ gradd_code team_exchange(struct team *team, struct step_inputs *inputs, gradd_er
                         (control->commit.counts[i].accumulated ? MARK_READY : 0) |
                         (gradient_looks_sparse(work->memory, i) ? MARK_SPARSE : 0);
     early_enter_step(team, inputs, own->marks);
+    TRY(servers_follow_weights(team, error));
     TRY(team_meet(team, TO_EXCHANGE, 0, &own->digest, sizeof *own + tensors, error));
 
     /* Within a window each sums its own gradients, but low bits that one drops, all must. */

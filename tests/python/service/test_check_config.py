@@ -65,6 +65,7 @@ NODE = {
     "listen": "node1:7443",
     "peers": ["node2:7443", "[::1]:7443"],
     "peer_call_timeout": 4,
+    "parameter_server": {"max_jobs": 2, "threads": 5},
     "tls": {"ca": "ca.pem", "cert": "node1.pem", "key": "node1.key"},
     "quotas": {"per_user_mb": {"dram": 256, "nvme": 1}, "per_job_mb": {"hbm": 8}},
 } | pools({"name": "dram", "capacity_mb": 512}, {"name": "hbm", "capacity_mb": 64}, 0.5)
@@ -101,6 +102,7 @@ JOB["communication"] = {
     "overlap": False,
     "load_balancing": False,
     "strategy": "hierarchical",
+    "servers": [0],
     "algorithm": "tree",
     "gpu_strategy": "staged",
     "compression": {
@@ -123,6 +125,10 @@ REPLICA = JOB | {
     "communication": JOB["communication"]
     | {"local_steps": 4, "outer_lr": 0.25, "outer_momentum": 0.75, "outer_delay": 2}
     | {"compression": JOB["communication"]["compression"] | {"method": "top_k", "values": "2bit"}},
+}
+SERVED = REPLICA | {
+    "communication": JOB["communication"]
+    | {"strategy": "parameter_server", "servers": ["node3:7443", 2]}
 }
 
 
@@ -157,6 +163,7 @@ def test_defaults_are_filled_in(check):
         "idle_exit": 0,
         "peers": [],
         "peer_call_timeout": 10,
+        "parameter_server": {"max_jobs": 0, "threads": 1},
         "tls": {"ca": "", "cert": "", "key": ""},
         "quotas": {"per_user_mb": {}, "per_job_mb": {}},
         "memory": {
@@ -210,6 +217,7 @@ def test_defaults_are_filled_in(check):
             "overlap": True,
             "load_balancing": True,
             "strategy": "all_reduce",
+            "servers": [0],
             "algorithm": "auto",
             "gpu_strategy": "direct",
             "compression": {
@@ -231,7 +239,9 @@ def test_defaults_are_filled_in(check):
     }
 
 
-@pytest.mark.parametrize("config", [NODE, JOB, REPLICA], ids=["node", "job", "replica"])
+@pytest.mark.parametrize(
+    "config", [NODE, JOB, REPLICA, SERVED], ids=["node", "job", "replica", "served"]
+)
 def test_every_setting_is_read(check, config):
     assert check(config) == config
 
@@ -356,7 +366,6 @@ def test_mistakes_are_named(check, content, message):
     [
         {"metrics": "localhost:9743"},
         {"strategy": "pipeline_parallel"},
-        {"communication": {"strategy": "parameter_server"}},
         {"gpu": {"tile_size": 32}},
     ],
 )

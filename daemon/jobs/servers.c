@@ -1,0 +1,99 @@
+#include "daemon/jobs/servers.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <sys/socket.h>
+
+#include "common/servers.h"
+#include "daemon/cluster/orders.h"
+#include "daemon/log.h"
+
+bool job_is_guest(const struct job *job) {
+    return job->fate.code == GRADD_OK && job->control->team.guest.is_one;
+}
+
+gradd_code jobs_check_guest(const struct jobs *jobs, uid_t uid, const char *name,
+                            gradd_error *error) {
+    const uint64_t most = jobs->config->cluster.most_guests;
+    if (!most)
+        return FAIL(error, GRADD_PERMISSION_DENIED,
+                    "its daemon serves no jobs for peers; set parameter_server.max_jobs there");
+    /* As for any rank. And a peer's word gets nobody the rights of another user of this node. */
+    if (uid != geteuid() && uid != 0)
+        return FAIL(error, GRADD_PERMISSION_DENIED,
+                    "its daemon serves only user %u, not %u; start your own `gradd` there",
+                    geteuid(), uid);
+    const struct job *same = jobs_find(jobs, uid, name, NULL);
+    if (same && same->fate.code == GRADD_OK && !job_is_guest(same))
+        return FAIL(error, GRADD_FAILED_PRECONDITION,
+                    "a trainer there has a job \"%s\"; remove that, or choose another name", name);
+    uint64_t count = 0;
+    for (const struct job *job = jobs->first; job; job = job->next)
+        count += job != same && job_is_guest(job);
+    if (count >= most)
+        return FAIL(error, GRADD_RESOURCE_EXHAUSTED,
+                    "its daemon has all of its parameter_server.max_jobs (%u); remove one there "
+                    "with `gradctl rm`, or raise that",
+                    (unsigned)most);
+    return GRADD_OK;
+}
+
+struct job *jobs_find_guest(const struct jobs *jobs, uid_t uid, const struct guest_record *which) {
+    for (struct job *job = jobs->first; job; job = job->next)
+        if (job->owner.uid == uid && job_is_guest(job) &&
+            memcmp(&job->control->team.guest, which, sizeof *which) == 0)
+            return job;
+    return NULL;
+}
+
+gradd_code job_write_held(struct job *job, struct place place, const void *data,
+                          struct waiter *waiter, gradd_error *error) {
+    enum buffer buffer;
+    place.whole = true;
+    TRY(catalog_locate(&job->catalog, place, true, &buffer, error));
+    const struct tensor_record *tensor = &job->catalog.tensors[place.tensor].record;
+    const struct range held = {buffer_offset(tensor, buffer, tensor->held_first),
+                               buffer_size(tensor, buffer)};
+    const struct range own = range_overlap(held, (struct range){place.offset, place.size});
+    return job_write(
+        job,
+        (struct place){place.tensor, place.buffer, excess(own.first, held.first), own.count, false},
+        own.count ? (const char *)data + (own.first - place.offset) : NULL, waiter, error);
+}
+
+bool job_is_patron(const struct job *job) {
+    return job->control->team.hosting && team_guests(&job->config.team);
+}
+
+bool job_has_only_local_guests(const struct job *job) {
+    const struct server_list *list = &job->config.team.servers;
+    for (const struct server_choice *each = list->all; each < list->all + list->count; each++)
+        if (server_is_guest(each) && strncmp(each->address, "127.", strlen("127.")) != 0)
+            return false;
+    return true;
+}
+
+void job_lose_guest(struct job *job, const char *why) {
+    log_event("job \"%s\" of user %u cannot use %s", job->name, job->owner.uid, why);
+    if (job->fate.code != GRADD_OK)
+        return;
+    struct team_record *record = &job->control->team;
+    (void)snprintf(record->farewell, sizeof record->farewell, "cannot use %.600s", why);
+    shutdown(job->runner_door, SHUT_RDWR);
+}
+
+void job_dismiss_guests(const struct job *job) {
+    const struct server_list *list = &job->config.team.servers;
+    const struct team_place *place = &job->control->team.place;
+    if (!job->condemned || !job->jobs->cluster || !place->world_size || place->rank)
+        return;
+    Gradd__V1__Order message = GRADD__V1__ORDER__INIT;
+    message.uid = job->first_owner.uid;
+    message.patron = (ProtobufCBinaryData){JOB_ID_SIZE, (uint8_t *)job->id};
+    /* A relaunch has a use for the guests of a job that has failed, or never had their step. */
+    message.keep = job->failed || !job->progress.resumable;
+    message.save = job->saves_at_exit;
+    for (; message.place < list->count; message.place++)
+        if (server_is_guest(&list->all[message.place]))
+            order_dismiss(job->jobs->cluster, list->all[message.place].address, message);
+}
