@@ -156,6 +156,16 @@ def test_every_codec_has_the_bits_of_the_cpu(use, method, compression, settings,
     assert all(0 < ratio < most for ratio in ranks.run(stat, "compression_ratio"))
 
 
+def test_a_rank_that_is_no_server_only_sends(use):
+    ranks, config, results = use("two_nodes"), compressed("int8"), []
+    config["communication"] |= {"strategy": "parameter_server", "servers": [1]}
+    for where in "cpu", "resident":
+        ranks.run(make, where, config)
+        results += ranks.run(train, 2)
+    assert_replicas(results)
+    assert ranks.run(stat, "gpu_exchange") == ["nccl"] * 2
+
+
 @pytest.mark.parametrize("strategy", ["direct", "hierarchical"])
 def test_what_arrives_and_what_is_held_back_add_up_to_the_mean(use, strategy):
     ranks = use("three_gpus")

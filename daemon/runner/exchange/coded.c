@@ -15,7 +15,6 @@ struct passage {
     enum buffer source;
     struct roster roster;
     struct routes routes;
-    uint32_t roots[MAX_RANKS];
     uint32_t own_lane; /* or NOBODY */
     uint64_t starts[MAX_RANKS + 1];
     float *terms; /* and then what was not sent of them */
@@ -65,13 +64,9 @@ static gradd_code cut(struct passage *own, gradd_error *error) {
     own->roster = speakers(direct.exchange);
     TRY(routes_for_gradients(&own->routes, &own->roster, &config, error));
     own->own_lane = NOBODY;
-    for (uint32_t lane = 0; lane < own->routes.lane_count; lane++) {
-        uint32_t root = 0;
-        while (own->roster.idle[root] || own->routes.lanes[lane].up.parent[root] != NOBODY)
-            root++;
-        own->roots[lane] = root;
-        own->own_lane = root == direct.engine->index ? lane : own->own_lane;
-    }
+    for (uint32_t lane = 0; lane < own->routes.lane_count; lane++)
+        if (own->routes.lanes[lane].root == direct.engine->index)
+            own->own_lane = lane;
     const struct cutting cutting = {
         .routes = &own->routes,
         .members = direct.engine->count,
@@ -160,7 +155,7 @@ static void store_results(const struct passage *own) {
         const struct runs runs = runs_of(own, lane);
         for (const struct run *run = runs.first; run < runs.end; run++) {
             const uint64_t at = own->starts[lane] + run->at;
-            if (!own->routes.sharded || lane == own->own_lane)
+            if (lane == own->own_lane || roster_all_hold_all(&own->roster))
                 copy_run(own->direct.device, run, BUFFER_REDUCED, own->sums + at, true);
             if (run->part->carriage == CARRY_LOSSY)
                 copy_run(own->direct.device, run, BUFFER_STAGED, own->terms + at, true);
@@ -202,7 +197,7 @@ static gradd_code pass_up(struct passage *own, gradd_error *error) {
         if (lane == own->own_lane)
             continue;
         float *terms = own->terms + own->starts[lane];
-        const struct consignment out = of_lane(own, lane, own->roots[lane]);
+        const struct consignment out = of_lane(own, lane, own->routes.lanes[lane].root);
         depot_encode(depot, out, terms, terms);
         depot_send(depot, out);
     }
@@ -223,14 +218,14 @@ static gradd_code pass_down(struct passage *own, gradd_error *error) {
     depot_encode(depot, of_lane(own, own->own_lane, NOBODY), own->sums + start, own->terms + start);
     for (uint32_t lane = 0; lane < own->routes.lane_count; lane++)
         if (lane != own->own_lane)
-            depot_send(depot, of_lane(own, own->own_lane, own->roots[lane]));
+            depot_send(depot, of_lane(own, own->own_lane, own->routes.lanes[lane].root));
     for (uint32_t lane = 0; lane < own->routes.lane_count; lane++)
         if (lane != own->own_lane)
-            depot_expect(depot, of_lane(own, lane, own->roots[lane]));
+            depot_expect(depot, of_lane(own, lane, own->routes.lanes[lane].root));
     TRY(depot_trade(depot, error));
     for (uint32_t lane = 0; lane < own->routes.lane_count; lane++)
-        depot_decode(depot, of_lane(own, lane, own->roots[lane]), own->sums + own->starts[lane],
-                     false);
+        depot_decode(depot, of_lane(own, lane, own->routes.lanes[lane].root),
+                     own->sums + own->starts[lane], false);
     return depot_end(depot, error);
 }
 
