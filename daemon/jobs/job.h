@@ -60,8 +60,7 @@ struct job {
     struct started started;
     struct job_config config;
     bool named, attached, ended, released;
-    bool condemned; /* no daemon will take its files back */
-    bool failed, started_afresh;
+    bool condemned;     /* no daemon will take its files back */
     bool failed_unseen; /* with steps to lose, and no trainer to tell */
     bool abandoned;     /* its trainer is dead, but the session has not ended yet */
     bool resumed;       /* by its present trainer */
@@ -87,6 +86,7 @@ struct job {
     struct span records;                           /* the newest room for them */
     uint64_t records_size, checkpoint_buffer, logged_failures;
     bool saves_at_exit;
+    bool failed, started_afresh; /* which its guests are told */
     struct row_room row_room;
     uint64_t rows_written; /* bytes, from its start */
 

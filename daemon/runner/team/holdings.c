@@ -209,7 +209,7 @@ static gradd_code finish_spreading(struct team *team, const struct claim *claims
 
 gradd_code team_divide(struct team *team, gradd_error *error) {
     struct team_record *record = &control_of(team)->team;
-    struct claim claims[MAX_RANKS];
+    struct claim claims[MAX_RANKS] = {0};
     if (!job_is_replica(config_of(team)))
         return GRADD_OK;
     team->routed = false;
