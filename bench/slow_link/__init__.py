@@ -15,14 +15,14 @@ from ..harness import Result, duration, progress, table, verdict
 from . import plot
 from .methods import DENSE, HOOKS, INT8, METHODS, SPARSE_LOCAL
 
-_STEPS = 560
+_STEPS, _MORE_STEPS = 560, 644
 _SEEDS = (0, 1, 2)
 
 
-def _learn(name: str, seed: int, rank: int, tell: Tell) -> None:
+def _learn(name: str, seed: int, steps: int, rank: int, tell: Tell) -> None:
     from . import training
 
-    training.learn(name, seed, _STEPS, rank, tell)
+    training.learn(name, seed, steps, rank, tell)
 
 
 def _race(name: str, rank: int, tell: Tell) -> None:
@@ -31,31 +31,44 @@ def _race(name: str, rank: int, tell: Tell) -> None:
     training.race(name, rank, tell)
 
 
-def _measure(name: str) -> Result:
-    progress(name)
+def _time(name: str) -> float:
+    progress(f"{name}: a step's time")
+    with network(2, "100mbit") as nodes, launched(nodes, functools.partial(_race, name)) as ranks:
+        return float(max(rank.hear() for rank in ranks))
+
+
+def _train(name: str, steps: int) -> Result:
     curves, sent = [], []
     with network(2) as nodes:
         for seed in _SEEDS:
-            with launched(nodes, functools.partial(_learn, name, seed)) as ranks:
+            with launched(nodes, functools.partial(_learn, name, seed, steps)) as ranks:
                 (curve, first), (_, second) = (rank.hear() for rank in ranks)
+            progress(f"{name}, {steps} steps, seed {seed}: {curve[steps]:.4f}")
             curves.append(curve)
             sent.append((first + second) / 2)
-    with network(2, "100mbit") as nodes, launched(nodes, functools.partial(_race, name)) as ranks:
-        seconds = max(rank.hear() for rank in ranks)
     return {
         "curve": {step: statistics.mean(each[step] for each in curves) for step in curves[0]},
-        "losses": [each[_STEPS] for each in curves],
-        "loss": statistics.mean(each[_STEPS] for each in curves),
+        "losses": [each[steps] for each in curves],
+        "loss": statistics.mean(each[steps] for each in curves),
         "bytes": statistics.mean(sent),
-        "step_seconds": seconds,
     }
+
+
+def _seconds_to(loss: float, curve: dict[int, float], step_seconds: float) -> float:
+    return min((step for step in curve if curve[step] <= loss), default=math.inf) * step_seconds
+
+
+def _give_more_steps(name: str, result: Result, loss: float) -> None:
+    """How soon a method that ends just short gets there on a longer schedule. No target uses it."""
+    curve = _train(name, _MORE_STEPS)["curve"]
+    seconds = _seconds_to(loss, curve, result["step_seconds"])
+    result["longer"] = {"curve": curve, "seconds": None if math.isinf(seconds) else seconds}
 
 
 def _judge(methods: Result) -> dict[str, bool]:
     dense = methods[DENSE]
     for result in methods.values():
-        reached = (step for step, loss in result["curve"].items() if loss <= dense["loss"])
-        result["seconds"] = min(reached, default=math.inf) * result["step_seconds"]
+        result["seconds"] = _seconds_to(dense["loss"], result["curve"], result["step_seconds"])
     own = [result["seconds"] for name, result in methods.items() if METHODS[name].communication]
     best = min(own, default=math.inf)
     targets = {"5x DDP's speed to its loss": 5 * best <= dense["seconds"]}
@@ -76,10 +89,18 @@ def _judge(methods: Result) -> dict[str, bool]:
 def run(only: str) -> Result:
     if os.geteuid() != 0:
         return {"skipped": True}
-    methods = {name: _measure(name) for name in METHODS if only in name or name == DENSE}
+    times = {name: _time(name) for name in METHODS if only in name or name == DENSE}
+    methods = {name: _train(name, _STEPS) | {"step_seconds": times[name]} for name in times}
+    for name in INT8, SPARSE_LOCAL:
+        if name in methods and methods[name]["loss"] > methods[DENSE]["loss"]:
+            _give_more_steps(name, methods[name], methods[DENSE]["loss"])
     picture = Path(os.environ["GRADD_BUILD"], "slow-link.svg")
     plot.draw(methods, picture)
     return {"methods": methods, "targets": _judge(methods), "plot": str(picture)}
+
+
+def _speed(dense: Result, result: Result) -> str:
+    return f"{dense['seconds'] / result['seconds']:.1f}x" if result["seconds"] else "never"
 
 
 def report(results: Result) -> str:
@@ -95,7 +116,11 @@ def report(results: Result) -> str:
                 f"{result['loss'] / dense['loss'] - 1:+.1%}",
                 f"{dense['bytes'] / result['bytes']:.2f}x",
                 duration(result["step_seconds"]),
-                f"{dense['seconds'] / result['seconds']:.1f}x" if result["seconds"] else "never",
+                _speed(dense, result),
             ]
         )
-    return "\n".join([table(rows), verdict(results["targets"]), f"plot: {results['plot']}"])
+    lines = [table(rows), verdict(results["targets"])]
+    for name, result in results["methods"].items():
+        if longer := result.get("longer"):
+            lines.append(f"{name}, given {_MORE_STEPS} steps: {_speed(dense, longer)}")
+    return "\n".join([*lines, f"plot: {results['plot']}"])

@@ -11,7 +11,7 @@ import gradd
 
 from ..cluster.nodes import Tell
 from ..memory import language
-from .methods import HOOKS, METHODS
+from .methods import BETA2, HOOKS, METHODS
 
 _WIDTH = 128
 _CHECK_EVERY = 28  # steps; a multiple of every method's local steps
@@ -31,7 +31,8 @@ class Training:
         torch.manual_seed(seed)
         self.model = language.Model(_WIDTH)
         self._forward: torch.nn.Module = self.model
-        settings: dict[str, Any] = language.SETTINGS | {"betas": (method.beta1, 0.999)}
+        settings: dict[str, Any] = language.SETTINGS | {"lr": method.lr}
+        settings["betas"] = method.beta1, BETA2
         self.optimizer: torch.optim.Optimizer
         if method.communication is None:
             self._forward = self._wrap(name)
