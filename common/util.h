@@ -1,6 +1,7 @@
 /* Small helpers that every part uses. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -27,6 +28,14 @@ static inline int take_fd(int *fd) {
     const int taken = *fd;
     *fd = -1;
     return taken;
+}
+
+/* `array` is the address of a pointer, which is left as it is on failure. */
+static inline bool resize(void *array, uint64_t count, size_t size) {
+    void *resized = reallocarray(*(void **)array, count + 1, size);
+    if (resized)
+        *(void **)array = resized;
+    return resized != NULL;
 }
 
 static inline uint64_t min_u64(uint64_t a, uint64_t b) { return a < b ? a : b; }

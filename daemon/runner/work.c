@@ -11,13 +11,6 @@
  * finish together. */
 enum { LEAST_CLAIM = 64 };
 
-static bool resize(void *array, uint64_t count, size_t size) {
-    void *resized = reallocarray(*(void **)array, count + 1, size);
-    if (resized)
-        *(void **)array = resized;
-    return resized != NULL;
-}
-
 /* The control file is sparse. Before Linux 5.14, which says EINVAL, pages come on first use. */
 static bool take_pages(void *start, uint64_t size) {
     const uintptr_t offset = (uintptr_t)start % (uintptr_t)sysconf(_SC_PAGESIZE);

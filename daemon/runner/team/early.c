@@ -39,23 +39,16 @@ static uint64_t gradient_bytes(const struct memory *memory, uint32_t tensor) {
     return buffer_size(&memory->control->tensors[tensor], BUFFER_GRADIENT);
 }
 
-static bool resize(void *array, uint64_t size) {
-    void *resized = realloc(*(void **)array, size + 1);
-    if (resized)
-        *(void **)array = resized;
-    return resized != NULL;
-}
-
 /* Makes room for new tensors. Without the memory for that, nothing more leaves early. */
 static bool catch_up(struct team *team) {
     struct early *own = &team->early;
     const uint32_t count = memory_of(team)->cuts.count.tensors;
     if (own->tensor_count >= count)
         return count && own->tensor_count == count;
-    if (!resize(&own->tensors, count * sizeof *own->tensors) ||
-        !resize(&own->parts, count * sizeof *own->parts) ||
-        !resize(&own->prints, count * sizeof *own->prints) ||
-        !resize(&own->offer, sizeof *own->offer + tensor_bits_size(count)))
+    if (!resize(&own->tensors, count, sizeof *own->tensors) ||
+        !resize(&own->parts, count, sizeof *own->parts) ||
+        !resize(&own->prints, count, sizeof *own->prints) ||
+        !resize(&own->offer, sizeof *own->offer + tensor_bits_size(count), 1))
         return false;
     memset(own->tensors + own->tensor_count, 0, (count - own->tensor_count) * sizeof *own->tensors);
     own->tensor_count = count;
