@@ -233,21 +233,36 @@ def test_an_overflow_on_one_rank_changes_no_residual(use):
 @with_faults
 def test_a_damaged_payload_is_sent_again_and_changes_no_residual(use, nodes):
     ranks, config = use("two_nodes"), compressed("int8", settings={"max_retries": 1})
+    orders = ["payload 0 1", "payload 1 1", "report 0 1"]  # a term, a sum, and a size
     ranks.run(make, "cpu", config)
-    expected = ranks.run(train, 2), ranks.run(state)
+    expected = ranks.run(train, 3), ranks.run(state)
     ranks.run(make, ["split", "resident"], config)
     try:
-        for step, order in enumerate(["payload 0 1", "payload 1 1"], 1):  # a term, and a sum
+        for step, order in enumerate(orders, 1):
             nodes[1].fault.write_text(order.ljust(64))
             ranks.run(train, step)
+            assert nodes[1].fault.stat().st_size > 64
         assert_same((ranks.run(weights), ranks.run(state)), expected)
         nodes[1].fault.write_text("payload 0 999".ljust(64))
-        for outcome in ranks.outcomes(train, 3):
+        for outcome in ranks.outcomes(train, 4):
             with pytest.raises(gradd.PeerLostError, match=r'payload of "p\d" .* checksum is wrong'):
                 raise outcome
     finally:
         nodes[1].fault.unlink()
     assert_same((ranks.run(weights), ranks.run(state)), expected)
+
+
+@simulated_only
+def test_a_gpu_without_room_for_payloads_sends_them_through_the_host(use, nodes):
+    ranks, config = use("two_nodes"), compressed("int8", warmup_steps=1)
+    ranks.run(make, "cpu", config)
+    expected = ranks.run(train, 3)
+    ranks.run(make, "resident", config)
+    ranks.run(train, 1)
+    assert ranks.run(stat, "gpu_exchange") == ["nccl"] * 2
+    nodes[1].fail(*ranks.run(stat, "runner_pid", only=[1]), "cuMemCreate 2")
+    assert_same(ranks.run(train, 3), expected)
+    assert ranks.run(stat, "gpu_exchange") == ["staged"] * 2
 
 
 def test_auto_times_nccl(use, nodes):

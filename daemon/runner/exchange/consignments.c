@@ -227,10 +227,15 @@ static gradd_code trade_reports(const struct depot *depot, gradd_error *error) {
         post_entries(depot, i, on_gpu(depot).reports, sizeof(struct cuda_payload_result));
     depot->engine->type->collectives->swap(depot->engine);
     TRY(read_ledger(depot, error));
-    for (uint32_t i = depot->sent_count; i < depot->count; i++)
-        FOR_EACH_RUN_OF(run, depot->listed[i])
-    if (!is_possible(report_of(depot, depot->listed[i], run), dense_header(depot, run).size))
-        return damaged(depot, depot->listed[i], run, "its size is wrong", error);
+    for (uint32_t i = depot->sent_count; i < depot->count; i++) {
+        FOR_EACH_RUN_OF(run, depot->listed[i]) {
+            struct cuda_payload_result report = report_of(depot, depot->listed[i], run);
+            if (fault_point("report", EIO))
+                report.size = ~report.size;
+            if (!is_possible(report, dense_header(depot, run).size))
+                return damaged(depot, depot->listed[i], run, "its size is wrong", error);
+        }
+    }
     return GRADD_OK;
 }
 

@@ -132,7 +132,7 @@ static gradd_code time_candidates(struct team *team, struct timings *own, gradd_
                                                       &team->exchange.gradients, &load, error);
         const double sent = (double)team->exchange.sent_bytes;
         team->exchange.sent_bytes = team->exchange.dense_bytes = 0;
-        TRY(team_end_exchange(team, code, error));
+        TRY((team->gpu_engine ? team_end_on_gpus : team_end_exchange)(team, code, error));
         TRY(team_check_in(team, TO_FORM, 0, error)); /* only then has everything arrived */
         const double seconds = monotonic_seconds() - started;
         if (trial >= CANDIDATES && seconds >= own->seconds[candidate])

@@ -120,11 +120,24 @@ static void configure(const struct team *team) {
                             interface, *config->interface);
 }
 
+static bool has_other_nodes(const struct team *team) {
+    const struct roster *roster = &team->exchange.roster;
+    for (uint32_t i = 0; i < roster->count; i++)
+        if (roster->node[i] != control_of(team)->team.place.node)
+            return true;
+    return false;
+}
+
+static bool seeks_zeros(const struct team *team) {
+    return config_of(team)->team.compression.method != METHOD_NONE && has_other_nodes(team);
+}
+
 /* NCCL makes its connections, and takes their memory, at their first use. */
 static gradd_code try_out(struct team *team, gradd_error *error) {
     struct device *device = team->device;
     struct engine *engine = team->gpu_engine;
-    if (team_keeps_residuals(&config_of(team)->team))
+    if (team_keeps_residuals(&config_of(team)->team) ||
+        (seeks_zeros(team) && roster_all_hold_all(&team->exchange.roster)))
         TRY(coded_connect((struct direct){device, engine, &team->exchange, NULL}, error));
     float *count = (float *)device->transit.host;
     float *sum = (float *)device->transit.device.base;
@@ -184,14 +197,6 @@ static gradd_code connect_gpus(struct team *team, gradd_error *error) {
     return conclude(team, code, error);
 }
 
-static bool has_other_nodes(const struct team *team) {
-    const struct roster *roster = &team->exchange.roster;
-    for (uint32_t i = 0; i < roster->count; i++)
-        if (roster->node[i] != control_of(team)->team.place.node)
-            return true;
-    return false;
-}
-
 static void note_way(const struct team *team, const gradd_error *obstacle) {
     struct job_control *control = control_of(team);
     char *noted = control->team.staging_reason;
@@ -202,8 +207,7 @@ static void note_way(const struct team *team, const gradd_error *obstacle) {
                   control->description.name, reason);
     (void)snprintf(noted, STAGING_REASON_SIZE, "%.*s", STAGING_REASON_SIZE - 1, reason);
     control->team.uses_nccl = obstacle->code == GRADD_OK;
-    team->device->seeks_zeros =
-        config_of(team)->team.compression.method != METHOD_NONE && has_other_nodes(team);
+    team->device->seeks_zeros = seeks_zeros(team);
     /* A staged pool's gradients reach the host only in the step. */
     team->device->trainer->signals->listening =
         config_of(team)->team.gpu_strategy == GPU_OVERLAPPED &&
@@ -236,8 +240,15 @@ static struct direct begin(struct team *team, const struct load *load) {
     return (struct direct){team->device, team->gpu_engine, &team->exchange, load};
 }
 
+gradd_code team_end_on_gpus(struct team *team, gradd_code code, gradd_error *error) {
+    if (code != GRADD_RESOURCE_EXHAUSTED)
+        return team_end_exchange(team, code, error);
+    team->nccl_failures = CONNECT_ATTEMPTS - 1; /* and this one */
+    return conclude(team, code, error);
+}
+
 gradd_code team_reduce_on_gpus(struct team *team, const struct load *load, gradd_error *error) {
-    return team_end_exchange(team, direct_gradients(begin(team, load), error), error);
+    return team_end_on_gpus(team, direct_gradients(begin(team, load), error), error);
 }
 
 gradd_code team_try_on_gpus(struct team *team, const struct load *load, gradd_error *error) {

@@ -10,5 +10,8 @@ gradd_code team_choose_way(struct team *team, gradd_error *error);
 /* For a team that has that engine: team_reduce(), and the sending of an update's weights. */
 gradd_code team_reduce_on_gpus(struct team *team, const struct load *load, gradd_error *error);
 gradd_code team_spread_on_gpus(struct team *team, const struct load *load, gradd_error *error);
-/* direct_trial(), whose result is for team_end_exchange(). */
+/* direct_trial(), whose result is for team_end_on_gpus(). */
 gradd_code team_try_on_gpus(struct team *team, const struct load *load, gradd_error *error);
+/* team_end_exchange(), but a GPU without room for the exchange makes the team go through the host.
+ */
+gradd_code team_end_on_gpus(struct team *team, gradd_code code, gradd_error *error);
