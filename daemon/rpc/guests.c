@@ -338,7 +338,9 @@ static void free_guest(uv_handle_t *tick) {
 /* While its team lasts, the runner watches for rank 0. After that a trainer may still save. */
 static bool is_forsaken(const struct guest *guest) {
     const struct job *job = guest->job;
-    if (!job || guest->all->jobs->closing)
+    if (guest->all->jobs->closing) /* letting go of a live runner would make it leave its team */
+        return !job || job->released;
+    if (!job)
         return true;
     return !is_in_team(job) &&
            monotonic_seconds() - guest->heard_at > job->config.team.peer_timeout;
