@@ -21,7 +21,7 @@ struct guest {
     struct guest_record which;
     struct job *job; /* which it is attached to; or null */
     uv_timer_t tick;
-    double heard_at;
+    double heard_at;   /* from its patron, or from its team */
     struct slip *held; /* the newest call, if it has not been answered */
     uint64_t told_failures;
 
@@ -342,13 +342,14 @@ static bool is_forsaken(const struct guest *guest) {
         return !job || job->released;
     if (!job)
         return true;
-    return !is_in_team(job) &&
-           monotonic_seconds() - guest->heard_at > job->config.team.peer_timeout;
+    return monotonic_seconds() - guest->heard_at > job->config.team.peer_timeout;
 }
 
 static void on_tick(uv_timer_t *tick) {
     struct guest *guest = CONTAINER_OF(tick, struct guest, tick);
     answer(guest);
+    if (guest->job && is_in_team(guest->job))
+        guest->heard_at = monotonic_seconds();
     if (guest->stage != IDLE || !is_forsaken(guest))
         return;
     let_go(guest);
