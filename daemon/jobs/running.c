@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "daemon/jobs/checkpoints.h"
+#include "daemon/jobs/servers.h"
 #include "daemon/log.h"
 
 struct creation {
@@ -155,8 +156,8 @@ static gradd_code spawn_runner(struct job *job, gradd_error *error) {
         .start = {job->owner.uid,
                   job->owner.gid,
                   job->owner.pid,
-                  (uint32_t)(job->control->team.guest.is_one ? jobs->config->cluster.guest_threads
-                                                             : jobs->config->threads),
+                  (uint32_t)(job_is_guest(job) ? jobs->config->cluster.guest_threads
+                                               : jobs->config->threads),
                   jobs->isa,
                   disks,
                   (uint32_t)jobs->config->io_uring,

@@ -8,21 +8,29 @@
 #include "daemon/cluster/orders.h"
 #include "daemon/log.h"
 
+/* Any owner can write a job's team record, so that counts only for those who may have a team. */
+static bool may_span(uid_t uid) { return uid == geteuid() || uid == 0; }
+
 bool job_is_guest(const struct job *job) {
-    return job->fate.code == GRADD_OK && job->control->team.guest.is_one;
+    return job->fate.code == GRADD_OK && may_span(job->first_owner.uid) &&
+           job->control->team.guest.is_one;
+}
+
+gradd_code jobs_check_serves(const struct jobs *jobs, uid_t uid, gradd_error *error) {
+    if (!jobs->config->cluster.most_guests)
+        return FAIL(error, GRADD_PERMISSION_DENIED,
+                    "its daemon serves no jobs for peers; set parameter_server.max_jobs there");
+    /* As for any rank. And a peer's word gets nobody the rights of another user of this node. */
+    if (!may_span(uid))
+        return FAIL(error, GRADD_PERMISSION_DENIED,
+                    "its daemon serves only user %u, not %u; start your own `gradd` there",
+                    geteuid(), uid);
+    return GRADD_OK;
 }
 
 gradd_code jobs_check_guest(const struct jobs *jobs, uid_t uid, const char *name,
                             gradd_error *error) {
     const uint64_t most = jobs->config->cluster.most_guests;
-    if (!most)
-        return FAIL(error, GRADD_PERMISSION_DENIED,
-                    "its daemon serves no jobs for peers; set parameter_server.max_jobs there");
-    /* As for any rank. And a peer's word gets nobody the rights of another user of this node. */
-    if (uid != geteuid() && uid != 0)
-        return FAIL(error, GRADD_PERMISSION_DENIED,
-                    "its daemon serves only user %u, not %u; start your own `gradd` there",
-                    geteuid(), uid);
     const struct job *same = jobs_find(jobs, uid, name, NULL);
     if (same && same->fate.code == GRADD_OK && !job_is_guest(same))
         return FAIL(error, GRADD_FAILED_PRECONDITION,
@@ -62,7 +70,8 @@ gradd_code job_write_held(struct job *job, struct place place, const void *data,
 }
 
 bool job_is_patron(const struct job *job) {
-    return job->control->team.hosting && team_guests(&job->config.team);
+    return may_span(job->first_owner.uid) && job->control->team.hosting &&
+           team_guests(&job->config.team);
 }
 
 bool job_has_only_local_guests(const struct job *job) {
@@ -85,7 +94,8 @@ void job_lose_guest(struct job *job, const char *why) {
 void job_dismiss_guests(const struct job *job) {
     const struct server_list *list = &job->config.team.servers;
     const struct team_place *place = &job->control->team.place;
-    if (!job->condemned || !job->jobs->cluster || !place->world_size || place->rank)
+    if (!job->condemned || !job->jobs->cluster || !may_span(job->first_owner.uid) ||
+        !place->world_size || place->rank)
         return;
     Gradd__V1__Order message = GRADD__V1__ORDER__INIT;
     message.uid = job->first_owner.uid;

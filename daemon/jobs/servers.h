@@ -9,6 +9,9 @@
 /* Whether the job works, and is a guest. */
 bool job_is_guest(const struct job *job);
 
+/* Refuses any order for a user whom this node does not serve. */
+gradd_code jobs_check_serves(const struct jobs *jobs, uid_t uid, gradd_error *error);
+
 /* Refuses a new guest that the node's settings have no room for. One of its name makes way. */
 gradd_code jobs_check_guest(const struct jobs *jobs, uid_t uid, const char *name,
                             gradd_error *error);

@@ -364,6 +364,7 @@ static gradd_code find_guest(struct guests *all, const Gradd__V1__Order *order, 
                              gradd_error *error) {
     if (order->patron.len != JOB_ID_SIZE || !order->number)
         return FAIL(error, GRADD_INVALID_ARGUMENT, "an order needs a number and its patron's id");
+    TRY(jobs_check_serves(all->jobs, order->uid, error));
     struct guest_record which = {true, order->place, {0}};
     memcpy(which.patron, order->patron.data, JOB_ID_SIZE);
     for (*out = all->first; *out; *out = (*out)->next)
