@@ -5,6 +5,18 @@
 
 #define RETRY_PAUSE 0.05
 
+/* A job never outlives its node's clock, so this rises across daemons too. Any thread. */
+static uint64_t next_number(void) {
+    static _Atomic uint64_t last;
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    const uint64_t stamp = (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+    uint64_t before = last;
+    while (!atomic_compare_exchange_weak(&last, &before, max_u64(before + 1, stamp))) {
+    }
+    return max_u64(before + 1, stamp);
+}
+
 /* Returns whether there is still a point in going on. */
 static bool pause_briefly(const struct batch *batch) {
     nanosleep(&(struct timespec){.tv_nsec = (long)(RETRY_PAUSE * 1e9)}, NULL);
@@ -55,8 +67,6 @@ static void deliver(struct order *order) {
         cluster ? peer_list_find(&cluster->config->cluster.peers, order->address) : 0;
     bool began = false;
     order->message.protocol = PEER_PROTOCOL;
-    arc4random_buf(&order->message.number, sizeof order->message.number);
-    order->message.number |= 1;
     const gradd_code code =
         cluster && place < cluster->peer_count
             ? repeat(order, &cluster->peers[place], &began)
@@ -111,6 +121,7 @@ void batch_send(struct batch *batch, uv_loop_t *loop) {
     batch->running = batch->count + 1;
     for (struct order *order = batch->orders; order < batch->orders + batch->count; order++) {
         order->batch = batch;
+        order->message.number = next_number(); /* here, because its thread may start late */
         count_thread(batch->cluster, 1);
         order->has_thread =
             order->message.request.data && pthread_create(&order->thread, NULL, travel, order) == 0;
@@ -130,5 +141,6 @@ void order_dismiss(struct cluster *cluster, const char *address, Gradd__V1__Orde
     struct batch alone = {.cluster = cluster};
     struct order order = {.message = message, .batch = &alone};
     (void)snprintf(order.address, sizeof order.address, "%s", address);
+    order.message.number = next_number();
     deliver(&order);
 }

@@ -12,6 +12,8 @@
 
 /* No call is held for longer, so that a patron can tell slow from gone. */
 enum { TICK_MS = 250 };
+/* For how long one without a job is remembered, so that an order that was overtaken is known. */
+enum { REMEMBERED_SECONDS = 60 };
 
 /* It exists from a job's first order in this daemon until the job has no more use for it. */
 struct guest {
@@ -23,6 +25,7 @@ struct guest {
     uv_timer_t tick;
     double heard_at;   /* from its patron, or from its team */
     struct slip *held; /* the newest call, if it has not been answered */
+    uint64_t newest;   /* the highest number of an order that has arrived */
     uint64_t told_failures;
 
     /* The last order that was begun. */
@@ -340,9 +343,8 @@ static bool is_forsaken(const struct guest *guest) {
     const struct job *job = guest->job;
     if (guest->all->jobs->closing) /* letting go of a live runner would make it leave its team */
         return !job || job->released;
-    if (!job)
-        return true;
-    return monotonic_seconds() - guest->heard_at > job->config.team.peer_timeout;
+    return monotonic_seconds() - guest->heard_at >
+           (job ? job->config.team.peer_timeout : REMEMBERED_SECONDS);
 }
 
 static void on_tick(uv_timer_t *tick) {
@@ -386,10 +388,19 @@ static gradd_code find_guest(struct guests *all, const Gradd__V1__Order *order, 
     return GRADD_OK;
 }
 
+/* Its patron has given up any order that it has sent a newer one after. */
+static gradd_code note_number(struct guest *guest, uint64_t number, gradd_error *error) {
+    if (number < guest->newest)
+        return FAIL(error, GRADD_ABORTED, "the order has been superseded by a newer one");
+    guest->newest = number;
+    return GRADD_OK;
+}
+
 static void on_slip(void *context, struct slip *slip) {
     struct guest *guest;
     gradd_error error;
-    if (find_guest(context, slip->order, &guest, &error) != GRADD_OK) {
+    if (find_guest(context, slip->order, &guest, &error) != GRADD_OK ||
+        note_number(guest, slip->order->number, &error) != GRADD_OK) {
         Gradd__V1__Outcome outcome = GRADD__V1__OUTCOME__INIT;
         outcome.code = error.code;
         outcome.message = error.message;
