@@ -166,7 +166,7 @@ struct decision {
     struct progress after; /* its completed_steps is the step's number */
 };
 
-/* Of this job's checkpoints, under any runner. */
+/* Of this job's checkpoints, under any runner. gradd adds the failures of the job's guests. */
 struct checkpoint_report {
     _Atomic uint64_t started, finished, failed; /* `finished` rises last, and counts the failed */
     uint64_t step;                              /* of the newest whole one */

@@ -10,6 +10,7 @@
 
 #include "common/signals.h"
 #include "daemon/jobs/rows.h"
+#include "daemon/jobs/servers.h"
 #include "daemon/jobs/team.h"
 #include "daemon/log.h"
 
@@ -100,6 +101,9 @@ static gradd_code adopt(struct jobs *jobs, const struct caller *owner, int *fds,
     if (code == GRADD_OK)
         code = job_make_door(job, error);
     TRY(job_launch(job, code, error));
+    /* Only they can say that they are not. */
+    job->guests_writing =
+        job_is_patron(job) && job->control->team.joined && job->control->checkpoints.started;
     *out = job;
     return GRADD_OK;
 }

@@ -164,11 +164,8 @@ void job_checkpoint_news(struct job *job, struct checkpoint_news *out) {
     out->step = report->step;
     text_printable_from(out->path, sizeof out->path, report->path, sizeof report->path);
     text_printable_from(out->failure, sizeof out->failure, report->failure, sizeof report->failure);
-    const struct guest_news *guests = &job->guests; /* a checkpoint needs their parts too */
-    if (guests->failed && (!out->failed || guests->failed_at >= out->step))
-        memcpy(out->failure, guests->failure, sizeof out->failure);
-    out->failed += guests->failed;
-    out->finished -= guests->writing && out->finished == out->started;
+    /* A checkpoint needs the guests' parts too. */
+    out->finished -= job->guests_writing && out->finished == out->started;
     if (out->failed != job->logged_failures)
         log_event("a checkpoint of job \"%s\" of user %u failed: %s", job->name, job->owner.uid,
                   out->failure);

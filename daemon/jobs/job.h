@@ -43,13 +43,6 @@ struct jobs {
     struct gc gc;
 };
 
-/* Of the checkpoints of a job's guests (servers.h), as their last orders left them. */
-struct guest_news {
-    bool writing;
-    uint64_t failed, failed_at; /* how many; and the job's step when the last one did */
-    char failure[1020];
-};
-
 struct job {
     struct jobs *jobs;
     struct job *next;
@@ -72,7 +65,7 @@ struct job {
     struct account account;
     struct spilling spilling;
     struct borrowing borrowing;
-    struct guest_news guests;
+    bool guests_writing; /* a guest of its (servers.h) may be writing a checkpoint */
     int fds[MOST_FILES];
     int runner_door, trainer_door; /* a socket's ends; the trainer's is kept until it is fetched */
     struct job_control *control;

@@ -31,7 +31,7 @@ static enum timing timing_of(const struct patron *patron, const struct job *job,
     case GRADD__V1__REQUEST__KIND_LOAD:
         return request->load->record_only ? NEVER : FIRST;
     case GRADD__V1__REQUEST__KIND_AWAIT_CHECKPOINT:
-        return job->guests.writing || (patron->batch && request->await_checkpoint->wait) ? FIRST
+        return job->guests_writing || (patron->batch && request->await_checkpoint->wait) ? FIRST
                                                                                          : NEVER;
     default:
         return NEVER;
@@ -82,12 +82,14 @@ static ProtobufCBinaryData pack_for_guest(Gradd__V1__Request request, uint32_t g
 }
 
 static void take_news(struct job *job, const struct batch *batch, const gradd_error *error) {
-    struct guest_news *news = &job->guests;
-    const char *failure = error && news->writing ? error->message : NULL;
-    char text[sizeof news->failure];
-    news->writing = false;
+    if (job->fate.code != GRADD_OK)
+        return;
+    struct checkpoint_report *report = &job->control->checkpoints;
+    const char *failure = error && job->guests_writing ? error->message : NULL;
+    char text[sizeof report->failure];
+    job->guests_writing = false;
     for (const struct order *order = batch->orders; order < batch->orders + batch->count; order++) {
-        news->writing |= order->writing && !error;
+        job->guests_writing |= order->writing && !error;
         if (*order->checkpoint_failure) {
             (void)snprintf(text, sizeof text, "the server %.127s: %.800s", order->address,
                            order->checkpoint_failure);
@@ -96,9 +98,9 @@ static void take_news(struct job *job, const struct batch *batch, const gradd_er
     }
     if (!failure)
         return;
-    news->failed++;
-    news->failed_at = job->progress.completed_steps;
-    (void)snprintf(news->failure, sizeof news->failure, "%.1000s", failure);
+    /* With the runner's own, because the trainer goes by a count that must outlive this daemon. */
+    (void)snprintf(report->failure, sizeof report->failure, "%.1000s", failure);
+    report->failed++;
 }
 
 static void on_batch_done(void *context, const struct batch *batch, const gradd_error *error) {
