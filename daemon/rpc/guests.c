@@ -187,6 +187,19 @@ static gradd_code join(struct guest *guest, Gradd__V1__Join message, gradd_error
     return job_join(guest->job, &place, &guest->waiter, error);
 }
 
+/* A Declare comes here first, and stays if rank 0's daemon or another guest then refuses it. */
+static gradd_code check_no_surplus(const struct guest *guest, gradd_error *error) {
+    const struct catalog *catalog = &guest->job->catalog;
+    if (guest->first_tensor >= catalog->count)
+        return GRADD_OK;
+    return FAIL(
+        error, GRADD_FAILED_PRECONDITION,
+        "it has taken parameters that were refused elsewhere, from \"%.200s\" on, and cannot "
+        "drop them; remove any named job of the ranks with `gradctl rm`, and start them "
+        "again from a checkpoint",
+        catalog->tensors[guest->first_tensor].name);
+}
+
 static gradd_code step(struct guest *guest, const Gradd__V1__Step *message, gradd_error *error) {
     if (job_has_answer(guest->job, message->number)) {
         conclude(guest, NULL, false);
@@ -194,6 +207,7 @@ static gradd_code step(struct guest *guest, const Gradd__V1__Step *message, grad
     }
     struct step_spec spec;
     bool unplaced;
+    TRY(check_no_surplus(guest, error));
     TRY(check_step(guest->job->catalog.rule, message, &guest->groups, &spec, error));
     return job_step(guest->job, &spec, &guest->waiter, &unplaced, error);
 }
@@ -211,6 +225,7 @@ static gradd_code work(struct guest *guest, gradd_error *error) {
     case GRADD__V1__REQUEST__KIND_STEP:
         return step(guest, request->step, error);
     case GRADD__V1__REQUEST__KIND_SYNC:
+        TRY(check_no_surplus(guest, error));
         return job_sync(job,
                         (struct sync_command){request->sync->first_tensor, request->sync->number},
                         waiter, error);

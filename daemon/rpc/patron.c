@@ -140,7 +140,9 @@ static gradd_code send_orders(struct patron *patron, const Gradd__V1__Request *r
         message->uid = job->first_owner.uid;
         message->patron = (ProtobufCBinaryData){JOB_ID_SIZE, batch->patron};
         message->place = place;
-        message->first_tensor = job_known_tensors(job);
+        message->first_tensor = request->kind_case == GRADD__V1__REQUEST__KIND_DECLARE
+                                    ? job_known_tensors(job)
+                                    : job->catalog.count;
         if (request->kind_case == GRADD__V1__REQUEST__KIND_JOIN)
             message->open = pack_open(job, place);
         message->request = pack_for_guest(*request, batch->count++);
