@@ -137,10 +137,13 @@ void batch_send(struct batch *batch, uv_loop_t *loop) {
     end_one(batch);
 }
 
-void order_dismiss(struct cluster *cluster, const char *address, Gradd__V1__Order message) {
+gradd_code order_dismiss(struct cluster *cluster, const char *address, Gradd__V1__Order message,
+                         gradd_error *error) {
     struct batch alone = {.cluster = cluster};
     struct order order = {.message = message, .batch = &alone};
     (void)snprintf(order.address, sizeof order.address, "%s", address);
     order.message.number = next_number();
     deliver(&order);
+    *error = order.error;
+    return alone.failed ? error->code : GRADD_OK;
 }

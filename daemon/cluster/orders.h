@@ -40,5 +40,6 @@ struct batch {
 /* `on_done` follows later, whatever goes wrong. `cluster` may be null. */
 void batch_send(struct batch *batch, uv_loop_t *loop);
 
-/* Not the loop's thread. Gives one guest an order without a request, if its daemon answers. */
-void order_dismiss(struct cluster *cluster, const char *address, Gradd__V1__Order message);
+/* Not the loop's thread. Gives one guest an order without a request, and tries only once. */
+gradd_code order_dismiss(struct cluster *cluster, const char *address, Gradd__V1__Order message,
+                         gradd_error *error);

@@ -44,7 +44,6 @@ static void close_files(uv_work_t *release) {
 }
 
 static void release_files(uv_work_t *release) {
-    job_dismiss_guests(CONTAINER_OF(release, struct job, release));
     close_files(release);
     spilling_remove_files(CONTAINER_OF(release, struct job, release));
     borrowing_release(CONTAINER_OF(release, struct job, release));
@@ -55,10 +54,6 @@ void job_announce(struct job *job) { waiters_tell(&job->awaiting_news); }
 static void on_released(uv_work_t *release, int status) {
     (void)status;
     struct job *job = CONTAINER_OF(release, struct job, release);
-    spilling_release(job);
-    residence_release(job);
-    borrowing_leave(job);
-    gc_announce(job->jobs);
     waiters_tell(&job->awaiting_release);
     job->released = true;
     if (job->ended)
@@ -66,8 +61,26 @@ static void on_released(uv_work_t *release, int status) {
     free_if_unused(job);
 }
 
+static void dismiss_guests(uv_work_t *release) {
+    job_dismiss_guests(CONTAINER_OF(release, struct job, release));
+}
+
+/* Guests come last, so that a silent peer holds up none of this node's memory. */
+static void on_files_released(uv_work_t *release, int status) {
+    struct job *job = CONTAINER_OF(release, struct job, release);
+    spilling_release(job);
+    residence_release(job);
+    borrowing_leave(job);
+    gc_announce(job->jobs);
+    if (job->owes_dismissal)
+        uv_queue_work(job->jobs->loop, release, dismiss_guests, on_released);
+    else
+        on_released(release, status);
+}
+
 void job_release(struct job *job) {
-    uv_queue_work(job->jobs->loop, &job->release, release_files, on_released);
+    job->owes_dismissal = job_owes_dismissal(job);
+    uv_queue_work(job->jobs->loop, &job->release, release_files, on_files_released);
 }
 
 /* From here on, no daemon will take the job's files back. */

@@ -65,6 +65,7 @@ struct job {
     struct account account;
     struct spilling spilling;
     struct borrowing borrowing;
+    bool owes_dismissal; /* to its guests, once it is being released */
     bool guests_writing; /* a guest of its (servers.h) may be writing a checkpoint */
     int fds[MOST_FILES];
     int runner_door, trainer_door; /* a socket's ends; the trainer's is kept until it is fetched */

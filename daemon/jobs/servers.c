@@ -91,19 +91,36 @@ void job_lose_guest(struct job *job, const char *why) {
     shutdown(job->runner_door, SHUT_RDWR);
 }
 
+bool job_owes_dismissal(const struct job *job) {
+    const struct team_place *place = &job->control->team.place;
+    return job->condemned && job->jobs->cluster && may_span(job->first_owner.uid) &&
+           team_guests(&job->config.team) && place->world_size && !place->rank;
+}
+
+static void log_undismissed(const struct job *job, uint32_t place, const char *why) {
+    if (job->named)
+        log_event(
+            "job \"%s\" of user %u could not dismiss %.400s; if that still has \"%s.server%u\", "
+            "remove it there with `gradctl rm`",
+            job->name, job->first_owner.uid, why, job->name, place);
+    else
+        log_event("job \"%s\" of user %u could not dismiss %.400s; its guest ends by itself",
+                  job->name, job->first_owner.uid, why);
+}
+
 void job_dismiss_guests(const struct job *job) {
     const struct server_list *list = &job->config.team.servers;
-    const struct team_place *place = &job->control->team.place;
-    if (!job->condemned || !job->jobs->cluster || !may_span(job->first_owner.uid) ||
-        !place->world_size || place->rank)
-        return;
     Gradd__V1__Order message = GRADD__V1__ORDER__INIT;
     message.uid = job->first_owner.uid;
     message.patron = (ProtobufCBinaryData){JOB_ID_SIZE, (uint8_t *)job->id};
     /* A relaunch has a use for the guests of a job that has failed, or never had their step. */
     message.keep = job->failed || !job->progress.resumable;
     message.save = job->saves_at_exit;
-    for (; message.place < list->count; message.place++)
-        if (server_is_guest(&list->all[message.place]))
-            order_dismiss(job->jobs->cluster, list->all[message.place].address, message);
+    for (; message.place < list->count; message.place++) {
+        const struct server_choice *server = &list->all[message.place];
+        gradd_error error;
+        if (server_is_guest(server) &&
+            order_dismiss(job->jobs->cluster, server->address, message, &error) != GRADD_OK)
+            log_undismissed(job, message.place, error.message);
+    }
 }

@@ -33,5 +33,8 @@ bool job_has_only_local_guests(const struct job *job);
 /* Ends the team, and so whatever the runner is waiting for. `why` starts with the server. */
 void job_lose_guest(struct job *job, const char *why);
 
-/* Not the loop's thread, when the job is being released. */
+/* Whether it has ended for good, and was the patron of guests. Before its files are closed. */
+bool job_owes_dismissal(const struct job *job);
+
+/* Not the loop's thread, once its memory has been released. */
 void job_dismiss_guests(const struct job *job);
