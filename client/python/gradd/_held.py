@@ -14,16 +14,22 @@ def _fetch(binding: Binding, name: str, count: int) -> torch.Tensor:
     return flat
 
 
-def read_whole(binding: Binding, name: str) -> torch.Tensor:
-    """A copy of all of it, as ``state_dict()`` gives it."""
+def fetch_whole(binding: Binding, name: str) -> torch.Tensor | Codes:
+    """A copy of all of it, as it is stored."""
     layout = binding.declared.layout
     with torch.inference_mode(False):
         flat = _fetch(binding, name, layout.count)
         if flat.dtype is not torch.uint8:
             return flat.as_strided_(layout.shape, layout.stride)
         scales = _fetch(binding, f"{name}_scales", -(-layout.count // BLOCK))
-        codes = Codes(binding, name, whole=(flat, scales))
-        return codes.view(codes.read())
+        return Codes(binding, name, whole=(flat, scales))
+
+
+def read_whole(binding: Binding, name: str) -> torch.Tensor:
+    """A copy of all of it, as ``state_dict()`` gives it."""
+    whole = fetch_whole(binding, name)
+    with torch.inference_mode(False):
+        return whole.view(whole.read()) if isinstance(whole, Codes) else whole
 
 
 def own_part(binding: Binding, whole: torch.Tensor) -> torch.Tensor:

@@ -11,7 +11,7 @@ from . import _served
 from ._binding import COUNTS, MASTERS, Binding
 from ._codes import Codes, Mirrors
 from ._errors import InvalidArgumentError
-from ._held import own_part, read_whole
+from ._held import fetch_whole, own_part, read_whole
 from ._memory import same_bits
 from ._parameters import Parameters
 from ._rule import Rule
@@ -39,6 +39,11 @@ def _as_dense(value: Any) -> Any:
 
 def _holds(live: torch.Tensor | Codes, value: torch.Tensor) -> bool:
     return live.holds(value) if isinstance(live, Codes) else same_bits(live, value.to(live.device))
+
+
+def _loads_guests(binding: Binding) -> bool:
+    """Whether what this rank loads is also what the servers without a trainer get."""
+    return bool(binding.job.standing.served) and binding.job.progress.rank == 0
 
 
 class Store:
@@ -233,15 +238,21 @@ class Store:
         ignored = set() if self._lists_step else {"step"}
         if not ((count := binding.find("accumulated")) and count.view()):
             ignored.add("accumulator")  # between windows it holds only leftovers
-        return any(
+        if any(
             not _holds(live, value)
             for name, live, value in self._assignments(binding, entry, merge)
             if name not in ignored
+        ):
+            return True
+        return _loads_guests(binding) and any(
+            not _holds(fetch_whole(binding, name), value.expand(binding.declared.layout.shape))
+            for name, _, value in self._assignments(binding, entry, merge, whole=True)
+            if name not in ignored and binding.lacks_some(name)
         )
 
     def write(self, binding: Binding, entry: Mapping[str, Any], *, merge: bool) -> None:
         """Load a checked entry. Without ``merge``, whatever it leaves out starts afresh."""
-        if binding.job.standing.served and binding.job.progress.rank == 0:
+        if _loads_guests(binding):
             for name, _, value in self._assignments(binding, entry, merge, whole=True):
                 if binding.lacks_some(name):
                     _served.write_array(binding, name, value)
