@@ -302,8 +302,10 @@ static void on_job_done(struct waiter *waiter, const gradd_error *error, const v
         let_go(guest);
     } else if (guest->stage == ATTACHING) {
         if (job) { /* or else another was in its way */
+            /* A new daemon cannot know what the last has told, and had better tell it twice. */
+            guest->told_failures =
+                guest->open ? job->control->checkpoints.failed : job->logged_failures;
             guest->open = NULL;
-            guest->told_failures = job->control->checkpoints.failed;
         }
         attempt(guest);
     } else if (error && job && job->spilling.refused_by_peer) {
