@@ -29,13 +29,14 @@ os.execv(sys.argv[1 + count], sys.argv[1 + count :])
 class Service:
     """One daemon after another on the same socket, with a store between them."""
 
-    def __init__(self, *arguments, capacity=1024, sanitized=True):
+    def __init__(self, *arguments, capacity=1024, sanitized=True, env=None):
         self._folder = tempfile.TemporaryDirectory(prefix="gradd-test-")
         self.directory = Path(self._folder.name)
         self.directory.chmod(0o755)
         self.socket = str(self.directory / "gradd.sock")
         self._command = [program("gradd", sanitized=sanitized), "--socket", self.socket, *arguments]
         self._capacity = capacity
+        self._environment = env or {}
         self._store = {}
         self._lock = threading.Lock()
         self._notifications = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
@@ -79,7 +80,7 @@ class Service:
                 [*launch, *self._command, *arguments],
                 stderr=log,
                 pass_fds=list(files.values()),
-                env=os.environ | variables,
+                env=os.environ | self._environment | variables,
             )
         wait_until(lambda: answers(self.socket) or self.process.poll() is not None, "the daemon")
         assert self.process.poll() is None, self.log()
