@@ -163,8 +163,12 @@ void job_hand_over(struct job *job, int socket) {
 
 void job_abandon(struct job *job) {
     job->abandoned = true;
-    if (job->runner)
-        shutdown(job->runner_door, SHUT_RDWR);
+    if (!job->runner)
+        return;
+    if (job_is_guest(job))
+        (void)snprintf(job->control->team.farewell, sizeof job->control->team.farewell,
+                       "has lost its trainer");
+    shutdown(job->runner_door, SHUT_RDWR);
 }
 
 void job_detach(struct job *job) {

@@ -188,6 +188,12 @@ static const char *why_it_leaves(struct member *own) {
     return poll(&door, 1, 0) > 0 ? "has lost its trainer" : "has left";
 }
 
+/* Only gradd holds a guest's door, so a dying gradd shuts it too, a moment before the runner dies.
+ * That must leave the seat for the next daemon. */
+static bool is_shown_out(const struct member *own) {
+    return !own->control->team.guest.is_one || *own->control->team.farewell;
+}
+
 static void tend(struct member *own) {
     const double now = clock_read(&own->clock);
     link_flush(&own->link);
@@ -237,7 +243,8 @@ static void *keep_seat(void *argument) {
         pthread_mutex_lock(&own->lock);
         /* A daemon that is only stopping has left the job, and its seat, for the next one. */
         unwanted |= events[3].revents != 0;
-        if ((unwanted && own->control->description.ended) || events[2].revents)
+        if ((unwanted && own->control->description.ended) ||
+            (events[2].revents && is_shown_out(own)))
             leave(own, why_it_leaves(own));
         if (unwanted && own->speculating) /* it has little time, and may owe a checkpoint */
             call_off(own);
