@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <malloc.h>
+#include <openssl/crypto.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/resource.h>
@@ -163,6 +164,8 @@ static gradd_code start(struct daemon *daemon, uv_loop_t *loop, gradd_error *err
     uv_timer_init(loop, &daemon->timer);
     daemon->timer.data = daemon;
 
+    /* gRPC's threads may outlive main(), so OpenSSL must not take their state away at exit. */
+    OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, NULL);
     grpc_init();
     TRY(server_start(&daemon->jobs, methods, &daemon->server, error));
     TRY(listener_bind(&daemon->listener, config->socket, error));
