@@ -15,11 +15,6 @@
 #define QUOTED(text) #text
 #define AS_JSON(number) QUOTED(number)
 
-#define FIELD(config, name, low, high)                                                             \
-    .offset = offsetof(struct config, name), .least = (low), .most = (high)
-
-#define CHOICE(config, name, list) .offset = offsetof(struct config, name), .words = (list)
-
 /* Known, so that it is refused as unsupported rather than as a misspelling. */
 #define FIXED(name, accepted)                                                                      \
     { .key = (name), .type = &setting_fixed, .fallback = (accepted) }
@@ -112,9 +107,11 @@ static const struct setting node_rows[] = {
 
 static const struct setting job_rows[] = {
     {"strategy", &setting_choice, "\"single\"", "how ranks share the work",
-     CHOICE(job_config, team.strategy, "[\"single\", \"data_parallel\"]"),
-     .later_words = "[\"model_parallel\", \"pipeline_parallel\", \"tensor_parallel\", \"hybrid\", "
-                    "\"auto\"]"},
+     CHOICE(job_config, team.strategy,
+            "[\"single\", \"data_parallel\", \"model_parallel\", \"pipeline_parallel\", "
+            "\"tensor_parallel\", \"hybrid\", \"auto\"]")},
+    {"threads", &setting_integer, "0", "threads of the update, up to the node's; 0 for those",
+     FIELD(job_config, threads, 0, MAX_THREADS)},
     {"precision.state", &setting_choice, "\"fp32\"", "how the rule's state is stored",
      CHOICE(job_config, state_format, "[\"fp32\", \"bf16\", \"int8\"]")},
     {"precision.seed", &setting_integer, "0", "of the noise that rounds bf16 and int8 state",
@@ -125,6 +122,9 @@ static const struct setting job_rows[] = {
     {"memory.gradient_accumulation.accumulation_steps", &setting_integer, "1",
      "steps whose gradients are averaged into one update",
      FIELD(job_config, accumulation_steps, 1, 1 << 20)},
+    {"memory.host_limit_mb", &setting_integer, "0",
+     "what the job may hold in RAM; 0 for no limit of its own",
+     FIELD(job_config, host_limit_mb, 0, 0x1p40)},
     {"memory.memory_mapping.page_size", &setting_integer, "\"off\"",
      "keeps the job in files, and reads its weights and gradients ahead by this many bytes",
      FIELD(job_config, page_size, 4096, 1 << 30), .words = "[\"off\"]"},
@@ -349,6 +349,11 @@ static gradd_code check_servers(const struct job_config *job, gradd_error *error
 
 static gradd_code check_job(const void *config, gradd_error *error) {
     const struct job_config *job = config;
+    if (job->team.strategy == STRATEGY_AUTO) { /* what it becomes is checked again */
+        struct job_config widest = *job;
+        widest.team.strategy = job->sparse.enabled ? STRATEGY_SINGLE : STRATEGY_DATA_PARALLEL;
+        return check_job(&widest, error);
+    }
     if (job_is_replica(job) && job->checkpoint_interval % job->accumulation_steps)
         return FAIL(error, GRADD_INVALID_ARGUMENT,
                     "within an accumulation window each rank has only its own sums, so make "

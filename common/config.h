@@ -117,7 +117,15 @@ struct sparse_config {
     uint64_t adaptive, track_patterns, packed;
 };
 
-enum strategy { STRATEGY_SINGLE, STRATEGY_DATA_PARALLEL };
+enum strategy {
+    STRATEGY_SINGLE,
+    STRATEGY_DATA_PARALLEL,
+    STRATEGY_MODEL_PARALLEL,
+    STRATEGY_PIPELINE_PARALLEL,
+    STRATEGY_TENSOR_PARALLEL,
+    STRATEGY_HYBRID,
+    STRATEGY_AUTO, /* the trainer replaces it with the planner's choice */
+};
 
 enum algorithm { ALGORITHM_AUTO, ALGORITHM_DIRECT, ALGORITHM_RING, ALGORITHM_TREE };
 
@@ -183,7 +191,9 @@ struct job_config {
     uint64_t state_format; /* enum state_format */
     uint64_t rounding_seed;
     uint64_t accumulation_steps;
-    uint64_t page_size; /* of memory mapping; 0 for off */
+    uint64_t page_size;     /* of memory mapping; 0 for off */
+    uint64_t host_limit_mb; /* 0 for none */
+    uint64_t threads;       /* 0 for as many as the node gives a job */
     struct activation_config activations;
     struct gpu_config gpu;
     struct sparse_config sparse;

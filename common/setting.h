@@ -22,8 +22,12 @@ struct setting {
     const struct settings *items; /* for `setting_levels` */
     const char *words;            /* a JSON list: the values that it takes by name */
     const char *alias;            /* another name for a key that is in no section */
-    const char *later_words;      /* likewise: those that this version does not support */
 };
+
+/* The rest of a row, for a field of `struct config`. */
+#define FIELD(config, name, low, high)                                                             \
+    .offset = offsetof(struct config, name), .least = (low), .most = (high)
+#define CHOICE(config, name, list) .offset = offsetof(struct config, name), .words = (list)
 
 struct settings {
     const struct setting *rows;

@@ -233,8 +233,6 @@ static gradd_code unsupported(const char *path, const json_t *value, const char 
 static gradd_code read_choice(const struct setting *row, const json_t *value, const char *path,
                               void *field, gradd_error *error) {
     uint64_t place;
-    if (find_word(row->later_words, value, &place))
-        return unsupported(path, value, row->words, error);
     if (!find_word(row->words, value, &place)) {
         char expected[160];
         (void)snprintf(expected, sizeof expected, "one of %s", row->words);

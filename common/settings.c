@@ -283,3 +283,26 @@ json_t *settings_to_json(const struct settings *table, const void *config) {
     }
     return document;
 }
+
+static void remove_equal(json_t *section, const json_t *other) {
+    const char *key;
+    json_t *value;
+    void *next;
+    json_object_foreach_safe(section, next, key, value) {
+        if (json_equal(value, json_object_get(other, key)))
+            json_object_del(section, key);
+        else if (json_is_object(value))
+            remove_equal(value, json_object_get(other, key));
+    }
+}
+
+json_t *settings_changes(const struct settings *table, const void *config) {
+    AUTO_FREE void *plain = malloc(table->size);
+    if (!plain)
+        return NULL;
+    settings_defaults(table, plain);
+    json_auto_t *defaults = settings_to_json(table, plain);
+    json_t *changes = settings_to_json(table, config);
+    remove_equal(changes, defaults);
+    return changes;
+}

@@ -41,3 +41,6 @@ gradd_code settings_compare(const struct settings *table, const void *now, const
 
 /* The configuration as understood, defaults included: a new reference, which parses back to it. */
 json_t *settings_to_json(const struct settings *table, const void *config);
+
+/* The same without what has its default. */
+json_t *settings_changes(const struct settings *table, const void *config);

@@ -4,6 +4,7 @@
 
 #include "client/gradctl/fields.h"
 #include "client/gradctl/peers.h"
+#include "client/gradctl/plan.h"
 #include "client/gradctl/sparse.h"
 #include "client/gradctl/table.h"
 #include "common/config.h"
@@ -240,21 +241,25 @@ static gradd_code run_check_config(gradd_client *client, char *const *operands, 
 }
 
 const struct command commands[] = {
-    {"status", NULL, "the daemon, its kernels and its pools", true, run_status, show_status, NULL},
-    {"pools", NULL, "the levels of memory: use, quotas and speed", true, run_pools, show_pools,
-     NULL},
-    {"peers", NULL, "the other daemons, and the jobs that span ranks", true, run_peers, show_peers,
-     NULL},
-    {"gc", NULL, "move idle jobs to disk, and free what is not needed", true, run_gc, show_gc,
-     NULL},
-    {"jobs", NULL, "your jobs; for an operator, everyone's", true, run_jobs, show_jobs, NULL},
-    {"job", "NAME", "one job in detail", true, run_job, show_job, NULL},
-    {"sparse", "NAME", "a job's sparse statistics, by parameter", true, run_sparse, show_sparse,
-     NULL},
+    {"status", NULL, "the daemon, its kernels and its pools", NEEDS_DAEMON, run_status, show_status,
+     NULL, NULL},
+    {"pools", NULL, "the levels of memory: use, quotas and speed", NEEDS_DAEMON, run_pools,
+     show_pools, NULL, NULL},
+    {"peers", NULL, "the other daemons, and the jobs that span ranks", NEEDS_DAEMON, run_peers,
+     show_peers, NULL, NULL},
+    {"gc", NULL, "move idle jobs to disk, and free what is not needed", NEEDS_DAEMON, run_gc,
+     show_gc, NULL, NULL},
+    {"jobs", NULL, "your jobs; for an operator, everyone's", NEEDS_DAEMON, run_jobs, show_jobs,
+     NULL, NULL},
+    {"job", "NAME", "one job in detail", NEEDS_DAEMON, run_job, show_job, NULL, NULL},
+    {"sparse", "NAME", "a job's sparse statistics, by parameter", NEEDS_DAEMON, run_sparse,
+     show_sparse, NULL, NULL},
     {"threshold", "NAME PARAMETER VALUE", "set a parameter's threshold; `default` for the job's",
-     true, run_threshold, show_threshold, check_threshold},
-    {"rm", "NAME", "end a job and free its memory", true, run_rm, show_rm, NULL},
+     NEEDS_DAEMON, run_threshold, show_threshold, check_threshold, NULL},
+    {"rm", "NAME", "end a job and free its memory", NEEDS_DAEMON, run_rm, show_rm, NULL, NULL},
+    {"plan", "MODEL", "how to train so many parameters (7B), or a safetensors file or folder",
+     MAY_USE_DAEMON, run_plan, show_plan, NULL, plan_options},
     {"check-config", "FILE", "print a node's or a job's config as understood; needs no daemon",
-     false, run_check_config, NULL, NULL},
+     NEEDS_NO_DAEMON, run_check_config, NULL, NULL, NULL},
     {0},
 };

@@ -5,18 +5,29 @@
 
 #include "common/error.h"
 
+enum { MAX_OPERANDS = 3, MAX_OPTIONS = 16 };
+
+/* An option that only one command takes. */
+struct command_option {
+    const char *name;
+    const char *value; /* a word for it, for the help; null if it takes none */
+    const char *help;
+};
+
 struct command {
     const char *name;
     const char *operands; /* a word for each argument, for the help; null if it takes none */
     const char *help;
-    bool needs_daemon;
-    /* Yields what --json prints. `client` is null unless the command needs the daemon. */
+    enum { NEEDS_NO_DAEMON, NEEDS_DAEMON, MAY_USE_DAEMON } daemon;
+    /* Yields what --json prints. `client` is null if there is no daemon to use. After the
+     * operands comes each option's value: null if it was not given, or "" if it takes none. */
     gradd_code (*run)(gradd_client *client, char *const *operands, json_t **result,
                       gradd_error *error);
     /* Prints the result for a person; if null, it is always printed as JSON. */
     void (*show)(const json_t *result);
     /* Optional: null, or what is wrong with the last argument. */
     const char *(*check)(const char *last);
+    const struct command_option *options; /* optional; ends at a null name */
 };
 
 /* Ends at a null name. */

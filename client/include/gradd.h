@@ -121,6 +121,13 @@ gradd_code gradd_describe_sparse(gradd_client *client, const char *job, const ch
 gradd_code gradd_set_threshold(gradd_client *client, const char *job, const char *parameter,
                                const double *threshold, gradd_error *error);
 
+/* ---- Planning ---- */
+
+/* How to train a model on a machine, from a request in JSON to an answer in JSON, both as in
+ * docs/planning.md. It needs no daemon. If nothing fits, it returns GRADD_RESOURCE_EXHAUSTED, and
+ * the error says what is short. Any thread. */
+gradd_code gradd_plan(const char *request, char **json, gradd_error *error);
+
 /* ---- Jobs ---- */
 
 /* Whether the state of tensors on a GPU may be in host memory. */

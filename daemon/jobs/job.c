@@ -19,6 +19,7 @@ static void free_job(uv_handle_t *retention) {
     struct job *job = retention->data;
     catalog_free(&job->catalog);
     account_close(&job->account);
+    free(job->changed_settings);
     free(job);
 }
 
@@ -255,6 +256,7 @@ gradd_code job_create(struct jobs *jobs, const struct caller *owner, const struc
                     .streamed = spec->streamed,
                     .segment_elements = spec->config.gpu.segment_elements,
                     .region_end[REGION_STATE] = sizeof(struct signals)},
+        .account.host_limit = spec->config.host_limit_mb * MIB,
         .fds = {-1, -1, -1, -1},
         .runner_door = -1,
         .trainer_door = -1,
@@ -263,6 +265,8 @@ gradd_code job_create(struct jobs *jobs, const struct caller *owner, const struc
         free(job);
         return error->code;
     }
+    json_auto_t *changes = settings_changes(&job_settings, &job->config);
+    job->changed_settings = json_dumps(changes, JSON_COMPACT | JSON_REAL_PRECISION(15));
     if (job->named)
         (void)snprintf(job->name, sizeof job->name, "%s", spec->name);
     else

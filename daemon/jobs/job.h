@@ -52,6 +52,7 @@ struct job {
     struct caller first_owner; /* under whose ids systemd and the disks have the files */
     struct started started;
     struct job_config config;
+    char *changed_settings; /* as JSON; null if there was no memory for it */
     bool named, attached, ended, released;
     bool condemned;     /* no daemon will take its files back */
     bool failed_unseen; /* with steps to lose, and no trainer to tell */

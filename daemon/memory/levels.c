@@ -84,8 +84,8 @@ static int64_t machine_spare(const struct levels *levels) {
     return (int64_t)ram.available - (int64_t)(ram.limit / RESERVE / 2 + levels->untaken);
 }
 
-struct room host_room(const struct levels *levels, const struct account *account, double share,
-                      uint64_t coming) {
+static struct room shared_room(const struct levels *levels, const struct account *account,
+                               double share, uint64_t coming) {
     struct room all = {0};
     FOR_EACH_HOST (pool, levels) {
         const struct room room = pool_room(pool, account, share);
@@ -101,6 +101,16 @@ struct room host_room(const struct levels *levels, const struct account *account
     const int64_t easy = real - (int64_t)(host_capacity(levels) / (RESERVE - 1) / 2);
     all.tight = excess(all.bytes, easy > 0 ? (uint64_t)easy : 0);
     return all;
+}
+
+struct room host_room(const struct levels *levels, const struct account *account, double share,
+                      uint64_t coming) {
+    if (account->host_limit) { /* whoever set it has left the trainer its room */
+        const struct room all = shared_room(levels, account, 1, coming);
+        if (all.bytes >= account->host_limit)
+            return (struct room){account->host_limit, LIMIT_OWN, all.pool, 0};
+    }
+    return shared_room(levels, account, share, coming);
 }
 
 void host_set(struct levels *levels, struct account *account, uint64_t bytes) {

@@ -25,6 +25,7 @@ struct user_account {
 struct account {
     struct user_account *user;
     uint64_t held[MAX_LEVELS];
+    uint64_t host_limit; /* that the job has set itself; 0 for none */
 };
 
 /* `automatic` is the capacity unless the level gives one. */
@@ -36,7 +37,7 @@ gradd_code account_open(struct account *account, struct user_account **users, ui
 /* It must hold nothing. Accepts one that is not open. */
 void account_close(struct account *account);
 
-enum limit { LIMIT_CAPACITY, LIMIT_USER, LIMIT_JOB, LIMIT_MACHINE };
+enum limit { LIMIT_CAPACITY, LIMIT_USER, LIMIT_JOB, LIMIT_MACHINE, LIMIT_OWN };
 
 /* The most that an account may hold in all, with what it holds now, and what says so. */
 struct room {

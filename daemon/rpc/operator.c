@@ -172,6 +172,7 @@ static void describe(struct job *job, struct description *out) {
     info->rank = team && team->joined ? team->rank : 0;
     info->world_size = team && team->joined ? team->world_size : 1;
     const struct holding held = team ? team_holding(team) : (struct holding){0};
+    info->config = job->changed_settings ? job->changed_settings : "{}";
     info->held_share = (double)excess(held.end, held.begin) / WHOLE_HOLDING;
     info->runner_restarts = job->restarts;
     job_checkpoint_news(job, &out->news);

@@ -66,6 +66,14 @@ gradd_code check_open(const Gradd__V1__Open *message, struct job_spec *out, grad
     const gradd_code code = settings_overlay(&job_settings, message->config, &out->config, error);
     if (code != GRADD_OK)
         return FAIL(error, code, "the job's config: %s", error->message);
+    if (out->config.team.strategy == STRATEGY_AUTO)
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "the strategy \"auto\" needs the model, which the daemon has yet to see; open "
+                    "the job with the config that gradd_plan() or `gradctl plan` gives");
+    if (out->config.team.strategy > STRATEGY_DATA_PARALLEL)
+        return FAIL(error, GRADD_UNIMPLEMENTED,
+                    "a strategy that splits the model is not supported by gradd " GRADD_VERSION
+                    "; use \"single\" or \"data_parallel\"");
     if (rule_is_none(out->rule))
         TRY(check_manager(out, error));
     TRY(resolve_checkpoint_dir(message, out->config.checkpoint_dir, error));

@@ -94,7 +94,8 @@ static gradd_code start(const struct start_command *command, gradd_error *error)
     team.workers = &workers;
     team.device = &device;
     team.isa = cpu.isa = command->isa;
-    const unsigned threads = command->threads ? command->threads : min_u64(cpus, MAX_THREADS);
+    const unsigned most = command->threads ? command->threads : min_u64(cpus, MAX_THREADS);
+    const unsigned threads = memory.config.threads ? min_u64(memory.config.threads, most) : most;
     TRY(workers_start(&workers, threads, memory.control, error));
     return take_over(command, error);
 }

@@ -45,7 +45,7 @@ BAD_ARGUMENTS = [
     ("AdamW", {"config": {"precision": {"loss_scale": -1}}}, "loss_scale"),
     ("AdamW", {"config": {"precison": {}}}, "precision"),
     ("AdamW", {"config": {"precision": {"state": "int4"}}}, "state"),
-    ("AdamW", {"config": {"strategy": "pipeline_parallel"}}, "strategy"),
+    ("AdamW", {"config": {"strategy": "sideways"}}, "strategy"),
     ("AdamW", {"config": {"sparse": {"block_size": 0}}}, "block_size"),
     ("AdamW", {"config": {"memory": {"parameter_sharding": True}}}, "parameter_sharding"),
 ]

@@ -79,3 +79,19 @@ def test_state_that_is_turned_on_later_pushes_other_state_out(start_node):
         drive(optimizer, range(2, 4))
     assert node.used()["disk"] > 0
     assert_same(*both)
+
+
+def test_a_job_keeps_to_a_limit_of_its_own(start_node):
+    node = start_node(1000)
+    optimizer = node.optimizer(parameters(), config={"memory": {"host_limit_mb": 52}})
+    drive(optimizer, range(3))
+    assert 51 * MIB <= node.used()["ram"] <= 52 * MIB
+    assert_same(optimizer, in_ram(range(3)))
+    message = refusal(node, config={"memory": {"host_limit_mb": 20}})
+    assert re.search(r"memory.host_limit_mb: the job needs .* of 20.0 MiB is free; raise", message)
+
+
+def test_a_job_takes_fewer_threads_but_no_more(start_node):
+    node = start_node(1000)
+    jobs = [node.optimizer(parameters([(9,)]), config={"threads": it}) for it in (0, 1, 5)]
+    assert [job.stats()["threads"] for job in jobs] == [2, 1, 2]

@@ -71,6 +71,7 @@ NODE = {
 } | pools({"name": "dram", "capacity_mb": 512}, {"name": "hbm", "capacity_mb": 64}, 0.5)
 JOB = {
     "strategy": "single",
+    "threads": 3,
     "precision": {"loss_scale": 128, "state": "int8", "seed": 7},
 } | accumulation(4)
 JOB["memory"]["memory_mapping"] = {"page_size": 65536}
@@ -182,6 +183,7 @@ def test_defaults_are_filled_in(check):
     }
     assert check({"strategy": "single"}) == {
         "strategy": "single",
+        "threads": 0,
         "precision": {"loss_scale": "none", "state": "fp32", "seed": 0},
         "gpu": {
             "acceleration": "auto",
@@ -365,7 +367,6 @@ def test_mistakes_are_named(check, content, message):
     "config",
     [
         {"metrics": "localhost:9743"},
-        {"strategy": "pipeline_parallel"},
         {"gpu": {"tile_size": 32}},
     ],
 )
