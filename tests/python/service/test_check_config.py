@@ -75,7 +75,7 @@ JOB = {
     "precision": {"loss_scale": 128, "state": "int8", "seed": 7},
 } | accumulation(4)
 JOB["memory"]["memory_mapping"] = {"page_size": 65536}
-JOB["memory"] |= activations(0.5, 0.25, "disk") | {"parameter_sharding": False}
+JOB["memory"] |= activations(0.5, 0.25, "disk") | {"parameter_sharding": False, "host_limit_mb": 512}
 JOB["gpu"] = GPU
 JOB["sparse"] = {
     "enabled": True,
@@ -237,7 +237,7 @@ def test_defaults_are_filled_in(check):
         },
         "memory": accumulation(1)["memory"]
         | activations(0, 1, "off")
-        | {"memory_mapping": {"page_size": "off"}, "parameter_sharding": False},
+        | {"memory_mapping": {"page_size": "off"}, "parameter_sharding": False, "host_limit_mb": 0},
     }
 
 
