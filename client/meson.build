@@ -76,6 +76,7 @@ executable(
   'gradctl/main.c',
   'gradctl/peers.c',
   'gradctl/plan.c',
+  'gradctl/probe.c',
   'gradctl/safetensors.c',
   'gradctl/sparse.c',
   'gradctl/table.c',

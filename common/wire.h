@@ -10,6 +10,7 @@
 #define METHOD_STATUS "/gradd.v1.Operator/Status"
 #define METHOD_LIST_JOBS "/gradd.v1.Operator/ListJobs"
 #define METHOD_LIST_PEERS "/gradd.v1.Operator/ListPeers"
+#define METHOD_PROBE "/gradd.v1.Operator/Probe"
 #define METHOD_GET_JOB "/gradd.v1.Operator/GetJob"
 #define METHOD_COLLECT "/gradd.v1.Operator/Collect"
 #define METHOD_GET_SPARSE "/gradd.v1.Operator/GetSparse"

@@ -13,6 +13,8 @@
 #include "daemon/lock.h"
 #include "daemon/log.h"
 #include "daemon/options.h"
+#include "daemon/probe/probe.h"
+#include "daemon/probe/prober.h"
 #include "daemon/rpc/guests.h"
 #include "daemon/rpc/listener.h"
 #include "daemon/rpc/services.h"
@@ -24,11 +26,17 @@ enum { DISCONNECT_TIMEOUT_MS = 2000 };
 static const int stop_signals[] = {SIGTERM, SIGINT, SIGHUP};
 
 static const struct method *const methods[] = {
-    &method_session,    &method_status,
-    &method_list_jobs,  &method_get_job,
-    &method_remove_job, &method_collect,
-    &method_get_sparse, &method_set_threshold,
-    &method_list_peers, NULL,
+    &method_session,
+    &method_status,
+    &method_list_jobs,
+    &method_get_job,
+    &method_remove_job,
+    &method_collect,
+    &method_get_sparse,
+    &method_set_threshold,
+    &method_list_peers,
+    &method_probe,
+    NULL,
 };
 
 struct daemon {
@@ -37,6 +45,7 @@ struct daemon {
     struct listener listener;
     struct server *server;
     struct guests guests;
+    struct probe probe;
     uv_signal_t signals[COUNT_OF(stop_signals)];
     uv_timer_t timer; /* counts idle time, and then the time to disconnect */
     bool stopped_cleanly;
@@ -70,6 +79,7 @@ static void shut_down(struct daemon *daemon, const char *why) {
     listener_stop(&daemon->listener);
     jobs_close(&daemon->jobs);
     gc_stop(&daemon->jobs);
+    probe_stop(&daemon->probe);
     daemon->jobs.on_change(&daemon->jobs);
 }
 
@@ -180,6 +190,7 @@ static gradd_code start(struct daemon *daemon, uv_loop_t *loop, gradd_error *err
         return code;
     }
     guests_open(&daemon->guests, &daemon->jobs);
+    probe_open(&daemon->probe, &daemon->jobs);
     on_jobs_change(&daemon->jobs);
     log_event("version " GRADD_VERSION " is listening on %s, with %s kernels and a pool of %s",
               config->socket, isa_name(daemon->jobs.isa),
@@ -194,6 +205,8 @@ static gradd_code start(struct daemon *daemon, uv_loop_t *loop, gradd_error *err
 int main(int argc, char **argv) {
     if (argc == 1 && strcmp(argv[0], RUNNER_NAME) == 0)
         return runner_main();
+    if (argc == 2 && strcmp(argv[0], PROBER_NAME) == 0)
+        prober_main(argv[1]);
 
     static struct daemon daemon;
     const int status = options_parse(argc, argv, &daemon.options);

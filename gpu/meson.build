@@ -1,5 +1,5 @@
 if have_cuda
-  gpu_sources = ['device.c', 'driver.c', 'memory.c', 'work.c', fatbin_source]
+  gpu_sources = ['device.c', 'driver.c', 'figures.c', 'memory.c', 'work.c', fatbin_source]
   gpu_needs = [cuda_headers, dependency('dl')]
   gpu_args = []
 else

@@ -5,6 +5,7 @@
 #include "client/gradctl/fields.h"
 #include "client/gradctl/peers.h"
 #include "client/gradctl/plan.h"
+#include "client/gradctl/probe.h"
 #include "client/gradctl/sparse.h"
 #include "client/gradctl/table.h"
 #include "common/config.h"
@@ -257,6 +258,8 @@ const struct command commands[] = {
     {"threshold", "NAME PARAMETER VALUE", "set a parameter's threshold; `default` for the job's",
      NEEDS_DAEMON, run_threshold, show_threshold, check_threshold, NULL},
     {"rm", "NAME", "end a job and free its memory", NEEDS_DAEMON, run_rm, show_rm, NULL, NULL},
+    {"probe", NULL, "what this node's processors, levels and links can do", NEEDS_DAEMON, run_probe,
+     show_probe, NULL, probe_options},
     {"plan", "MODEL", "how to train so many parameters (7B), or a safetensors file or folder",
      MAY_USE_DAEMON, run_plan, show_plan, NULL, plan_options},
     {"check-config", "FILE", "print a node's or a job's config as understood; needs no daemon",

@@ -111,6 +111,10 @@ gradd_code gradd_describe_job(gradd_client *client, const char *name, char **jso
 gradd_code gradd_remove_job(gradd_client *client, const char *name, gradd_error *error);
 /* The daemon's peers, and its jobs that span ranks. */
 gradd_code gradd_list_peers(gradd_client *client, char **json, gradd_error *error);
+/* What the node can do for this process, as in docs/probe.md. It waits for whatever the daemon has
+ * yet to measure, or with `fresh` for all of it. To learn which GPUs are this process's, it
+ * initialises the CUDA driver, if there is one, but makes no context. */
+gradd_code gradd_probe(gradd_client *client, bool fresh, char **json, gradd_error *error);
 /* Moves idle jobs to disk, and frees caches and the files of dead jobs. */
 gradd_code gradd_collect(gradd_client *client, char **json, gradd_error *error);
 /* A job's sparse statistics: "overall", and "parameters", or only those of the name `parameter` if

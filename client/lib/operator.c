@@ -5,6 +5,8 @@
 #include <string.h>
 
 #include "client/lib/client.h"
+#include "common/bounds.h"
+#include "gpu/gpu.h"
 
 static json_t *message_to_json(const ProtobufCMessage *message);
 
@@ -115,6 +117,23 @@ gradd_code gradd_list_jobs(gradd_client *client, char **json, gradd_error *error
 gradd_code gradd_list_peers(gradd_client *client, char **json, gradd_error *error) {
     const Gradd__V1__ListPeersRequest request = GRADD__V1__LIST_PEERS_REQUEST__INIT;
     return ask(client, METHOD_LIST_PEERS, &request.base, &gradd__v1__peer_report__descriptor, NULL,
+               json, error);
+}
+
+/* Only the driver knows what CUDA_VISIBLE_DEVICES and a scheduler's device rules leave it. */
+gradd_code gradd_probe(gradd_client *client, bool fresh, char **json, gradd_error *error) {
+    struct gpu_info gpus[MAX_GPUS];
+    char *uuids[MAX_GPUS];
+    Gradd__V1__ProbeRequest request = GRADD__V1__PROBE_REQUEST__INIT;
+    request.fresh = fresh;
+    request.gpus = uuids;
+    int count;
+    if (gpu_count(&count, NULL) != GRADD_OK)
+        count = 0;
+    for (int i = 0; i < count && i < MAX_GPUS; i++)
+        if (gpu_describe(i, &gpus[i], NULL) == GRADD_OK)
+            uuids[request.n_gpus++] = gpus[i].uuid;
+    return ask(client, METHOD_PROBE, &request.base, &gradd__v1__probe_report__descriptor, NULL,
                json, error);
 }
 

@@ -248,6 +248,44 @@ static void measure_bandwidth(struct peer *peer, Gradd__V1__Greeting greeting,
         facts->bytes_per_second = PAGE_BYTES / fmax(least - facts->least_round_trip, least / 10);
 }
 
+/* The least of a few; fewer if they are slow. */
+static double time_greetings(struct peer *peer, const Gradd__V1__Greeting *greeting,
+                             double patience, struct peer_facts *facts) {
+    const double until = monotonic_seconds() + patience;
+    double least = greet(peer, greeting, facts);
+    for (int i = 1; i < PROBES && facts->state == PEER_UP && monotonic_seconds() < until; i++)
+        least = fmin(least, greet(peer, greeting, facts));
+    return least;
+}
+
+gradd_code peer_measure(struct peer *peer, struct link_figures *out, gradd_error *error) {
+    enum { FEWEST_BYTES = 32 << 10, MOST_BYTES = 2 << 20, GROWTH = 4 };
+    const double long_enough = 0.05;
+    uint8_t *padding = calloc(1, MOST_BYTES);
+    if (!padding)
+        return FAIL_NO_MEMORY(error);
+    Gradd__V1__Greeting greeting = GRADD__V1__GREETING__INIT;
+    greeting.protocol = PEER_PROTOCOL;
+    greeting.instance = peer->cluster->instance;
+    greeting.node = peer->cluster->node;
+    struct peer_facts facts = {0};
+    out->round_trip = time_greetings(peer, &greeting, long_enough, &facts);
+    /* A slow link is not made to carry what a fast one needs. */
+    double seconds = 0;
+    for (size_t size = FEWEST_BYTES;
+         size <= MOST_BYTES && seconds < out->round_trip + long_enough && facts.state == PEER_UP;
+         size *= GROWTH) {
+        greeting.padding = (ProtobufCBinaryData){size, padding};
+        seconds = time_greetings(peer, &greeting, 2 * (out->round_trip + long_enough), &facts);
+        out->bytes_per_second = (double)size / fmax(seconds - out->round_trip, seconds / 10);
+    }
+    free(padding);
+    if (facts.state != PEER_UP)
+        return FAIL(error, GRADD_UNAVAILABLE, "it is %s: %s", peer_state_name(facts.state),
+                    facts.reason);
+    return GRADD_OK;
+}
+
 static void visit(struct peer *peer, const Gradd__V1__Greeting *greeting,
                   struct peer_facts *facts) {
     if (facts->state != PEER_UP) { /* this one pays for the connection */

@@ -1,5 +1,6 @@
 /* Another daemon, as this one calls it. Each has a thread that greets it once a second, which keeps
- * its facts fresh and this node's loans there alive. Private to cluster/, but for the facts. */
+ * its facts fresh and this node's loans there alive. Private to cluster/, but for the facts and
+ * peer_measure(). */
 #pragma once
 
 #include <pthread.h>
@@ -73,3 +74,10 @@ gradd_code peer_call(struct peer *peer, const char *method, const ProtobufCMessa
 /* Likewise, and the peer may be this daemon. GRADD_UNAVAILABLE if it is out of reach. */
 gradd_code peer_order(struct peer *peer, const Gradd__V1__Order *order, struct wire_arena *arena,
                       const Gradd__V1__Outcome **outcome, gradd_error *error);
+
+struct link_figures {
+    double round_trip, bytes_per_second;
+};
+
+/* Not the loop's thread. Times greetings that say nothing, for a fraction of a second. */
+gradd_code peer_measure(struct peer *peer, struct link_figures *out, gradd_error *error);

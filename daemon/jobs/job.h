@@ -30,7 +30,8 @@ struct jobs {
     enum isa isa;
     struct levels levels;
     struct gpus gpus;
-    struct cluster *cluster;              /* null without `listen` and `peers` */
+    struct cluster *cluster; /* null without `listen` and `peers` */
+    struct probe *probe;
     double started;                       /* monotonic_seconds() */
     void (*on_change)(struct jobs *jobs); /* `holding` has changed */
 

@@ -1,7 +1,6 @@
 #include "daemon/memory/machine.h"
 
-#include <limits.h>
-#include <stdbool.h>
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -22,8 +21,7 @@ static const struct hierarchy hierarchies[] = {
      {"total_active_file ", "total_inactive_file "}},
 };
 
-/* The rest of the first line that starts with `prefix`, or has it after a number. */
-static bool find_line(const char *path, const char *prefix, char out[PATH_MAX]) {
+bool machine_find_line(const char *path, const char *prefix, char out[PATH_MAX]) {
     FILE *file = fopen(path, "re");
     if (!file)
         return false;
@@ -44,7 +42,7 @@ static uint64_t read_number(const char *directory, const char *name, const char 
     char path[3 * PATH_MAX];
     char text[PATH_MAX];
     (void)snprintf(path, sizeof path, "%s/%s", directory, name);
-    if (!find_line(path, prefix, text))
+    if (!machine_find_line(path, prefix, text))
         return otherwise;
     char *end;
     const uint64_t number = strtoull(text, &end, 10);
@@ -70,7 +68,7 @@ struct ram cgroup_ram(const char *membership, const char *mount) {
     for (const struct hierarchy *kind = hierarchies; kind < hierarchies + COUNT_OF(hierarchies);
          kind++) {
         char group[PATH_MAX];
-        if (!find_line(membership, kind->controller, group))
+        if (!machine_find_line(membership, kind->controller, group))
             continue;
         for (char *end = group + strlen(group); end; end = strrchr(group, '/')) {
             *end = '\0';
@@ -82,8 +80,46 @@ struct ram cgroup_ram(const char *membership, const char *mount) {
     return ram;
 }
 
-struct ram machine_ram(void) {
+/* v2 has the quota and its period in one file, and v1 in two. Without a quota, they say "max" or
+ * -1. */
+static double group_cpus(const char *directory) {
+    char path[3 * PATH_MAX];
+    char text[PATH_MAX];
+    (void)snprintf(path, sizeof path, "%s/cpu.max", directory);
+    uint64_t quota = read_number(directory, "cpu.cfs_quota_us", "", UINT64_MAX);
+    uint64_t period = read_number(directory, "cpu.cfs_period_us", "", 0);
+    if (machine_find_line(path, "", text)) {
+        char *end;
+        quota = strtoull(text, &end, 10);
+        period = strtoull(end, NULL, 10);
+    }
+    return quota && quota != UINT64_MAX && period ? (double)quota / (double)period : INFINITY;
+}
+
+double cgroup_cpus(const char *membership, const char *mount) {
+    static const char *const kinds[][2] = {
+        {"0::", ""}, {":cpu:", "/cpu"}, {":cpu,cpuacct:", "/cpu"}, {":cpuacct,cpu:", "/cpu"}};
+    double cpus = INFINITY;
+    for (size_t kind = 0; kind < COUNT_OF(kinds); kind++) {
+        char group[PATH_MAX];
+        if (!machine_find_line(membership, kinds[kind][0], group))
+            continue;
+        for (char *end = group + strlen(group); end; end = strrchr(group, '/')) {
+            *end = '\0';
+            char directory[2 * PATH_MAX];
+            (void)snprintf(directory, sizeof directory, "%s%s%s", mount, kinds[kind][1], group);
+            cpus = fmin(cpus, group_cpus(directory));
+        }
+    }
+    return cpus;
+}
+
+struct ram machine_ram_within(struct ram cgroup) {
     const uint64_t total = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
     const uint64_t available = read_number("/proc", "meminfo", "MemAvailable:", total / KIB) * KIB;
-    return least((struct ram){total, available}, cgroup_ram("/proc/self/cgroup", "/sys/fs/cgroup"));
+    return least((struct ram){total, available}, cgroup);
+}
+
+struct ram machine_ram(void) {
+    return machine_ram_within(cgroup_ram(OWN_CGROUPS, CGROUP_MOUNT));
 }

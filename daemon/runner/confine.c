@@ -2,16 +2,9 @@
 
 #include <dirent.h>
 #include <grp.h>
-#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <sys/prctl.h>
-
-enum { MOST_CPUS = 8192 };
-
-struct cpus {
-    cpu_set_t sets[MOST_CPUS / CPU_SETSIZE];
-};
 
 /* OpenMP can pin each of the trainer's threads to one CPU, so this joins all of their masks. */
 static struct cpus cpus_of(pid_t process) {
@@ -30,6 +23,17 @@ static struct cpus cpus_of(pid_t process) {
     }
     closedir(tasks);
     return all;
+}
+
+struct cpus cpus_of_job(pid_t trainer, unsigned *own) {
+    struct cpus before = {0};
+    struct cpus cpus = cpus_of(trainer);
+    *own = cpus_count(&cpus);
+    sched_getaffinity(0, sizeof before, before.sets);
+    sched_setaffinity(0, sizeof cpus, cpus.sets);
+    sched_getaffinity(0, sizeof cpus, cpus.sets);
+    sched_setaffinity(0, sizeof before, before.sets);
+    return cpus;
 }
 
 static unsigned take_cpus(pid_t trainer) {

@@ -1,9 +1,24 @@
 /* Makes a runner its job's own. Call it before any thread starts. */
 #pragma once
 
+#include <sched.h>
 #include <sys/types.h>
 
 #include "common/channel.h"
+
+enum { MOST_CPUS = 8192 };
+
+struct cpus {
+    cpu_set_t sets[MOST_CPUS / CPU_SETSIZE];
+};
+
+static inline unsigned cpus_count(const struct cpus *cpus) {
+    return (unsigned)CPU_COUNT_S(sizeof *cpus, cpus->sets);
+}
+
+/* The CPUs that confine() would take, and in `own` how many the trainer has. Any thread of gradd.
+ */
+struct cpus cpus_of_job(pid_t trainer, unsigned *own);
 
 /* Moves every thread to the CPUs of a new trainer. Any time. */
 void confine_to_cpus_of(pid_t trainer);

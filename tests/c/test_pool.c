@@ -1,5 +1,6 @@
 /* The pool's accounts, and the cgroup limit behind its default capacity. */
 #include <ftw.h>
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -71,6 +72,25 @@ TEST(what_a_cgroup_has_cached_is_available) {
     assert_int_equal(cgroup_ram("membership", ".").available, 1035);
 }
 
+TEST(the_lowest_cpu_quota_of_a_cgroup_and_its_ancestors_counts) {
+    put("membership", "0::/job/step\n");
+    put("job/step/cpu.max", "max 100000\n");
+    assert_true(isinf(cgroup_cpus("membership", ".")));
+    put("job/cpu.max", "250000 100000\n");
+    assert_true(cgroup_cpus("membership", ".") == 2.5);
+    put("job/step/cpu.max", "25000 50000\n");
+    assert_true(cgroup_cpus("membership", ".") == 0.5);
+
+    assert_false(mkdir("cpu", 0700) || mkdir("cpu/old", 0700));
+    put("membership", "3:cpuset:/job\n2:cpu,cpuacct:/old\n0::/\n");
+    put("cpu/cpu.cfs_quota_us", "-1\n");
+    put("cpu/cpu.cfs_period_us", "100000\n");
+    assert_true(isinf(cgroup_cpus("membership", ".")));
+    put("cpu/old/cpu.cfs_quota_us", "300000\n");
+    put("cpu/old/cpu.cfs_period_us", "100000\n");
+    assert_true(cgroup_cpus("membership", ".") == 3);
+}
+
 TEST(a_pool_fills_to_the_byte_within_each_limit) {
     static struct node_config config;
     assert_ok(settings_parse(&node_settings,
@@ -108,6 +128,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_lowest_limit_of_a_cgroup_and_its_ancestors_counts),
         cmocka_unit_test(what_a_cgroup_has_cached_is_available),
+        cmocka_unit_test(the_lowest_cpu_quota_of_a_cgroup_and_its_ancestors_counts),
         cmocka_unit_test(a_pool_fills_to_the_byte_within_each_limit),
     };
     return cmocka_run_group_tests(tests, enter_directory, remove_directory);
