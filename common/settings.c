@@ -297,11 +297,12 @@ static void remove_equal(json_t *section, const json_t *other) {
 }
 
 json_t *settings_changes(const struct settings *table, const void *config) {
-    AUTO_FREE void *plain = malloc(table->size);
+    void *plain = malloc(table->size);
     if (!plain)
         return NULL;
     settings_defaults(table, plain);
     json_auto_t *defaults = settings_to_json(table, plain);
+    free(plain);
     json_t *changes = settings_to_json(table, config);
     remove_equal(changes, defaults);
     return changes;

@@ -91,7 +91,10 @@ gradd_code run_plan(gradd_client *client, char *const *operands, json_t **result
     TRY(describe_model(*operands, &part, error));
     json_object_set_new(request, "model", part);
     TRY(add_options(operands + 1, request, error));
-    (void)client;
+    if (client) {
+        TRY(parse(gradd_probe(client, false, &text, error), &text, &part, error));
+        json_object_set_new(request, "probe", part);
+    }
     AUTO_FREE char *question = json_dumps(request, JSON_COMPACT);
     if (!question)
         return FAIL_NO_MEMORY(error);

@@ -25,7 +25,7 @@ static json_t *memory_strategy(const struct request *request, const struct candi
         const char *name;
         bool used;
     } all[] = {
-        {"gradient_accumulation", candidate->passes.micro_batches > 1},
+        {"gradient_accumulation", candidate->passes.steps > 1},
         {"gradient_checkpointing", candidate->passes.checkpointed > 0},
         {"activation_compression", candidate->of[DIM_COMPRESSION_RATIO] < 1},
         {"parameter_sharding", candidate->of[DIM_SHARDING] != 0},
@@ -130,9 +130,10 @@ static json_t *describe(const struct request *request, const struct candidate *c
 static int by_speed(const void *first, const void *second) {
     const struct candidate *a = first;
     const struct candidate *b = second;
-    const double difference = a->seconds / samples_of(a) - b->seconds / samples_of(b);
-    return difference != 0 ? (difference > 0) - (difference < 0)
-                           : memcmp(a->of, b->of, sizeof a->of);
+    double difference = a->seconds / samples_of(a) - b->seconds / samples_of(b);
+    for (enum dimension i = 0; i < DIMENSIONS && difference == 0; i++)
+        difference = a->of[i] - b->of[i];
+    return (difference > 0) - (difference < 0);
 }
 
 json_t *answer_of(const struct request *request, const struct outcome *outcome) {

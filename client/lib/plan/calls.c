@@ -48,11 +48,11 @@ static gradd_code plan(const char *text, struct request *request, char **json, g
     return *json ? GRADD_OK : FAIL_NO_MEMORY(error);
 }
 
-gradd_code gradd_plan(const char *text, char **json, gradd_error *error) {
-    AUTO_FREE struct request *request = calloc(1, sizeof *request);
-    if (!request)
+gradd_code gradd_plan(const char *request, char **json, gradd_error *error) {
+    AUTO_FREE struct request *parsed = calloc(1, sizeof *parsed);
+    if (!parsed)
         return FAIL_NO_MEMORY(error);
-    const gradd_code code = plan(text ? text : "", request, json, error);
-    workload_free(&request->model);
+    const gradd_code code = plan(request ? request : "", parsed, json, error);
+    workload_free(&parsed->model);
     return code;
 }

@@ -9,6 +9,7 @@ enum { MAX_STAGES = 64 };
 struct layout {
     enum strategy strategy;
     uint32_t replicas, stages, tensor_ranks;
+    bool by_size;                   /* whether the stages are even in memory, and not in time */
     uint16_t first[MAX_STAGES + 1]; /* each stage's first block, and then their count */
 };
 

@@ -6,8 +6,9 @@
 #include "common/util.h"
 
 #define MESSAGE_SECONDS 20e-6
-#define SOCKET_COPIES 12 /* the RAM's traffic that a byte through TCP is as dear as, at both ends  \
-                          */
+#define SOCKET_COPIES                                                                              \
+    12 /* the RAM's traffic that a byte through TCP is as dear as, at both ends                    \
+        */
 enum { FRAME_BYTES = 8, FIRST_BRINGS = 16, LATER_BRINGS = 8 };
 
 uint64_t bucket_mb_for(const struct request *request) {
@@ -57,7 +58,8 @@ static void meet(const struct request *request, const struct candidate *candidat
     const double verdicts =
         steps * (2 * FRAME_BYTES + first + LATER_BRINGS) + more * (FRAME_BYTES + LATER_BRINGS);
     const double meetings = 2 * steps + more;
-    out->meeting_bytes = (ranks - machine->ranks_per_node) * ranks * verdicts;
+    out->meeting_bytes =
+        (ranks - machine->ranks_per_node) * (ranks * verdicts + meetings * FRAME_BYTES);
     out->meeting_seconds = meetings * 2 * (machine->link_latency + ranks * MESSAGE_SECONDS) +
                            (machine->nodes > 1 ? out->meeting_bytes / machine->link_speed : 0);
 }

@@ -46,16 +46,15 @@ static struct sizes sizes_of(const struct request *request, const struct candida
 /* Who holds the state. */
 struct holders {
     double count; /* on a node */
-    double share;   /* that each of them has */
-    bool reduces;   /* whether it has a mean gradient for that */
+    double share; /* that each of them has */
+    bool reduces; /* whether it has a mean gradient for that */
 };
 
 static struct holders holders_of(const struct request *request, const struct candidate *candidate,
                                  bool pooled) {
     const struct spread spread = spread_of(&request->machine, candidate->layout);
     const double copies = pooled || steps_alone(candidate) ? spread.replicas : 1;
-    struct holders holding = {spread.slices * copies, 1,
-                              candidate->layout->replicas > 1 && !steps_alone(candidate)};
+    struct holders holding = {spread.slices * copies, 1, candidate->layout->replicas > 1};
     const struct team_config *team = &request->config.team;
     if (candidate->of[DIM_SHARDING])
         holding.share = 1 / (spread.nodes * copies);

@@ -41,6 +41,6 @@ static inline uint32_t machine_ranks(const struct machine *machine) {
     return machine->nodes * machine->ranks_per_node;
 }
 
-/* What `cluster` leaves out is taken from `probe`. Either may be null. */
-gradd_code machine_read(const json_t *probe, const json_t *cluster, bool uses_gpus,
+/* What `described` leaves out is taken from `probe`. Either may be null. */
+gradd_code machine_read(const json_t *probe, const json_t *described, bool uses_gpus,
                         double resident_bytes, struct machine *out, gradd_error *error);

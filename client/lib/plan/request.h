@@ -32,9 +32,14 @@ struct request {
     struct job_config given; /* the same, but all ones where the user has set nothing */
 };
 
+static inline bool is_given(const void *field) {
+    uint64_t bits;
+    memcpy(&bits, field, sizeof bits);
+    return bits != UINT64_MAX;
+}
+
 /* Whether the user's config sets this field, which must be of 64 bits. */
-#define IS_GIVEN(request, field)                                                                   \
-    (memcmp(&(request)->given.field, &(uint64_t){UINT64_MAX}, sizeof(uint64_t)) != 0)
+#define IS_GIVEN(request, field) is_given(&(request)->given.field)
 
 /* `out` is zeroed. Call workload_free() on its model even if this fails. */
 gradd_code request_read(const char *text, struct request *out, gradd_error *error);

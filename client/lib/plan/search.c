@@ -10,6 +10,7 @@
 #define SETTING_PRICE 0.01
 /* Unless it was asked for, a split is a last resort, because the script must be written for it. */
 #define SPLIT_FACTOR 1e6
+#define RIVAL_FACTOR 3
 
 static double price_of(const struct request *request, const struct candidate *candidate) {
     const double *of = candidate->of;
@@ -93,13 +94,24 @@ static void consider(struct walk *walk) {
     }
 }
 
+/* Whether its passes alone take longer than a winner, or a runner-up worth naming, may. */
+static bool is_hopeless(const struct walk *walk) {
+    const struct candidate *best = &walk->outcome->best;
+    return best->layout && walk->candidate.passes.seconds / samples_of(&walk->candidate) >
+                               best->seconds / samples_of(best) * price_of(walk->request, best) *
+                                   (walk->seeks_rivals ? RIVAL_FACTOR : 1);
+}
+
 static void descend(struct walk *walk, enum dimension dimension) {
     if (dimension == DIMENSIONS) {
         consider(walk);
         return;
     }
-    if (dimension == DIM_STATE)
+    if (dimension == DIM_STATE) {
         predict_passes(walk->request, &walk->candidate);
+        if (is_hopeless(walk))
+            return;
+    }
     for (uint32_t i = 0; i < walk->options[dimension].count; i++) {
         walk->candidate.of[dimension] = walk->options[dimension].all[i];
         descend(walk, dimension + 1);

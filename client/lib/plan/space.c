@@ -14,8 +14,7 @@ static enum strategy strategy_of(uint32_t replicas, uint32_t stages, uint32_t te
                               : STRATEGY_SINGLE;
 }
 
-/* Evens out the stages' time, or else their memory. */
-static void cut(const struct request *request, bool by_time, struct layout *layout) {
+static void cut(const struct request *request, struct layout *layout) {
     const struct workload *model = &request->model;
     const uint32_t blocks = block_count(model);
     const double samples = (double)model->least_batch;
@@ -26,9 +25,9 @@ static void cut(const struct request *request, bool by_time, struct layout *layo
     for (uint32_t i = 0; i < model->part_count; i++) {
         const struct part *part = &model->parts[i];
         costs[min_u64(excess(i, 1), blocks - 1)] +=
-            by_time ? part_seconds(request, part, samples, (enum dtype)model->dtype)
-                    : 4 * part->parameters + 12 * part->trainable +
-                          fmax(line_at(part->saved, samples), 0);
+            !layout->by_size ? part_seconds(request, part, samples, (enum dtype)model->dtype)
+                             : 4 * part->parameters + 12 * part->trainable +
+                                   fmax(line_at(part->saved, samples), 0);
     }
     split_evenly(costs, blocks, layout->stages, layout->first);
 }
@@ -38,7 +37,8 @@ static void add_layout(const struct request *request, struct layout layout, stru
         layout.stages > max_u64(min_u64(block_count(&request->model), MAX_STAGES), 1))
         return;
     for (int by_time = 1; by_time >= 0 && out->count < MAX_LAYOUTS; by_time--) {
-        cut(request, by_time, &layout);
+        layout.by_size = !by_time;
+        cut(request, &layout);
         if (by_time ||
             memcmp(layout.first, out->all[out->count - 1].first, sizeof layout.first) != 0)
             out->all[out->count++] = layout;
@@ -55,17 +55,20 @@ gradd_code layouts_list(const struct request *request, struct layouts *out, grad
         for (uint32_t stages = 1; stages <= min_u64(ranks / tensor, MAX_STAGES); stages++) {
             const uint32_t replicas = ranks / tensor / stages;
             if (replicas * stages * tensor == ranks)
-                add_layout(
-                    request,
-                    (struct layout){
-                        strategy_of(replicas, stages, tensor), replicas, stages, tensor, {0}},
-                    out);
+                add_layout(request,
+                           (struct layout){strategy_of(replicas, stages, tensor),
+                                           replicas,
+                                           stages,
+                                           tensor,
+                                           false,
+                                           {0}},
+                           out);
         }
     }
     if (ranks == 1 && !out->count) /* a lone rank may be a team of one */
-        add_layout(request, (struct layout){STRATEGY_DATA_PARALLEL, 1, 1, 1, {0}}, out);
+        add_layout(request, (struct layout){STRATEGY_DATA_PARALLEL, 1, 1, 1, false, {0}}, out);
     for (uint32_t gpus = 2; ranks == 1 && gpus <= machine->gpu.count; gpus++)
-        add_layout(request, (struct layout){STRATEGY_MODEL_PARALLEL, 1, gpus, 1, {0}}, out);
+        add_layout(request, (struct layout){STRATEGY_MODEL_PARALLEL, 1, gpus, 1, false, {0}}, out);
     if (out->count)
         return GRADD_OK;
     return FAIL(

@@ -16,13 +16,15 @@ __attribute__((format(printf, 1, 2))) static struct phrase say(const char *forma
 }
 
 static struct phrase layout_in_words(const struct layout *layout) {
+    const char *cut = layout->by_size ? " cut by size" : "";
     struct phrase phrase = {""};
     if (layout->strategy == STRATEGY_MODEL_PARALLEL)
-        return say("layers on %u GPUs", layout->stages);
+        return say("layers on %u GPUs%s", layout->stages, cut);
     if (layout->replicas > 1)
         phrase = say("%u replicas", layout->replicas);
     if (layout->stages > 1)
-        text_list_add(phrase.text, sizeof phrase.text, say("%u stages", layout->stages).text);
+        text_list_add(phrase.text, sizeof phrase.text,
+                      say("%u stages%s", layout->stages, cut).text);
     if (layout->tensor_ranks > 1)
         text_list_add(phrase.text, sizeof phrase.text,
                       say("tensors on %u ranks", layout->tensor_ranks).text);
@@ -47,7 +49,8 @@ struct phrase choice_in_words(const struct candidate *candidate, enum dimension 
                    ? say("one pass of %.0f", value)
                    : say("%.0f passes of %.0f", (double)candidate->passes.micro_batches, value);
     case DIM_CHECKPOINT_RATIO:
-        return value > 0 ? say("%u blocks checkpointed", candidate->passes.checkpointed)
+        return value > 0 ? say("%u block%s checkpointed", candidate->passes.checkpointed,
+                               candidate->passes.checkpointed == 1 ? "" : "s")
                          : say("no checkpointing");
     case DIM_COMPRESSION_RATIO:
         return value < 1 ? say("activations compressed to %g", value) : say("exact activations");

@@ -9,10 +9,11 @@
     { #name, &setting_number, NULL, NULL, FIELD(type, name, 0, MOST) }
 #define COUNT(type, name, most)                                                                    \
     { #name, &setting_integer, NULL, NULL, FIELD(type, name, 0, most) }
+#define SIGNED(key, offset_in_part)                                                                \
+    { (key), &setting_number, .offset = (offset_in_part), -MOST, MOST }
 #define LINE(name)                                                                                 \
-    {#name ".fixed", &setting_number, NULL, NULL, FIELD(part, name.fixed, -MOST, MOST)}, {         \
-#name ".each", &setting_number, NULL, NULL, FIELD(part, name.each, -MOST, MOST)            \
-    }
+    SIGNED(#name ".fixed", offsetof(struct part, name)),                                           \
+        SIGNED(#name ".each", offsetof(struct part, name) + offsetof(struct line, each))
 
 static const struct setting part_rows[] = {
     NUMBER(part, parameters),
