@@ -11,6 +11,7 @@ from ._checkpoints import Checkpoint
 from ._errors import (
     CheckpointError,
     Error,
+    FullError,
     InvalidArgumentError,
     JobLostError,
     PeerLostError,
@@ -19,6 +20,7 @@ from ._errors import (
 from ._manager import SparseUpdateManager
 from ._optimizer import Optimizer, StepResult
 from ._payload import Payload, decode, encode
+from ._plan import Plan, plan
 from ._rules import SGD, Adagrad, Adam, AdamW, Lion, SparseAdam
 
 __version__ = "0.1.0"
@@ -32,12 +34,14 @@ __all__ = [
     "Checkpoint",
     "CheckpointError",
     "Error",
+    "FullError",
     "InvalidArgumentError",
     "JobLostError",
     "Lion",
     "Optimizer",
     "Payload",
     "PeerLostError",
+    "Plan",
     "SparseAdam",
     "SparseUpdateManager",
     "StepResult",
@@ -45,6 +49,7 @@ __all__ = [
     "activations",
     "decode",
     "encode",
+    "plan",
 ]
 
 

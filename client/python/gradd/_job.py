@@ -93,7 +93,9 @@ def setting(config: bytes, *path: str) -> Any:
     """What an accepted config gives, or None. The keys are in lower case, without ``_``."""
     found = json.loads(config or "{}")
     for wanted in path:
-        pairs = found.items() if isinstance(found, dict) else ()
+        members = found if isinstance(found, list) else [found]  # as serde writes a section
+        objects = ({it: True} if isinstance(it, str) else it for it in members)
+        pairs = [pair for it in objects if isinstance(it, dict) for pair in it.items()]
         found = {key.lower().replace("_", "").replace("-", ""): it for key, it in pairs}.get(wanted)
     return found
 

@@ -101,14 +101,16 @@ class Place:
 class Rendezvous:
     """A store can outlive a restart, so rank 0 answers each rank's own fresh question."""
 
-    def __init__(self, launch: Launch, seconds: float, name: str | None) -> None:
+    def __init__(self, launch: Launch, seconds: float, name: str | None, topic: str = "") -> None:
+        """``topic`` names a meeting that is not an optimizer's, and to which none can be late."""
         global _serial
         self.launch, self._seconds = launch, seconds
-        self._prefix = f"gradd/{_serial}"
+        self._prefix = f"gradd/{topic or _serial}"
+        self._errand = "made no plan" if topic else "made no optimizer"
         self._late_prefix = f"gradd/late/{(name or '').encode(errors='surrogatepass').hex()}"
         # A later optimizer without a name is the next one, for which the others are not ready yet.
-        self._may_be_late = name is not None or not _serial
-        _serial += 1
+        self._may_be_late = not topic and (name is not None or not _serial)
+        _serial += not topic
         self._room = ""  # a prefix that no earlier launch has used
         self._shared = 0
         self._met_in: Any = None  # the store, which torch may since have let go of
@@ -141,7 +143,7 @@ class Rendezvous:
             while ranks := missing(store):
                 if time.monotonic() > started + self._seconds:
                     raise PeerLostError(
-                        f"rank {ranks[0]} made no optimizer within fault_tolerance.step_timeout "
+                        f"rank {ranks[0]} {self._errand} within fault_tolerance.step_timeout "
                         f"({self._seconds:g} s); every rank must make the same ones"
                     )
                 if time.monotonic() > checked + _CHECK_SECONDS:
@@ -225,6 +227,16 @@ class Rendezvous:
 
         self._until(collect, check)
         return values
+
+    def time_sending(self, size: int) -> float:
+        """The seconds until the store has that many bytes from this rank, and has said so."""
+        key, data = f"{self._room}/trial", bytes(size)
+        started = time.perf_counter()
+        self._met_in.set(key, data)
+        self._met_in.check([key])
+        seconds = time.perf_counter() - started
+        self._met_in.set(key, "")
+        return seconds
 
     def add(self, counter: str, amount: int) -> int | None:
         """To a sum of the ranks that have met. None once the store has gone."""

@@ -332,6 +332,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
         POINTER(Found),
         _FAILURE,
     ),
+    "plan": (c_int, c_char_p, _OUT, _FAILURE),
+    "probe": (c_int, _HANDLE, c_bool, _OUT, _FAILURE),
     "list_jobs": (c_int, _HANDLE, _OUT, _FAILURE),
     "remove_job": (c_int, _HANDLE, c_char_p, _FAILURE),
     "job_process": (c_int, _HANDLE, POINTER(Gradient), POINTER(Processed), _FAILURE),

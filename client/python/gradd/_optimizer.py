@@ -18,6 +18,7 @@ from ._errors import Error, InvalidArgumentError, log
 from ._job import Config, check_name, read_config
 from ._native import Progress
 from ._opening import Opening
+from ._plan.auto import settle_strategy
 from ._rows import Rows
 from ._rule import Group, Rule
 from ._session import Session
@@ -93,6 +94,7 @@ class Optimizer(torch.optim.Optimizer):
             super().__init__(params, defaults)
         except ValueError as cause:
             raise InvalidArgumentError(*cause.args) from None
+        self._config = settle_strategy(self._config, self.param_groups, self._rule.name, self._name)
         self._continuity = Continuity(self)
         self._open(options.get("resume", "auto"))
 

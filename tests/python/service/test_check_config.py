@@ -75,7 +75,10 @@ JOB = {
     "precision": {"loss_scale": 128, "state": "int8", "seed": 7},
 } | accumulation(4)
 JOB["memory"]["memory_mapping"] = {"page_size": 65536}
-JOB["memory"] |= activations(0.5, 0.25, "disk") | {"parameter_sharding": False, "host_limit_mb": 512}
+JOB["memory"] |= activations(0.5, 0.25, "disk") | {
+    "parameter_sharding": False,
+    "host_limit_mb": 512,
+}
 JOB["gpu"] = GPU
 JOB["sparse"] = {
     "enabled": True,

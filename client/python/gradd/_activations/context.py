@@ -4,7 +4,7 @@ import contextlib
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any
@@ -191,6 +191,16 @@ def activations(
     that gradd finds will not do. See docs/activations.md.
     """
     return Activations(model, config, blocks)
+
+
+@contextlib.contextmanager
+def rehearsing() -> Iterator[None]:
+    """Passes within it do not count as the script's own use of their settings."""
+    before = set(_entered)
+    try:
+        yield
+    finally:
+        _entered.intersection_update(before)
 
 
 class Reminder:

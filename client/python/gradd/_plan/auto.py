@@ -1,0 +1,118 @@
+"""The strategy "auto". An optimizer has only the parameters, so it settles only how ranks share."""
+
+import hashlib
+import json
+import re
+from typing import Any
+
+import torch
+
+from .. import _cuda
+from .._job import setting
+from .._launch import Launch
+from .._parameters import named
+from .._rule import Group
+from .._shards import is_dtensor, which_shard
+from .answer import Json, ask
+from .asking import describe_parameters, describe_process
+from .ranks import Ranks, ask_daemon
+from .rehearsal import private_bytes
+
+_SETTLED = (
+    ("threads",),
+    ("memory", "parameter_sharding"),
+    *(("communication", key) for key in ("strategy", "algorithm", "overlap", "bucket_mb")),
+)
+# To judge overlap by: a pass of so many tokens, whose backward finishes this share at its end.
+_TOKENS, _LATE = 2048, 0.1
+
+
+def _plain(key: str) -> str:
+    return key.lower().replace("_", "").replace("-", "")
+
+
+def _put(config: Any, path: tuple[str, ...], value: Any) -> None:
+    """Into the user's own spelling of the sections."""
+    if isinstance(config, list):
+        config.append(config := {})
+    key = next((it for it in config if _plain(it) == _plain(path[0])), path[0])
+    if not path[1:]:
+        config[key] = value
+        return
+    config[key] = config.get(key) or {}
+    _put(config[key], path[1:], value)
+
+
+def _earlier_config(name: str | None) -> Json | None:
+    """That of the job that will be resumed, whose memory would change the planner's choice."""
+    pattern = re.compile(rf"{re.escape(name or '')}(\.rank[1-9][0-9]*)?")
+    jobs = ask_daemon("list_jobs")[0] if name else []
+    own = (job for job in jobs if pattern.fullmatch(job["name"]) and job["state"] != "failed")
+    return next((json.loads(job["config"]) for job in own), None)
+
+
+def _layout(groups: list[Group]) -> str:
+    """The strategy that this rank's parameters call for, or else a digest of them."""
+    parameters = [parameter for _, _, parameter in named(groups)]
+    if any(map(is_dtensor, parameters)):
+        return "hybrid"
+    if any(map(which_shard, parameters)):  # FSDP1 exchanges by itself
+        return "single"
+    shapes = [(name, tuple(parameter.shape)) for _, name, parameter in named(groups)]
+    return hashlib.sha256(json.dumps(shapes).encode()).hexdigest()
+
+
+def _plan(ranks: Ranks, config: bytes, parameters: list[torch.Tensor], rule: str) -> Json:
+    processes = ranks.gather(lambda: describe_process(parameters, private_bytes()))
+    count = sum(it.numel() for it in parameters if it.requires_grad)
+    parts = [
+        {"parameters": own, "trainable": own, "flops": {"each": 6 * _TOKENS * own}}
+        for own in (int(_LATE * count), count - int(_LATE * count))
+    ]
+    probe, cluster = ranks.survey()
+    steps = setting(config, "memory", "gradientaccumulation", "accumulationsteps")
+    request = {
+        "model": describe_parameters(parameters) | processes[0] | {"parts": parts},
+        "probe": probe,
+        "cluster": cluster,
+        "config": json.loads(config),
+        "optimizer": rule,
+        "batch_per_rank": steps,
+    }
+    chosen: Json = ask(request)["config"]
+    return chosen
+
+
+def _choose(config: bytes, groups: list[Group], rule: str, name: str | None) -> Json:
+    parameters = [parameter for _, _, parameter in named(groups)]
+    launch = Launch.find()
+    if launch.world_size == 1 and len({_cuda.index(it) for it in parameters} - {None}) > 1:
+        return {"strategy": "model_parallel"}
+    if str(setting(config, "faulttolerance", "minranks") or "all").lower() != "all":
+        return {"strategy": "data_parallel"}  # a rank that comes back has nobody to plan with
+    ranks = Ranks(launch)
+    found = ranks.gather(lambda: [_layout(groups), _earlier_config(name)])
+    layouts = {layout for layout, _ in found}
+    earlier: list[Json] = [it for _, it in found if it is not None]
+    if layouts == {"single"} or len(layouts) > 1 or "hybrid" in layouts:
+        return {"strategy": "single" if layouts == {"single"} else "hybrid"}
+    if earlier and launch.world_size > 1:
+        return earlier[0] | {"strategy": "data_parallel"}
+    return earlier[0] if earlier else _plan(ranks, config, parameters, rule)
+
+
+def settle_strategy(config: bytes, groups: list[Group], rule: str, name: str | None) -> bytes:
+    """The config with the planner's choices in place of "auto". Every rank calls it."""
+    try:
+        if _plain(str(setting(config, "strategy"))) != "auto":
+            return config
+    except ValueError:  # the daemon says what is wrong with it
+        return config
+    chosen = json.dumps(_choose(config, groups, rule, name)).encode()
+    settled = json.loads(config)
+    _put(settled, ("strategy",), setting(chosen, "strategy") or "single")
+    for path in _SETTLED:
+        value = setting(chosen, *map(_plain, path))
+        if value is not None and setting(config, *map(_plain, path)) is None:
+            _put(settled, path, value)
+    return json.dumps(settled).encode()
