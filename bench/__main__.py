@@ -4,7 +4,7 @@ import argparse
 import json
 import sys
 
-from . import cluster, gpu, memory, recovery, slow_link, sparse, step
+from . import cluster, gpu, memory, plan, recovery, slow_link, sparse, step
 
 BENCHMARKS = {
     "step": step,
@@ -13,6 +13,7 @@ BENCHMARKS = {
     "sparse": sparse,
     "cluster": cluster,
     "slow-link": slow_link,
+    "plan": plan,
     "gpu": gpu,
 }
 

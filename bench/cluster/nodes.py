@@ -13,6 +13,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from ..cgroups import inside
+
 _CLONE_NEWNET = 0x40000000
 _PATIENCE_SECONDS = 300
 
@@ -29,12 +31,19 @@ class Node:
     def __init__(self, namespace: str, directory: Path) -> None:
         self.namespace, self._directory = namespace, directory
         self.socket = str(directory / f"{namespace}.sock")
+        self.cgroup: Path | None = None
         self.daemon: subprocess.Popen[bytes] | None = None
+
+    @property
+    def entry(self) -> list[str]:
+        """What goes before a command, to run it here. `ip netns exec` would hide the cgroups."""
+        limited = inside(self.cgroup) if self.cgroup else []
+        return [*limited, "nsenter", f"--net=/run/netns/{self.namespace}"]
 
     def start_daemon(self) -> None:
         self.stop_daemon()
         log = self._directory / f"{self.namespace}.log"
-        command = ["ip", "netns", "exec", self.namespace, "gradd", "--socket", self.socket]
+        command = [*self.entry, "gradd", "--socket", self.socket]
         with log.open("wb") as output:
             self.daemon = subprocess.Popen([*command, "--threads", "1"], stderr=output)
         while "listening" not in log.read_text():
@@ -105,9 +114,8 @@ class Rank:
 Tell = Callable[[Any], None]
 
 
-@contextlib.contextmanager
-def launched(nodes: list[Node], script: Callable[[int, Tell], None]) -> Iterator[list[Rank]]:
-    """Runs ``script(rank, tell)`` on each node."""
+def launcher_variables(nodes: list[Node]) -> list[dict[str, str]]:
+    """For a rank on each node."""
     shared = {
         "WORLD_SIZE": str(len(nodes)),
         "MASTER_ADDR": "10.0.0.1",
@@ -115,12 +123,16 @@ def launched(nodes: list[Node], script: Callable[[int, Tell], None]) -> Iterator
         "GLOO_SOCKET_IFNAME": "eth0",
         "TORCH_CPP_LOG_LEVEL": "ERROR",
     }
+    return [shared | {"RANK": str(i), "GRADD_SOCKET": node.socket} for i, node in enumerate(nodes)]
+
+
+@contextlib.contextmanager
+def launched(nodes: list[Node], script: Callable[[int, Tell], None]) -> Iterator[list[Rank]]:
+    """Runs ``script(rank, tell)`` on each node."""
     with contextlib.ExitStack() as stack:
         ranks = []
-        for index, node in enumerate(nodes):
-            ranks.append(
-                Rank(node, shared | {"RANK": str(index), "GRADD_SOCKET": node.socket}, script)
-            )
+        for node, variables in zip(nodes, launcher_variables(nodes), strict=True):
+            ranks.append(Rank(node, variables, script))
             stack.callback(ranks[-1].process.join)
             stack.callback(ranks[-1].process.kill)
         yield ranks

@@ -4,16 +4,14 @@ Each trial is a process of its own, with its own daemon, that the kernel kills i
 Usage of one: python -m bench.memory.largest CONTENDER LAYERS
 """
 
-import contextlib
 import os
 import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from pathlib import Path
 
+from ..cgroups import cgroup, inside, why_not
 from ..harness import Result, daemon, duration, progress, table, verdict
 
 NAME = "largest model under a RAM cap"
@@ -60,37 +58,11 @@ def _train(contender: str, layers: int) -> None:
     print(time.perf_counter() - started)
 
 
-@contextlib.contextmanager
-def _cgroup() -> Iterator[Path]:
-    """A child of this process's own, with the cap and no swap."""
-    groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().split())
-    if "memory" in groups:
-        parent = Path(f"/sys/fs/cgroup/memory{groups['memory']}")
-        limits = {"memory.limit_in_bytes": _CAP, "memory.swappiness": 0}
-    else:
-        parent = Path(f"/sys/fs/cgroup{groups['']}")
-        limits = {"memory.max": _CAP, "memory.swap.max": 0}
-    group = parent / f"gradd-bench-{os.getpid()}"
-    group.mkdir()
-    try:
-        for name, value in limits.items():
-            (group / name).write_text(str(value))
-        yield group
-    finally:
-        while members := (group / "cgroup.procs").read_text().split():
-            for member in members:  # what a killed trial has left behind
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(int(member), signal.SIGTERM)
-            time.sleep(0.1)
-        group.rmdir()
-
-
 def _trial(contender: str, layers: int) -> Result:
     # Not pipes, which the daemon of a killed trial would keep open.
-    with _cgroup() as group, tempfile.TemporaryFile("w+") as output:
+    with cgroup(_CAP) as group, tempfile.TemporaryFile("w+") as output:
         command = [sys.executable, "-m", __name__, contender, str(layers)]
-        enter = ["sh", "-c", 'echo $$ >"$0" && exec "$@"', str(group / "cgroup.procs")]
-        status = subprocess.call([*enter, *command], stdout=output, stderr=output)
+        status = subprocess.call([*inside(group), *command], stdout=output, stderr=output)
         output.seek(0)
         text = output.read()
     refused = "FullError" in text
@@ -115,11 +87,8 @@ def _largest(contender: str, bytes_per_parameter: int) -> Result:
 
 
 def measure() -> Result:
-    try:
-        with _cgroup():
-            pass
-    except (OSError, KeyError) as cause:
-        return {"skipped": f"it needs to make a memory cgroup, and cannot: {cause!r}"}
+    if cause := why_not():
+        return {"skipped": cause}
     found = {_TORCH: _largest(_TORCH, 16), _GRADD: _largest(_GRADD, 8)}
     mapped = _trial(_MAPPED, _MAPPED_RATIO * found[_TORCH]["layers"])
     found[_MAPPED] = mapped | {"beyond": "untried"} | ({} if mapped["seconds"] else {"layers": 0})

@@ -1,0 +1,6 @@
+"""./dev bench plan: the planner's predictions and choices, and Muon's step."""
+
+from ..cases import Cases
+
+_cases = Cases(__name__, "language", "encoder", "convolutional")
+run, report = _cases.run, _cases.report
