@@ -176,6 +176,36 @@ def test_callers_share_a_measurement_and_the_daemon_serves_meanwhile(start_daemo
         assert not Path(f"/proc/{prober}").exists()
 
 
+@pytest.fixture
+def tight_cgroup():
+    """The file that admits a process to a new cgroup of 256 MiB, within this process's own."""
+    groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().split())
+    old = "memory" in groups
+    parent = f"memory{groups['memory']}" if old else f".{groups.get('', '')}"
+    group = Path("/sys/fs/cgroup", parent, f"gradd-test-{os.getpid()}")
+    with contextlib.ExitStack() as stack:
+        try:
+            group.mkdir()
+            stack.callback(group.rmdir)
+            (group / ("memory.limit_in_bytes" if old else "memory.max")).write_text(str(256 * MIB))
+        except OSError as cause:
+            pytest.skip(f"it cannot make a memory cgroup: {cause}")
+        yield group / "cgroup.procs"
+
+
+def test_memory_is_the_callers_and_a_trial_fits_the_daemons(tight_cgroup, start_daemon):
+    daemon = start_daemon("--threads", "1", config=ONLY_RAM)
+    inside = probe(daemon, before=["sh", "-c", 'echo $$ >"$0" && exec "$@"', tight_cgroup])
+    assert inside["memory"]["limit_bytes"] == inside["cpu"]["cgroup"]["memory_bytes"] == 256 * MIB
+    assert 0 < inside["memory"]["available_bytes"] <= 256 * MIB
+    assert inside["cpu"]["sample_bytes"] > 16 * MIB
+
+    tight_cgroup.write_text(str(daemon.process.pid))
+    outside = probe(daemon, "--fresh")
+    assert outside["memory"]["limit_bytes"] > 256 * MIB
+    assert outside["cpu"]["sample_bytes"] <= 16 * MIB
+
+
 @needs_root
 @needs_two_cpus
 def test_ordinary_users_cannot_have_it_measured_again_and_again(start_daemon, scratch):
