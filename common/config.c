@@ -152,6 +152,10 @@ static const struct setting job_rows[] = {
     {"gpu.segment_elements", &setting_integer, "4194304",
      "the elements that are placed and copied together",
      FIELD(job_config, gpu.segment_elements, 4096, 1 << 28)},
+    {"gpu.use_tensor_cores", &setting_choice, "true", "Muon multiplies in bf16, and not in fp32",
+     CHOICE(job_config, gpu.tensor_cores, "[false, true]")},
+    {"gpu.tile_size", &setting_integer, "16", "what Muon pads a matrix's sides to a multiple of",
+     FIELD(job_config, gpu.tile_size, 1, 256)},
     {"sparse.enabled", &setting_choice, "false",
      "hold a gradient's small elements back in a residual",
      CHOICE(job_config, sparse.enabled, "[false, true]")},
@@ -246,8 +250,6 @@ static const struct setting job_rows[] = {
      "Nesterov's, of that step", FIELD(job_config, team.outer_momentum, 0, 0.999)},
     {"communication.outer_delay", &setting_integer, "0", "local steps that its exchange overlaps",
      FIELD(job_config, team.outer_delay, 0, 1 << 20)},
-    FIXED("gpu.use_tensor_cores", "[true]"),
-    FIXED("gpu.tile_size", "[16]"),
 };
 
 const char *gpu_forbidden_by(const struct gpu_config *config) {

@@ -95,6 +95,7 @@ struct gpu_config {
     uint64_t stream_count;
     uint64_t memory_limit_mb; /* 0 for none */
     uint64_t segment_elements;
+    uint64_t tensor_cores, tile_size; /* of Muon's products */
 };
 
 /* The setting that rules out any update on the GPU, or null. */

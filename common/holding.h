@@ -43,12 +43,15 @@ static inline struct range range_chunk_at(struct range range, uint64_t first) {
 /* Where a tensor lies among the `total` elements of its declaration. */
 struct berth {
     uint64_t before, elements, total;
+    bool whole; /* it is never cut, and goes to the holding that has its middle */
 };
 
 static inline uint64_t holding_cut(uint32_t fraction, struct berth berth) {
     const uint64_t at = berth.total / WHOLE_HOLDING * fraction +
                         berth.total % WHOLE_HOLDING * fraction / WHOLE_HOLDING;
     const uint64_t element = excess(at, berth.before);
+    if (berth.whole)
+        return element > berth.elements / 2 ? berth.elements : 0;
     return element >= berth.elements ? berth.elements : element / CHUNK_ELEMENTS * CHUNK_ELEMENTS;
 }
 

@@ -6,7 +6,7 @@
 #include "gpu/driver.h"
 #include "gpu/gpu.h"
 
-enum { MAX_KERNELS = 32 };
+enum { MAX_KERNELS = 48 };
 
 struct gpu {
     atomic_uint references;

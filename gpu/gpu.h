@@ -132,6 +132,9 @@ NEEDS_CUDA void gpu_fingerprint(struct gpu *gpu, gpu_stream stream, struct cuda_
 NEEDS_CUDA void gpu_stage(struct gpu *gpu, gpu_stream stream, struct cuda_staging staging);
 NEEDS_CUDA void gpu_encode(struct gpu *gpu, gpu_stream stream, struct coding coding);
 NEEDS_CUDA void gpu_decode(struct gpu *gpu, gpu_stream stream, struct coding coding);
+/* The first needs the chunks' sums, and finds the divisor too. */
+NEEDS_CUDA void gpu_pad_matrix(struct gpu *gpu, gpu_stream stream, struct cuda_matrix work);
+NEEDS_CUDA void gpu_unpad_matrix(struct gpu *gpu, gpu_stream stream, struct cuda_matrix work);
 /* These queue all the kernels that the work needs: it has `blocks` to mark, and a null `out` if the
  * payload is only to be checked. */
 NEEDS_CUDA void gpu_encode_payload(struct gpu *gpu, gpu_stream stream, struct cuda_encoding work,

@@ -28,6 +28,26 @@ else
   gpu_args += '-DGRADD_WITHOUT_NCCL'
 endif
 
+# Likewise cuBLAS's. Its wheel has other headers beside it, which must not hide the toolkit's.
+cublas_headers = cuda_headers
+have_cublas = have_cuda and cc.check_header('cublas_v2.h', dependencies: cublas_headers)
+cublas_home = run_command('sh', '-c', 'echo "$CUBLAS_HOME"', check: true).stdout().strip()
+if have_cuda and not have_cublas and cublas_home != ''
+  cublas_headers = declare_dependency(
+    compile_args: '-idirafter' + cublas_home / 'include',
+    dependencies: cuda_headers,
+  )
+  have_cublas = cc.check_header('cublas_v2.h', dependencies: cublas_headers)
+endif
+summary('cuBLAS', have_cublas, bool_yn: true)
+if have_cublas
+  gpu_sources += 'products.c'
+  gpu_needs += cublas_headers
+else
+  gpu_sources += 'products_absent.c'
+  gpu_args += '-DGRADD_WITHOUT_CUBLAS'
+endif
+
 gpu = declare_dependency(
   link_with: static_library(
     'gpu',

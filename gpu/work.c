@@ -10,14 +10,25 @@
 extern const unsigned long long gradd_fatbin[];
 
 #define UPDATE_NAMES(name, body) "gradd_update_" #name, "gradd_update_small_" #name,
-static const char *const kernel_names[] = {"gradd_accumulate",    "gradd_sum_squares",
-                                           "gradd_sift_measure",  "gradd_sift_split",
-                                           "gradd_fingerprint",   "gradd_stage",
-                                           "gradd_encode",        "gradd_decode",
-                                           "gradd_payload_mark",  "gradd_payload_measure",
-                                           "gradd_payload_place", "gradd_payload_write",
-                                           "gradd_payload_walk",  "gradd_payload_check",
-                                           "gradd_payload_read",  FOR_EACH_RULE(UPDATE_NAMES)};
+static const char *const kernel_names[] = {"gradd_accumulate",
+                                           "gradd_sum_squares",
+                                           "gradd_sift_measure",
+                                           "gradd_sift_split",
+                                           "gradd_fingerprint",
+                                           "gradd_stage",
+                                           "gradd_encode",
+                                           "gradd_decode",
+                                           "gradd_payload_mark",
+                                           "gradd_payload_measure",
+                                           "gradd_payload_place",
+                                           "gradd_payload_write",
+                                           "gradd_payload_walk",
+                                           "gradd_payload_check",
+                                           "gradd_payload_read",
+                                           "gradd_matrix_norm",
+                                           "gradd_matrix_pad",
+                                           "gradd_matrix_unpad",
+                                           FOR_EACH_RULE(UPDATE_NAMES)};
 _Static_assert(COUNT_OF(kernel_names) <= MAX_KERNELS, "struct gpu holds every kernel");
 
 gpu_stream gpu_stream_create(struct gpu *gpu) {
@@ -169,6 +180,16 @@ void gpu_decode(struct gpu *gpu, gpu_stream stream, struct coding coding) {
 
 void gpu_stage(struct gpu *gpu, gpu_stream stream, struct cuda_staging staging) {
     launch(gpu, stream, "gradd_stage", cuda_range_blocks(staging.from.size), &staging);
+}
+
+void gpu_pad_matrix(struct gpu *gpu, gpu_stream stream, struct cuda_matrix work) {
+    launch(gpu, stream, "gradd_matrix_norm", 1, &work);
+    launch(gpu, stream, "gradd_matrix_pad",
+           cuda_matrix_blocks(work.padded_rows, work.padded_columns), &work);
+}
+
+void gpu_unpad_matrix(struct gpu *gpu, gpu_stream stream, struct cuda_matrix work) {
+    launch(gpu, stream, "gradd_matrix_unpad", cuda_matrix_blocks(work.rows, work.columns), &work);
 }
 
 void gpu_encode_payload(struct gpu *gpu, gpu_stream stream, struct cuda_encoding work,

@@ -30,6 +30,7 @@ kernels = declare_dependency(
   link_with: static_library(
     'kernels',
     'kernels.c',
+    'muon.c',
     'outer.c',
     'rule.c',
     'state.c',

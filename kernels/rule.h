@@ -13,6 +13,7 @@ enum hyper_range {
     HYPER_BELOW_ONE,    /* [0, 1) */
     HYPER_UP_TO_ONE,    /* [0, 1] */
     HYPER_FLAG,         /* 0 or 1 */
+    HYPER_FINITE,       /* any float that is */
 };
 
 struct hyper_spec {
@@ -49,7 +50,8 @@ struct rule {
     struct hyper_spec hypers[RULE_MAX_HYPERS + 1]; /* ends at a null name */
     const char *slots[RULE_MAX_SLOTS];             /* its state, under torch.optim's names */
     const char *scales[RULE_MAX_SLOTS];            /* the names of their scales, as int8 */
-    unsigned squares; /* bit i: slot i is never negative, and its root divides the update */
+    unsigned squares;      /* bit i: slot i is never negative, and its root divides the update */
+    unsigned matrix_slots; /* a tensor that has one of these is orthogonalised whole (muon.h) */
     /* The slots that these values need, as a bit mask. */
     unsigned (*slots_needed)(const double *hyper);
     /* `step` is the tensor's own count, 1 at its first update. */

@@ -2,6 +2,7 @@
 # ./dev gpu-check and its bundle. Expects scripts/setup.sh.
 
 : "${root:?}" "${builds:?}" "${prefix:?}" "${venv:?}" "${simulator:?}" "${nccl_simulator:?}"
+: "${cublas_simulator:?}"
 bundle=$builds/gpu-check.tar.gz
 bundle_name=gradd-gpu-check
 
@@ -22,17 +23,19 @@ bundled_sources() {
 
 # Lays a bundle out in a new directory.
 stage_bundle() (
-    local into=$1 programs
+    local into=$1 programs cublas
     mkdir -p "$into"/{bin,lib,programs,sim}
     mapfile -t programs < <(find "$builds/release/tests/gpu" -maxdepth 1 -type f -executable)
     cp "$prefix"/bin/{gradd,gradctl} "$into/bin"
     cp "$prefix/lib/libgradd.so.0" "$into/lib"
     cp "${programs[@]}" "$into/programs"
-    cp "$simulator" "$nccl_simulator" "$into/sim"
+    cublas=$(realpath "$cublas_simulator") # its name has the header's version
+    cp "$simulator" "$nccl_simulator" "$cublas" "$into/sim"
     copy_libraries "$into/lib" "$into"/{bin,lib,programs,sim}/*
     # LD_LIBRARY_PATH would hand these libraries to Python too. RPATH, unlike RUNPATH, wins over it.
     find "$into" -type f -exec patchelf --force-rpath --set-rpath "\$ORIGIN/../lib" {} \;
-    patchelf --force-rpath --set-rpath "\$ORIGIN:\$ORIGIN/../lib" "$into/sim/${nccl_simulator##*/}"
+    patchelf --force-rpath --set-rpath "\$ORIGIN:\$ORIGIN/../lib" "$into/sim/${nccl_simulator##*/}" \
+        "$into/sim/${cublas##*/}"
 
     cd "$root" || return
     find bench client/python/gradd scripts tests/gpu tests/python -name '*.py' -print0 |

@@ -12,10 +12,10 @@ formatted_sources() {
     find daemon kernels tests -name '*.cu' -o -name '*.cuh' -o -name '*.cc' -o -name '*.hh' | sort
 }
 
-# The flags by which the build finds CUDA's and NCCL's headers; nothing if it has no toolkit.
+# The flags by which the build finds CUDA's, NCCL's and cuBLAS's headers; nothing if it has no toolkit.
 cuda_flags() {
     sed -n '/gpu\/driver\.c"/p' "$builds/release/compile_commands.json" | tr ' ' '\n' |
-        sed -n '/^-isystem/p'
+        sed -n '/^-isystem/p; /^-idirafter/p'
 }
 
 # Without the toolkit, whatever includes its headers cannot be compiled.
@@ -24,7 +24,7 @@ compilable_sources() {
         c_sources
     else
         c_sources | grep -Ev '^(gpu|tests/gpu|tests/sim)/'
-        printf '%s\n' gpu/*absent.c gpu/communicator.h gpu/gpu.h
+        printf '%s\n' gpu/*absent.c gpu/communicator.h gpu/gpu.h gpu/products.h
     fi
 }
 

@@ -10,10 +10,12 @@ builds=$root/.build
 prefix=$builds/prefix
 simulator=$builds/release/tests/sim/libcuda.so.1
 nccl_simulator=$builds/release/tests/sim/libnccl.so.2
+cublas_simulator=$builds/release/tests/sim/libcublas.so
 
 build_packages=(build-essential meson ninja-build pkg-config python3-dev python3-venv libgrpc-dev
     libc-ares-dev zlib1g-dev libprotobuf-c-dev protobuf-c-compiler libuv1-dev libjansson-dev
-    libsystemd-dev liburing-dev libxxhash-dev libgloo-dev libssl-dev libcmocka-dev)
+    libsystemd-dev liburing-dev libxxhash-dev libgloo-dev libssl-dev libcmocka-dev
+    libopenblas0-pthread)
 test_packages=(clang-format clang-tidy shellcheck iproute2 openssl patchelf qemu-user)
 if [[ $(uname -m) != aarch64 ]]; then
     test_packages+=(gcc-aarch64-linux-gnu libc6-dev-arm64-cross)
@@ -85,6 +87,15 @@ nccl_wheel() {
     echo "$home"
 }
 
+# For a toolkit without cuBLAS's header: torch's wheel, which spares a download of 400 MB.
+cublas_wheel() {
+    local home
+    for home in "$venv"/lib/python*/site-packages/nvidia/{cublas,cu13}; do
+        [[ ! -f $home/include/cublas_v2.h ]] || break
+    done
+    echo "$home"
+}
+
 # Runs a command, and shows its output only if it fails.
 quietly() {
     local output
@@ -101,7 +112,7 @@ build() {
     if [[ -z $(own_nvcc) && -f $wheels/installed ]]; then
         local -x CUDA_HOME=$wheels/nvidia/cu13
     fi
-    local -x NCCL_HOME=${NCCL_HOME:-$(nccl_wheel)}
+    local -x NCCL_HOME=${NCCL_HOME:-$(nccl_wheel)} CUBLAS_HOME=${CUBLAS_HOME:-$(cublas_wheel)}
     options="$root $(own_nvcc || true) $*"
     # Options and absolute paths are baked into a build, so a change of either starts it afresh.
     if [[ $(cat "$directory/options" 2>/dev/null) != "$options" ]]; then
@@ -139,8 +150,9 @@ prepare() {
 prepare_with_cuda() {
     local needs_cuda=yes
     prepare "$@"
-    if [[ ! -f $simulator || ! -f $nccl_simulator ]]; then
-        echo "dev: nvcc does not work, or there is no nccl.h (set NCCL_HOME); see" \
+    if [[ ! -f $simulator || ! -f $nccl_simulator || ! -f $cublas_simulator ]]; then
+        echo "dev: nvcc does not work, or there is no nccl.h (set NCCL_HOME) or cublas_v2.h (set" \
+            "CUBLAS_HOME); see" \
             "$builds/release/meson-logs/meson-log.txt" >&2
         rm "$builds/release/options" # so that the next run looks again
         return 1

@@ -142,7 +142,7 @@ typedef enum gradd_offload {
 } gradd_offload;
 
 typedef struct gradd_job_options {
-    const char *rule;   /* "adamw", "adam", "sgd", "adagrad", "lion" or "sparse_adam" */
+    const char *rule;   /* "adamw", "adam", "sgd", "adagrad", "lion", "sparse_adam" or "muon" */
     const char *name;   /* null for a job that ends with its trainer */
     const char *config; /* JSON, or null */
     bool stream;        /* map no memory: use gradd_job_write() and gradd_job_read() */

@@ -96,6 +96,8 @@ static unsigned slots_needed(const struct catalog *catalog, struct groups groups
 
 static struct tensor_record describe(const struct catalog *catalog, struct groups groups,
                                      const struct tensor_spec *spec, struct berth berth) {
+    berth.whole =
+        slots_needed(catalog, groups, spec->group) >> BUFFER_SLOT & catalog->rule->matrix_slots;
     const struct range held = catalog->reduces ? holding_range(catalog->holding, berth)
                                                : (struct range){0, spec->elements};
     struct tensor_record record = {
@@ -138,13 +140,33 @@ static void lay_out(struct catalog *catalog) {
     }
 }
 
+static gradd_code stage_matrix(struct catalog *catalog, const struct tensor_record *record,
+                               const struct tensor_label *label, uint64_t *bytes,
+                               gradd_error *error) {
+    if (!label_is_matrix(label))
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "%s needs 2 dimensions of at most 2^30 elements each, which \"%s\" does not "
+                    "have; put it in a group with adamw",
+                    catalog->rule->name, label->name);
+    if (record->held_count && record->held_count != record->elements)
+        return FAIL(error, GRADD_INVALID_ARGUMENT, "the job holds only a part of the matrix \"%s\"",
+                    label->name);
+    const uint64_t before = catalog->scratch.host;
+    matrix_scratch_add(&catalog->scratch, record, label, &catalog->gpu);
+    *bytes += catalog->scratch.host - before;
+    return GRADD_OK;
+}
+
 gradd_code catalog_stage_record(struct catalog *catalog, const struct tensor_record *record,
-                                const char *name, uint64_t *bytes, gradd_error *error) {
+                                const struct tensor_label *label, uint64_t *bytes,
+                                gradd_error *error) {
     struct extent *extent = &catalog->staged;
+    if (tensor_is_matrix(catalog->rule, record))
+        TRY(stage_matrix(catalog, record, label, bytes, error));
     TRY(cuts_add(&catalog->cuts, record->elements,
                  extent->home == HOME_HOST ? 0 : catalog->segment_elements,
                  extent->tensor_count == 0, error));
-    char *copy = strdup(name);
+    char *copy = strdup(label->name);
     if (!copy)
         return FAIL_NO_MEMORY(error);
     catalog->tensors[catalog->count + extent->tensor_count++] =
@@ -187,10 +209,11 @@ gradd_code catalog_stage(struct catalog *catalog, struct groups groups, enum hom
     for (uint32_t i = 0; i < count; i++)
         berth.total += specs[i].elements;
     for (uint32_t i = 0; i < count; i++) {
-        berth = (struct berth){berth.before + berth.elements, specs[i].elements, berth.total};
+        berth =
+            (struct berth){berth.before + berth.elements, specs[i].elements, berth.total, false};
         const struct tensor_record record = describe(catalog, groups, &specs[i], berth);
         const gradd_code code =
-            catalog_stage_record(catalog, &record, specs[i].label.name, bytes, error);
+            catalog_stage_record(catalog, &record, &specs[i].label, bytes, error);
         if (code != GRADD_OK) {
             catalog_discard(catalog);
             return code;
@@ -212,10 +235,12 @@ void catalog_commit(struct catalog *catalog) {
         catalog->region_end[region] = extent->span[region].offset + extent->span[region].size;
     catalog->extents[catalog->extent_count++] = *extent;
     catalog->committed_cuts = catalog->cuts.count;
+    catalog->committed_scratch = catalog->scratch;
 }
 
 void catalog_discard(struct catalog *catalog) {
     catalog->cuts.count = catalog->committed_cuts;
+    catalog->scratch = catalog->committed_scratch;
     catalog->version += catalog->staged.home == HOME_POOL;
     while (catalog->staged.tensor_count)
         free(catalog->tensors[catalog->count + --catalog->staged.tensor_count].name);
@@ -230,8 +255,14 @@ gradd_code catalog_missing_state(const struct catalog *catalog, struct groups gr
                     catalog->group_count, groups.count);
     for (uint32_t i = 0; i < catalog->count; i++) {
         const struct tensor_record *record = &catalog->tensors[i].record;
-        *bytes +=
-            catalog_cost(record, slots_needed(catalog, groups, record->group) & ~record->in_use);
+        const unsigned missing = slots_needed(catalog, groups, record->group) & ~record->in_use;
+        if (missing && catalog->rule->matrix_slots) /* shards and scratch depend on which it is */
+            return FAIL(error, GRADD_INVALID_ARGUMENT,
+                        "\"%s\" was declared with adamw %s, which its group cannot change; make a "
+                        "new optimizer",
+                        catalog->tensors[i].name,
+                        tensor_is_matrix(catalog->rule, record) ? "off" : "on");
+        *bytes += catalog_cost(record, missing);
     }
     return GRADD_OK;
 }

@@ -2,7 +2,7 @@
  * them has arrived. It does no I/O. The loop's thread only. */
 #pragma once
 
-#include "common/job_memory.h"
+#include "common/matrices.h"
 #include "common/segments.h"
 #include "daemon/job_rule.h"
 
@@ -35,6 +35,7 @@ struct catalog {
     bool stages, keeps_residuals, anchors, delays; /* for slow links */
     bool streamed; /* the trainer cannot have filled a buffer unseen */
     uint64_t segment_elements;
+    struct gpu_config gpu;  /* for the scratch of matrices */
     struct holding holding; /* for the next declaration, if it `reduces` */
 
     struct tensor *tensors; /* `count`, then those of `staged` */
@@ -45,6 +46,7 @@ struct catalog {
     uint64_t listings;
     struct cuts cuts; /* with the staged tensors */
     struct cut_counts committed_cuts;
+    struct matrix_scratch scratch, committed_scratch; /* with the staged tensors, and without */
     uint64_t version; /* rises whenever what a pooled segment holds may have changed */
 };
 
@@ -66,7 +68,8 @@ gradd_code catalog_adopt(struct catalog *catalog, const struct job_control *cont
 /* The two halves of catalog_stage() that adoption shares. */
 gradd_code catalog_make_room(struct catalog *catalog, uint32_t count, gradd_error *error);
 gradd_code catalog_stage_record(struct catalog *catalog, const struct tensor_record *record,
-                                const char *name, uint64_t *bytes, gradd_error *error);
+                                const struct tensor_label *label, uint64_t *bytes,
+                                gradd_error *error);
 
 /* What the state costs that these groups need and the committed tensors lack. */
 gradd_code catalog_missing_state(const struct catalog *catalog, struct groups groups,

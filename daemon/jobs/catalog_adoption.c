@@ -71,7 +71,7 @@ static gradd_code adopt_tensors(struct catalog *catalog, const struct job_contro
         atomic_signal_fence(memory_order_seq_cst); /* so that the copies are what is checked */
         if (!record_is_sound(catalog, &record) || !label_is_sound(&label, record.elements))
             return FAIL(error, GRADD_INVALID_ARGUMENT, "the record of its tensor %u is damaged", i);
-        TRY(catalog_stage_record(catalog, &record, label.name, bytes, error));
+        TRY(catalog_stage_record(catalog, &record, &label, bytes, error));
     }
     return GRADD_OK;
 }

@@ -255,6 +255,7 @@ gradd_code job_create(struct jobs *jobs, const struct caller *owner, const struc
                         spec->config.sparse.enabled && spec->config.sparse.track_patterns,
                     .streamed = spec->streamed,
                     .segment_elements = spec->config.gpu.segment_elements,
+                    .gpu = spec->config.gpu,
                     .region_end[REGION_STATE] = sizeof(struct signals)},
         .account.host_limit = spec->config.host_limit_mb * MIB,
         .fds = {-1, -1, -1, -1},

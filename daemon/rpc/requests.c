@@ -74,6 +74,11 @@ gradd_code check_open(const Gradd__V1__Open *message, struct job_spec *out, grad
         return FAIL(error, GRADD_UNIMPLEMENTED,
                     "a strategy that splits the model is not supported by gradd " GRADD_VERSION
                     "; use \"single\" or \"data_parallel\"");
+    if (out->rule->matrix_slots && out->config.sparse.enabled)
+        return FAIL(error, GRADD_UNIMPLEMENTED,
+                    "%s does not work with sparse.enabled, because its update is dense whatever "
+                    "the gradient is; leave the setting out",
+                    out->rule->name);
     if (rule_is_none(out->rule))
         TRY(check_manager(out, error));
     TRY(resolve_checkpoint_dir(message, out->config.checkpoint_dir, error));
@@ -108,6 +113,8 @@ static const char *out_of_range(enum hyper_range range, double value) {
         return value >= 0 && value < 1 ? NULL : "at least 0 and below 1";
     case HYPER_UP_TO_ONE:
         return value >= 0 && value <= 1 ? NULL : "from 0 to 1";
+    case HYPER_FINITE:
+        return value >= -FLT_MAX && value <= FLT_MAX ? NULL : "finite";
     default:
         return value == 0 || value == 1 ? NULL : "0 or 1";
     }

@@ -14,6 +14,8 @@ struct cpu_pass {
     enum isa isa;
 
     enum pass_kind kind;
+    uint64_t first_chunk;  /* of `work->on_cpu` */
+    float *direction;      /* of the matrix in hand */
     atomic_bool abandoned; /* the trainer gave up, which leaves the pass half done */
     struct read_ahead ahead;
     _Atomic uint32_t chunks_left[MAX_SEGMENTS];
@@ -27,3 +29,9 @@ void cpu_pass_reset(const struct cpu_pass *pass);
  * the trainer at once, so the copies both ways overlap the pass. Fails only if a page is damaged.
  */
 gradd_code cpu_pass_run(struct cpu_pass *pass, enum pass_kind kind, gradd_error *error);
+
+/* Over the pieces of one matrix, whose element 0 is at `direction`. PASS_DIRECTION stores it, and
+ * its chunks' sums of squares. PASS_DESCENT moves the weights against it, once like an update, if
+ * the matrices come in the order of their pieces. */
+gradd_code cpu_pass_run_matrix(struct cpu_pass *pass, enum pass_kind kind, struct pieces pieces,
+                               float *direction, gradd_error *error);

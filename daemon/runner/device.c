@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "daemon/runner/gpu_pass.h"
+#include "daemon/runner/matrices/gpu.h"
 
 static gradd_code find_gpu(const char *uuid, int *out, gradd_error *error) {
     int count;
@@ -19,6 +20,7 @@ static gradd_code find_gpu(const char *uuid, int *out, gradd_error *error) {
 
 static void close_gpu(struct device *device) {
     struct gpu *gpu = device->gpu;
+    matrices_leave_gpu(device);
     gpu_table_free(gpu, &device->table);
     gpu_event_destroy(gpu, device->started);
     gpu_event_destroy(gpu, device->ended);
@@ -59,6 +61,8 @@ static gradd_code share_blocks(struct device *device, uint32_t index, gradd_erro
     int *fds = device->shared_fds[index];
     fds[REGION_WEIGHTS] = fds[REGION_GRADIENTS] = -1;
     gradd_code code = gpu_pass_reserve(device, error);
+    if (code == GRADD_OK)
+        code = matrices_reserve_on_gpu(device, index, error);
     for (enum region region = 0; region < REGION_STATE && code == GRADD_OK; region++) {
         struct gpu_block *block = &blocks[region];
         code = gpu_block_create(device->gpu, extent->span[region].size, block, &fds[region], error);

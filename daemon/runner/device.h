@@ -5,6 +5,7 @@
 #include "common/channel.h"
 #include "daemon/runner/trainer.h"
 #include "daemon/runner/work.h"
+#include "gpu/products.h"
 
 struct resident_state {
     struct gpu_block block;
@@ -23,6 +24,10 @@ struct device {
     gpu_event started, ended;
     struct gpu_table table;   /* of a step's pieces and sums */
     struct gpu_table staging; /* for rows, sifting or payloads, from the first step with any */
+    /* Muon's (matrices/gpu.h). */
+    struct gpu_products *products;
+    struct gpu_block matrix_scratch;
+    struct gpu_table matrix_pieces;
     /* A team's (transit.h). */
     struct gpu_table transit, notes;
     struct gpu_block snapshot, payloads;

@@ -13,7 +13,8 @@ struct memory {
     struct pager *pager;
     uint64_t *anchor_prints; /* by tensor: of a sample, as outer_take_anchors() last found it */
     const char *samples;     /* of pooled weights, by tensor (transit.h) */
-    const uint32_t *gradient_samples; /* likewise, or null */
+    const uint32_t *gradient_samples;              /* likewise, or null */
+    char cpu_multiplier[192], gpu_multiplier[192]; /* what multiplies its matrices there, if any */
     uint32_t untaken; /* 1 + the first extent that memory_take_rest() has yet to see, or 0 */
 };
 

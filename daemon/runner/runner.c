@@ -12,6 +12,7 @@
 #include "common/sockets.h"
 #include "daemon/runner/checkpoint/checkpoint.h"
 #include "daemon/runner/confine.h"
+#include "daemon/runner/matrices/blas.h"
 #include "daemon/runner/relay.h"
 #include "daemon/runner/step.h"
 #include "daemon/runner/team/asking.h"
@@ -27,8 +28,9 @@ static struct device device;
 static struct room_for_rows room;
 static struct windows windows;
 static struct team team;
+static struct matrices matrices = {.cpu = &cpu, .device = &device};
 static uint64_t anchor_prints[MAX_TENSORS];
-static const struct stepper stepper = {&work, &cpu, &device, &room, &windows, &team};
+static const struct stepper stepper = {&work, &cpu, &device, &room, &windows, &team, &matrices};
 
 static bool receive(void *data, size_t size) {
     return socket_read_all(RUNNER_CHANNEL_FD, data, size);
@@ -69,6 +71,7 @@ static gradd_code take_over(const struct start_command *command, gradd_error *er
         TRY(memory_map_extent(&memory, i, error));
     TRY(pager_open(&pager, &memory, &workers, command, error));
     TRY(work_reserve(&work, error));
+    TRY(matrices_reserve(&matrices, error));
     TRY(trainer_prepare(&trainer, error));
     TRY(room_open(&room, control->description.row_room, &workers, error));
     TRY(team_start(&team, error)); /* first, so that the others know that it lives */
@@ -81,6 +84,9 @@ static gradd_code start(const struct start_command *command, gradd_error *error)
     unsigned cpus;
     TRY(confine(command, &cpus, error));
     TRY(memory_open(&memory, error));
+    if (memory.rule->matrix_slots) /* before there is another thread */
+        blas_load(command->isa);
+    trainer.process = command->trainer;
     relay_start(command->peer_count);
     /* Not initialisers, which would put these large structs into the executable. */
     trainer.control = memory.control;
@@ -105,6 +111,7 @@ static gradd_code attach(pid_t process, gradd_error *error) {
     if (!socket_receive_fds(RUNNER_CHANNEL_FD, &door, 1) || dup2(door, RUNNER_DOOR_FD) < 0)
         return FAIL(error, GRADD_RESOURCE_EXHAUSTED, "the runner got no door; see `ulimit -n`");
     confine_to_cpus_of(process);
+    trainer.process = process;
     if (!memory.control->team.joined && !memory.control->team.hosting)
         team_forget(&team);
     return device_return_weights(&device, error);
@@ -144,11 +151,14 @@ static gradd_code map(const struct map_command *command, gradd_error *error) {
     gradd_code code = memory_add_extent(&memory, index, &command->goal, &workers, error);
     if (code == GRADD_OK)
         code = work_reserve(&work, error);
+    if (code == GRADD_OK)
+        code = matrices_reserve(&matrices, error);
     if (code == GRADD_OK && memory.control->extents[index].home != HOME_HOST)
         code = device_add_extent(&device, index, error);
     if (code != GRADD_OK) {
         pager_drop_extent(&pager, index, frames);
         memory_drop_extent(&memory, index, before);
+        matrices_reserve(&matrices, NULL); /* which gives back what was for that extent */
     }
     return code;
 }

@@ -38,6 +38,8 @@ static gradd_code run_pass(const struct stepper *stepper, enum pass_kind kind, g
     device->memory->control->gpu.cpu_seconds += monotonic_seconds() - started;
     if (device->gpu && !sifts)
         TRY(gpu_pass_finish(device, stepper->work, kind, error));
+    if (kind == PASS_UPDATE && !stepper->cpu->abandoned)
+        TRY(matrices_update(stepper->matrices, error));
     return stepper->cpu->abandoned ? abandoned(pass_is_decided(kind), error) : GRADD_OK;
 }
 

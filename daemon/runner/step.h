@@ -2,6 +2,7 @@
 #pragma once
 
 #include "daemon/runner/gpu_pass.h"
+#include "daemon/runner/matrices/matrices.h"
 #include "daemon/runner/rows/room.h"
 #include "daemon/runner/rows/windows.h"
 #include "daemon/runner/team/team.h"
@@ -13,6 +14,7 @@ struct stepper {
     const struct room_for_rows *room;
     struct windows *windows;
     struct team *team;
+    struct matrices *matrices;
 };
 
 /* Carries out the control file's request, and leaves the decision and the progress there. If it

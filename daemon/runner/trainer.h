@@ -5,9 +5,10 @@
 #include "common/job_memory.h"
 #include "common/signals.h"
 
-/* Zero it, and set `control`. */
+/* Zero it, and set `control` and `process`. */
 struct trainer {
     struct job_control *control;
+    pid_t process;
     struct signals *signals;
 };
 

@@ -7,8 +7,17 @@
 #include "daemon/runner/rows/rows.h"
 #include "kernels/kernels.h"
 
-/* The first two are the sparse manager's, and like PASS_INSPECT come before the decision. */
-enum pass_kind { PASS_MOMENTS, PASS_ENCODE, PASS_INSPECT, PASS_ACCUMULATE, PASS_UPDATE };
+/* The first two are the sparse manager's, and like PASS_INSPECT come before the decision. The last
+ * two follow PASS_UPDATE, for one of Muon's matrices at a time. */
+enum pass_kind {
+    PASS_MOMENTS,
+    PASS_ENCODE,
+    PASS_INSPECT,
+    PASS_ACCUMULATE,
+    PASS_UPDATE,
+    PASS_DIRECTION,
+    PASS_DESCENT
+};
 
 static inline bool pass_is_decided(enum pass_kind kind) { return kind > PASS_INSPECT; }
 

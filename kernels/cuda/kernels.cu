@@ -7,6 +7,7 @@
 #include "kernels/cuda/accumulate.cuh"
 #include "kernels/cuda/codec.cuh"
 #include "kernels/cuda/fingerprint.cuh"
+#include "kernels/cuda/matrices.cuh"
 #include "kernels/cuda/norm.cuh"
 #include "kernels/cuda/payloads/read.cuh"
 #include "kernels/cuda/sift.cuh"
@@ -34,6 +35,10 @@ KERNEL(4) gradd_fingerprint(const cuda_ranges ranges) { fingerprint_block(ranges
 KERNEL(3) gradd_stage(const cuda_staging staging) { stage_block(staging); }
 KERNEL(3) gradd_encode(const coding work) { encode_groups(work); }
 KERNEL(3) gradd_decode(const coding work) { decode_groups(work); }
+
+KERNEL(4) gradd_matrix_norm(const cuda_matrix work) { find_divisor(work); }
+KERNEL(4) gradd_matrix_pad(const cuda_matrix work) { pad_matrix(work); }
+KERNEL(4) gradd_matrix_unpad(const cuda_matrix work) { unpad_matrix(work); }
 
 KERNEL(3) gradd_payload_mark(const cuda_encoding work) { mark_blocks(work); }
 KERNEL(3) gradd_payload_measure(const cuda_encoding work) { measure_record(work); }

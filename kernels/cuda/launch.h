@@ -93,6 +93,24 @@ static inline uint64_t cuda_codec_blocks(uint64_t count) {
     return (codec_groups(count) + CUDA_CODEC_BLOCK_GROUPS - 1) / CUDA_CODEC_BLOCK_GROUPS;
 }
 
+/* The argument of three kernels, for one of Muon's matrices. The elements of a column are
+ * neighbours. gradd_matrix_norm, in one block, turns `chunk_sums` into the `divisor`: the norm, or
+ * `eps` if that is more. gradd_matrix_pad divides `plain` by it into `padded`, with zeros around.
+ * gradd_matrix_unpad copies that back. */
+struct cuda_matrix {
+    float *plain;
+    void *padded;
+    enum dtype dtype; /* of `padded`: DTYPE_BF16 or DTYPE_F32 */
+    uint64_t rows, columns, padded_rows, padded_columns;
+    const double *chunk_sums;
+    float *divisor;
+    double eps;
+};
+
+static inline uint64_t cuda_matrix_blocks(uint64_t rows, uint64_t columns) {
+    return (rows + CHUNK_ELEMENTS - 1) / CHUNK_ELEMENTS * columns;
+}
+
 enum { CUDA_RANGE_BLOCK_BYTES = 1 << 15 };
 
 static inline uint64_t cuda_range_blocks(uint64_t size) {

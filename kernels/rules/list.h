@@ -11,6 +11,7 @@
 #include "kernels/rules/adagrad.h"
 #include "kernels/rules/adam.h"
 #include "kernels/rules/lion.h"
+#include "kernels/rules/muon.h"
 #include "kernels/rules/sgd.h"
 #include "kernels/rules/sparse_adam.h"
 
@@ -20,4 +21,5 @@
     X(sgd, sgd)                                                                                    \
     X(adagrad, adagrad)                                                                            \
     X(lion, lion)                                                                                  \
-    X(sparse_adam, sparse_adam)
+    X(sparse_adam, sparse_adam)                                                                    \
+    X(muon, muon)

@@ -1,4 +1,6 @@
 /* Where the catalog puts buffers, and what it charges for them, over seeded random models. */
+#include <string.h>
+
 #include "daemon/jobs/catalog.h"
 #include "tests/c/testing.h"
 
@@ -69,6 +71,8 @@ static void check_model(const struct rule *rule, uint64_t seed) {
     struct hypers hypers;
     for (size_t h = 0; h < RULE_MAX_HYPERS; h++)
         hypers.value[h] = rule->hypers[h].fallback;
+    for (size_t h = 0; rule->hypers[h].name; h++) /* these tensors are no matrices */
+        hypers.value[h] += strcmp(rule->hypers[h].name, "adamw") == 0;
     const struct groups groups = {&hypers, 1};
     struct catalog catalog = {.rule = rule, .state = seed % STATE_FORMATS, .accumulates = seed % 2};
     struct placements placements = {0};

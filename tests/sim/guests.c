@@ -20,6 +20,11 @@ CUresult gradd_sim_queue(CUstream stream, struct guest_kernel kernel, CUdevicept
     return CUDA_SUCCESS;
 }
 
+CUresult gradd_sim_view(CUdeviceptr address, uint64_t size, void **out) {
+    ENTER(NEEDS_CONTEXT | NEEDS_HEALTH);
+    return view_of(address, size, false, out);
+}
+
 CUresult gradd_sim_current_device(CUuuid *out) {
     ENTER(NEEDS_CONTEXT | NEEDS_HEALTH);
     *out = device_uuid(context_current()->device);

@@ -17,6 +17,9 @@ struct guest_kernel {
 CUresult gradd_sim_queue(CUstream stream, struct guest_kernel kernel, CUdeviceptr to,
                          CUdeviceptr from, uint64_t size);
 
+/* The host's view of one more buffer for such a kernel to read. */
+CUresult gradd_sim_view(CUdeviceptr address, uint64_t size, void **out);
+
 CUresult gradd_sim_current_device(CUuuid *out);
 
 /* The error that a test has ordered for this call (sim.h), or 0. */

@@ -65,6 +65,19 @@ if have_nccl
   )
 endif
 
+if have_cublas
+  sim_cublas = shared_library(
+    'cublas',
+    'cublas/products.c',
+    soversion: cc.get_define('CUBLAS_VER_MAJOR', prefix: '#include <cublas_v2.h>', dependencies: cublas_headers),
+    link_with: sim,
+    include_directories: root,
+    dependencies: cublas_headers,
+    gnu_symbol_visibility: 'hidden',
+    override_options: sim_options,
+  )
+endif
+
 # For test(on_sim, args: [sim_directory, PROGRAM], depends: sim).
 on_sim = find_program('run.sh')
 sim_directory = meson.current_build_dir()

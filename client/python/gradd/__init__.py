@@ -18,6 +18,7 @@ from ._errors import (
     UnavailableError,
 )
 from ._manager import SparseUpdateManager
+from ._muon import Muon, muon_groups
 from ._optimizer import Optimizer, StepResult
 from ._payload import Payload, decode, encode
 from ._plan import Plan, plan
@@ -38,6 +39,7 @@ __all__ = [
     "InvalidArgumentError",
     "JobLostError",
     "Lion",
+    "Muon",
     "Optimizer",
     "Payload",
     "PeerLostError",
@@ -49,6 +51,7 @@ __all__ = [
     "activations",
     "decode",
     "encode",
+    "muon_groups",
     "plan",
 ]
 

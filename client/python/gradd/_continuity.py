@@ -62,7 +62,8 @@ class Continuity:
         del self.arguments[1 + len(optimizer.param_groups) :]
         for group in optimizer.param_groups[len(self.arguments) - 1 :]:
             self._session.rule.values(group)  # which refuses what is not a number
-            self.arguments.append(_groups.arguments(group, optimizer.defaults))
+            keys = optimizer.defaults | self._session.rule.keys_of_others(group)
+            self.arguments.append(_groups.arguments(group, keys))
 
     # ---- Resuming ----
 

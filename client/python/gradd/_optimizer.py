@@ -226,13 +226,19 @@ class Optimizer(torch.optim.Optimizer):
             super().add_param_group(param_group)
         except ValueError as cause:
             raise InvalidArgumentError(*cause.args) from None
-        if hasattr(self, "_session"):
-            try:
+        is_open = hasattr(self, "_session")
+        try:
+            self._check_group(self.param_groups[-1])
+            if is_open:
                 self._continuity.add_group()
-            except Error:
-                self.param_groups.pop()
-                raise
+        except Error:
+            self.param_groups.pop()
+            raise
+        if is_open:
             self._session.team.sync_new()
+
+    def _check_group(self, group: Group) -> None:
+        """Refuse a new group whose parameters the rule cannot train."""
 
     def track(self, *objects: Any) -> None:
         """Commit these objects' state with each step, and the random state; restore it on a resume.

@@ -24,10 +24,17 @@ class Rule:
     step_is_int: bool = False  # in the namesake's state_dict(), where others have a tensor
     takes_dense: bool = True
     starts_listed: bool = False  # whether the namesake has state before its first step
+    # The rules that a group has instead if it sets one of these keys, for good.
+    others: Mapping[str, "Rule"] = field(default_factory=dict)
 
     @property
     def foreign_slots(self) -> frozenset[str]:
         return _ALL_SLOTS.difference(self.slots)
+
+    def keys_of_others(self, group: Group) -> Group:
+        """The group's hyperparameters that no constructor has."""
+        chosen = (other for key, other in self.others.items() if group.get(key))
+        return {name: group.get(name) for other in chosen for name in other.numbers}
 
     def start(self, defaults: Group) -> float | None:
         """Adagrad's first sum. torch.optim takes it from the constructor, not from a group."""

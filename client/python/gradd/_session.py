@@ -76,6 +76,9 @@ class Session:
             for index, values in enumerate(self._sent):
                 if values.get(option):
                     self.store.options[index].add(option)
+        for key, other in self.rule.others.items():
+            for index, values in enumerate(self._sent):
+                self.store.rules[index] = other if values.get(key) else self.rule
 
     def options_on(self, group: int) -> set[str]:
         """Those whose state the job has, or gets with its next request."""
@@ -200,7 +203,9 @@ class Session:
         for binding, entry in found:
             self.store.check(binding, entry, merge=merge)
             if binding.group < len(roomy):
-                roomy[binding.group].update(dict.fromkeys(self.store.options_needed(entry), 1))
+                roomy[binding.group].update(
+                    dict.fromkeys(self.store.options_needed(binding, entry), 1)
+                )
         self.send(roomy)
         self.job.declare([])
         if progress is not None:

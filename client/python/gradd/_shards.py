@@ -21,6 +21,14 @@ def _is_flattened(parameter: torch.Tensor) -> bool:
     return any(getattr(parameter, mark, False) for mark in ("_is_flat_param", "_fsdp_flattened"))
 
 
+def is_part(parameter: Any) -> bool:
+    """Whether other ranks may have elements of it that this one lacks."""
+    if not is_dtensor(parameter):
+        return _is_flattened(parameter)
+    cuts = zip(parameter.placements, parameter.device_mesh.shape, strict=True)
+    return any(count > 1 and not placement.is_replicate() for placement, count in cuts)
+
+
 def which_shard(parameter: Any) -> str:
     """In words, which tell it from every other of its shape. Empty for a plain parameter."""
     if _is_flattened(parameter):

@@ -52,9 +52,9 @@ class Store:
     def __init__(self, rule: Rule, start: float, *, sifts: bool, replica: bool) -> None:
         self._replica = replica
         self._sifts = sifts and rule.takes_dense
-        self._slots = rule.slots
-        self._foreign_slots = rule.foreign_slots
-        self._lists_step = rule.lists_step
+        self._rule = rule
+        self._all_slots = [name for each in (rule, *rule.others.values()) for name in each.slots]
+        self.rules: dict[int, Rule] = {}  # by group, where a rule has others
         self._step_is_int = rule.step_is_int
         self._start = start
         self.options: defaultdict[int, set[str]] = defaultdict(set)  # ever on, by group
@@ -65,8 +65,11 @@ class Store:
         self.snapshots = Snapshots()
         self.mirrors = Mirrors()
 
+    def _rule_of(self, binding: Binding) -> Rule:
+        return self.rules.get(binding.group, self._rule)
+
     def is_reserved(self, name: str) -> bool:
-        own = (*self._slots, *COUNTS, *_ACCUMULATION, *MASTERS.values())
+        own = (*self._all_slots, *COUNTS, *_ACCUMULATION, *MASTERS.values())
         if self._replica:
             own += _OF_REPLICAS
         return name in own or (self._sifts and name == "residual")
@@ -81,22 +84,24 @@ class Store:
 
     def _slots_in_use(self, binding: Binding) -> list[str]:
         on = self.options[binding.group]
-        return [name for name, option in self._slots.items() if option is None or option in on]
+        slots = self._rule_of(binding).slots
+        return [name for name, option in slots.items() if option is None or option in on]
 
     def names(self, binding: Binding) -> list[str]:
         """What the parameter's entry lists now."""
+        rule = self._rule_of(binding)
         slots = self._slots_in_use(binding)
         beside = self._beside_slots(binding)
         names = []
         # Merges change a parameter that only other ranks have gradients for.
         merged = "anchor" in beside and binding.job.progress.completed_updates
         if self.list_all or merged or binding in self._assigned or binding.buffer("step").view():
-            names = ["step"] * self._lists_step + slots + beside
-        elif not self._lists_step and binding.job.progress.completed_updates:
+            names = ["step"] * rule.lists_step + slots + beside
+        elif not rule.lists_step and binding.job.progress.completed_updates:
             names = beside
         accumulated = binding.find("accumulated")
         if accumulated and (self.list_all or accumulated.view()):
-            if not names and self._lists_step:
+            if not names and rule.lists_step:
                 names = ["step", *slots]  # torch.optim takes an entry that is not empty to be whole
             names += _ACCUMULATION
         return names
@@ -148,14 +153,15 @@ class Store:
             entries[key] = entries[key] | dict(extra) if isinstance(key, torch.Tensor) else extra
         return entries
 
-    def options_needed(self, entry: Mapping[str, Any]) -> set[str]:
+    def options_needed(self, binding: Binding, entry: Mapping[str, Any]) -> set[str]:
         """The options without which the daemon would have no room for this entry."""
-        return {o for name, o in self._slots.items() if o and entry.get(name) is not None}
+        rule = self._rule_of(binding)
+        return {o for name, o in rule.slots.items() if o and entry.get(name) is not None}
 
     def check(self, binding: Binding, entry: Mapping[str, Any], *, merge: bool) -> None:
         """Refuse an entry that `write` could not take."""
         where = f"the state for parameter {binding.declared.name!r}"
-        parameter = binding.parameter
+        parameter, rule = binding.parameter, self._rule_of(binding)
         shape = tuple(parameter.shape) if is_dtensor(parameter) else binding.declared.layout.shape
         for name, value in entry.items():
             if value is None or not self.is_reserved(name):
@@ -179,12 +185,12 @@ class Store:
                     f"{where} has {name} as a DTensor that is cut in another way than the "
                     "parameter; load its full_tensor()"
                 )
-        if foreign := self._foreign_slots.intersection(entry):
+        if foreign := rule.foreign_slots.intersection(entry):
             raise InvalidArgumentError(
                 f"{where} has {min(foreign)}; is it from another kind of optimizer?"
             )
-        required = [name for name, option in self._slots.items() if option is None]
-        required += ["step"] * self._lists_step
+        required = [name for name, option in rule.slots.items() if option is None]
+        required += ["step"] * rule.lists_step
         missing = [name for name in required if entry.get(name) is None]
         if not merge and missing and len(missing) < len(required):
             raise InvalidArgumentError(
@@ -198,9 +204,10 @@ class Store:
 
         With ``whole``, that is for all of the parameter's elements, or else one for each of them.
         """
+        rule = self._rule_of(binding)
         values = {name: _as_dense(value) for name, value in entry.items()}
-        if not self._lists_step and (not merge or values.keys() & self._slots.keys()):
-            held = [values[name] for name in self._slots if values.get(name) is not None]
+        if not rule.lists_step and (not merge or values.keys() & rule.slots.keys()):
+            held = [values[name] for name in rule.slots if values.get(name) is not None]
             started = any(local(v).any() or binding.job.progress.completed_updates for v in held)
             values["step"] = int(started)
         beside = self._beside_slots(binding)
@@ -228,14 +235,14 @@ class Store:
             # torch.optim casts what it loads, which turns the low bits of weights into noise.
             if value is None or (name == binding.master and value.dtype != live.dtype):
                 fresh = (
-                    self._start if name in self._slots else math.nan if name in _FROM_WEIGHTS else 0
+                    self._start if name in rule.slots else math.nan if name in _FROM_WEIGHTS else 0
                 )
                 value = live.new_full((), fresh).expand(() if whole else live.shape)
             yield name, live, value.detach()
 
     def would_change(self, binding: Binding, entry: Mapping[str, Any], *, merge: bool) -> bool:
         self.mirrors.flush()
-        ignored = set() if self._lists_step else {"step"}
+        ignored = set() if self._rule_of(binding).lists_step else {"step"}
         if not ((count := binding.find("accumulated")) and count.view()):
             ignored.add("accumulator")  # between windows it holds only leftovers
         if any(

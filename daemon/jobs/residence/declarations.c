@@ -73,7 +73,9 @@ static uint64_t staged_shared_bytes(const struct job *job) {
     const struct span *span = job->catalog.staged.span;
     const uint64_t granule = job->residence.pool->info.granule;
     return round_up(span[REGION_WEIGHTS].size, granule) +
-           round_up(span[REGION_GRADIENTS].size, granule);
+           round_up(span[REGION_GRADIENTS].size, granule) +
+           round_up(job->catalog.scratch.device, granule) -
+           round_up(job->catalog.committed_scratch.device, granule);
 }
 
 static bool staged_in_pool(const struct job *job) {

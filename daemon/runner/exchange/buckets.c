@@ -1,5 +1,7 @@
 #include "daemon/runner/exchange/buckets.h"
 
+#include "common/matrices.h"
+
 /* Packing this many elements takes about as long as a packet of their own. */
 enum { LONG_RUN = 16 * CHUNK_ELEMENTS };
 
@@ -24,7 +26,8 @@ gradd_code buckets_know_tensors(struct buckets *buckets, const struct memory *me
         uint64_t total = 0;
         for (; end < tensors && control->tensors[end].extent == control->tensors[first].extent;
              total += berths[end++].elements)
-            berths[end] = (struct berth){total, control->tensors[end].elements, 0};
+            berths[end] = (struct berth){total, control->tensors[end].elements, 0,
+                                         tensor_is_matrix(memory->rule, &control->tensors[end])};
         for (uint32_t i = first; i < end; i++)
             berths[i].total = total;
     }

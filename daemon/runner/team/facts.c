@@ -98,6 +98,14 @@ static void note_tensors(struct facts *facts, const struct memory *memory) {
         note_text(facts, subject, text);
     }
     note_number(facts, "the number of parameters", memory->cuts.count.tensors);
+    /* Copies of one matrix would drift apart, if their products were rounded differently. */
+    const struct team_config *team = &memory->config.team;
+    if (memory->rule->matrix_slots && job_averages_gradients(&memory->config) && !team->sharding &&
+        !team_has_servers(team)) {
+        char both[sizeof memory->cpu_multiplier + sizeof memory->gpu_multiplier];
+        (void)snprintf(both, sizeof both, "%s%s", memory->cpu_multiplier, memory->gpu_multiplier);
+        note_text(facts, "Muon's BLAS (which only memory.parameter_sharding lets differ)", both);
+    }
 }
 
 static void note_progress(struct facts *facts, const struct memory *memory) {

@@ -64,6 +64,13 @@ const struct recipe recipes[] = {
     {"sparse_adam", {LR, {"beta2", 0.5}}},
     {"sparse_adam", {LR, {"eps", 0.1}}},
     {"sparse_adam", {LR, {"maximize", 1}}},
+
+    {"muon", {LR, {"adamw", 1}}},
+    {"muon", {{"adamw", 1}, LR}},
+    {"muon", {{"adamw", 1}, LR, {"weight_decay", 0.5}}},
+    {"muon", {{"adamw", 1}, LR, {"momentum", 0.3}}},
+    {"muon", {{"adamw", 1}, LR, {"beta2", 0.5}}},
+    {"muon", {{"adamw", 1}, LR, {"eps", 0.1}}},
     {0},
 };
 
@@ -74,6 +81,7 @@ const struct recipe full_recipes[] = {
     {"adagrad", {LR, DECAY}},
     {"lion", {LR, DECAY}},
     {"sparse_adam", {LR}},
+    {"muon", {LR, {"adamw", 1}}},
     {0},
 };
 

@@ -68,6 +68,13 @@ static void lion(const struct reference *r, struct reference_element *e, struct 
     e->exp_avg = blend(r->beta2, e->exp_avg, g);
 }
 
+/* Only what comes before the orthogonalised update, which is no kernel's. */
+static void muon(const struct reference *r, struct reference_element *e, struct bounded g,
+                 double step) {
+    (void)step;
+    e->momentum_buffer = blend(r->momentum, e->momentum_buffer, orient_and_decay(r, e, g));
+}
+
 static struct reference defaults(const char *rule) {
     struct reference r = {.apply = adam, .lr = 1e-3, .beta1 = 0.9, .beta2 = 0.999, .eps = 1e-8};
     if (strcmp(rule, "adam") == 0)
@@ -88,6 +95,14 @@ static struct reference defaults(const char *rule) {
     if (strcmp(rule, "lion") == 0)
         return (struct reference){
             .apply = lion, .lr = 1e-4, .beta1 = 0.9, .beta2 = 0.99, .decoupled = true};
+    if (strcmp(rule, "muon") == 0)
+        return (struct reference){.apply = muon,
+                                  .lr = 1e-3,
+                                  .weight_decay = 0.1,
+                                  .momentum = 0.95,
+                                  .beta2 = 0.999,
+                                  .eps = 1e-7,
+                                  .decoupled = true};
     return (struct reference){0};
 }
 
@@ -98,7 +113,7 @@ struct reference reference_for(const struct recipe *recipe) {
     r.beta1 = recipe_value(recipe, "beta1", r.beta1);
     r.beta2 = recipe_value(recipe, "beta2", r.beta2);
     r.eps = recipe_value(recipe, "eps", r.eps);
-    r.momentum = recipe_value(recipe, "momentum", 0);
+    r.momentum = recipe_value(recipe, "momentum", r.momentum);
     r.dampening = recipe_value(recipe, "dampening", 0);
     r.lr_decay = recipe_value(recipe, "lr_decay", 0);
     r.initial_sum = recipe_value(recipe, "initial_accumulator_value", 0);
@@ -106,6 +121,10 @@ struct reference reference_for(const struct recipe *recipe) {
     r.decoupled = recipe_value(recipe, "decoupled_weight_decay", r.decoupled) != 0;
     r.nesterov = recipe_value(recipe, "nesterov", 0) != 0;
     r.maximize = recipe_value(recipe, "maximize", 0) != 0;
+    if (recipe_value(recipe, "adamw", 0) != 0) {
+        r.apply = adam;
+        r.beta1 = r.momentum;
+    }
     return r;
 }
 

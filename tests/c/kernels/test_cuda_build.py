@@ -23,6 +23,7 @@ KERNELS += ["gradd_sift_measure"]
 ALIGNED = list(KERNELS)  # the rest take payloads and tensors that may lie anywhere
 KERNELS += [f"gradd_payload_{stage}" for stage in ("mark", "measure", "place", "write")]
 KERNELS += [f"gradd_payload_{stage}" for stage in ("walk", "check", "read")]
+KERNELS += [f"gradd_matrix_{stage}" for stage in ("norm", "pad", "unpad")]
 
 ASKS_FOR_A_GPU = """
 #include <stdio.h>

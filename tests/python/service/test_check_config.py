@@ -53,6 +53,8 @@ GPU = {
     "stream_count": 2,
     "memory_limit_mb": 100,
     "segment_elements": 8192,
+    "use_tensor_cores": False,
+    "tile_size": 32,
 }
 NODE = {
     "socket": "/somewhere/gradd.sock",
@@ -195,6 +197,8 @@ def test_defaults_are_filled_in(check):
             "stream_count": 4,
             "memory_limit_mb": 0,
             "segment_elements": 1 << 22,
+            "use_tensor_cores": True,
+            "tile_size": 16,
         },
         "sparse": {
             "enabled": False,
@@ -370,7 +374,6 @@ def test_mistakes_are_named(check, content, message):
     "config",
     [
         {"metrics": "localhost:9743"},
-        {"gpu": {"tile_size": 32}},
     ],
 )
 def test_what_is_not_built_is_refused(check, config):
