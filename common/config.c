@@ -349,6 +349,17 @@ static gradd_code check_servers(const struct job_config *job, gradd_error *error
     return GRADD_OK;
 }
 
+/* What needs data_parallel is refused as for any other strategy. */
+static gradd_code check_slices(const struct job_config *job, gradd_error *error) {
+    const char *split = "a strategy that splits the model among ranks";
+    if (job_has_slices(job) && job->sparse.enabled)
+        return refuse_pair(split, "sparse.enabled", "its ranks exchange dense gradients", error);
+    if (job_has_slices(job) && job->team.gpu_strategy == GPU_OVERLAPPED)
+        return refuse_pair(split, "communication.gpu_strategy = \"async_overlapped\"",
+                           "its ranks exchange at the step, through the host", error);
+    return GRADD_OK;
+}
+
 static gradd_code check_job(const void *config, gradd_error *error) {
     const struct job_config *job = config;
     if (job->team.strategy == STRATEGY_AUTO) { /* what it becomes is checked again */
@@ -376,6 +387,7 @@ static gradd_code check_job(const void *config, gradd_error *error) {
                     "or memory.parameter_sharding out");
     TRY(check_slow_links(job, error));
     TRY(check_servers(job, error));
+    TRY(check_slices(job, error));
     if (job->sparse.enabled && job_is_replica(job))
         return FAIL(error, GRADD_UNIMPLEMENTED,
                     "the strategy \"data_parallel\" does not go with sparse.enabled; set "

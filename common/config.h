@@ -210,6 +210,17 @@ static inline bool job_is_replica(const struct job_config *config) {
     return config->team.strategy == STRATEGY_DATA_PARALLEL;
 }
 
+/* Whether each of the job's ranks holds slices of one model. */
+static inline bool job_has_slices(const struct job_config *config) {
+    return config->team.strategy >= STRATEGY_PIPELINE_PARALLEL &&
+           config->team.strategy <= STRATEGY_HYBRID;
+}
+
+/* Whether its runner may have gradients to exchange. */
+static inline bool job_exchanges(const struct job_config *config) {
+    return job_is_replica(config) || job_has_slices(config);
+}
+
 static inline bool job_averages_gradients(const struct job_config *config) {
     return job_is_replica(config) && !team_steps_alone(&config->team);
 }

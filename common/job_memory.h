@@ -25,6 +25,7 @@
 #include "common/row_lists.h"
 #include "common/sparse_ledger.h"
 #include "common/team_record.h"
+#include "common/tensor_slice.h"
 #include "gpu/gpu.h"
 #include "kernels/dtype.h"
 #include "kernels/journal.h"
@@ -230,6 +231,7 @@ struct job_control {
     struct team_record team;
     struct commit commit;
     struct outer_log outer_log;
+    struct tensor_slice slices[MAX_TENSORS]; /* only if job_has_slices() */
 };
 
 static inline bool merge_is_committed(const struct job_control *control) {

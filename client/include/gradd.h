@@ -180,6 +180,11 @@ const char *gradd_job_name(const gradd_job *job);
 gradd_code gradd_job_set(gradd_job *job, uint32_t group, const char *name, double value,
                          gradd_error *error);
 
+/* For a strategy that splits the model among ranks: see Slice in gradd.proto. Otherwise zero. */
+typedef struct gradd_slice {
+    uint32_t number, circle, holders, divisor;
+} gradd_slice;
+
 typedef struct gradd_tensor {
     const char *name; /* for messages; may be null */
     const uint64_t *shape;
@@ -188,7 +193,8 @@ typedef struct gradd_tensor {
     gradd_dtype dtype;
     gradd_dtype gradient_dtype; /* 0 for the same as `dtype` */
     const uint32_t *order;      /* the dimensions as they lie in memory, outermost first; or null */
-    uint64_t reserved[4];
+    gradd_slice slice;
+    uint64_t reserved[2];
 } gradd_tensor;
 
 enum { GRADD_MAX_DECLARED = 8192 };

@@ -263,23 +263,36 @@ static gradd_code extend_numbers(gradd_job *job, size_t added, gradd_error *erro
     return GRADD_OK;
 }
 
+struct tensor_message {
+    Gradd__V1__Tensor tensor;
+    Gradd__V1__Slice slice;
+};
+
 /* `messages` and `list` have room for `count`. */
 static gradd_code declare(gradd_job *job, const gradd_tensor *tensors, size_t count,
-                          Gradd__V1__Declare message, Gradd__V1__Tensor *messages,
+                          Gradd__V1__Declare message, struct tensor_message *messages,
                           Gradd__V1__Tensor **list, gradd_error *error) {
     TRY(extend_numbers(job, count, error));
     for (size_t i = 0; i < count; i++) {
         TRY(check_reserved(tensors[i].reserved, COUNT_OF(tensors[i].reserved), error));
         TRY(groups_reach(&job->groups, tensors[i].group, error));
-        gradd__v1__tensor__init(list[i] = &messages[i]);
-        messages[i].name = or_empty(tensors[i].name);
-        messages[i].n_shape = tensors[i].dimensions;
-        messages[i].shape = (uint64_t *)tensors[i].shape;
-        messages[i].dtype = (Gradd__V1__Dtype)tensors[i].dtype;
-        messages[i].gradient_dtype = (Gradd__V1__Dtype)tensors[i].gradient_dtype;
-        messages[i].group = tensors[i].group;
-        messages[i].n_order = tensors[i].order ? tensors[i].dimensions : 0;
-        messages[i].order = (uint32_t *)tensors[i].order;
+        gradd__v1__tensor__init(list[i] = &messages[i].tensor);
+        list[i]->name = or_empty(tensors[i].name);
+        list[i]->n_shape = tensors[i].dimensions;
+        list[i]->shape = (uint64_t *)tensors[i].shape;
+        list[i]->dtype = (Gradd__V1__Dtype)tensors[i].dtype;
+        list[i]->gradient_dtype = (Gradd__V1__Dtype)tensors[i].gradient_dtype;
+        list[i]->group = tensors[i].group;
+        list[i]->n_order = tensors[i].order ? tensors[i].dimensions : 0;
+        list[i]->order = (uint32_t *)tensors[i].order;
+        const gradd_slice *slice = &tensors[i].slice;
+        if (!slice->number && !slice->circle)
+            continue;
+        gradd__v1__slice__init(list[i]->slice = &messages[i].slice);
+        list[i]->slice->number = slice->number;
+        list[i]->slice->circle = slice->circle;
+        list[i]->slice->holders = slice->holders;
+        list[i]->slice->divisor = slice->divisor;
     }
     message.n_groups = job->groups.count;
     message.groups = job->groups.list;
@@ -290,7 +303,7 @@ static gradd_code declare(gradd_job *job, const gradd_tensor *tensors, size_t co
 
 gradd_code job_declare(gradd_job *job, const gradd_tensor *tensors, size_t count,
                        Gradd__V1__Declare message, gradd_error *error) {
-    Gradd__V1__Tensor *messages = calloc(count + 1, sizeof *messages);
+    struct tensor_message *messages = calloc(count + 1, sizeof *messages);
     Gradd__V1__Tensor **list = calloc(count + 1, sizeof(Gradd__V1__Tensor *));
     const gradd_code code = messages && list
                                 ? declare(job, tensors, count, message, messages, list, error)

@@ -33,7 +33,7 @@ static bool has_use_for(const struct catalog *catalog, enum buffer buffer) {
     case BUFFER_GRADIENT:
         return dense;
     case BUFFER_REDUCED:
-        return catalog->reduces;
+        return catalog->reduces || catalog->has_slices;
     case BUFFER_ACCUMULATED:
     case BUFFER_ACCUMULATOR:
         return catalog->accumulates;
@@ -57,6 +57,8 @@ static bool has_use_for(const struct catalog *catalog, enum buffer buffer) {
 
 const char *catalog_buffer_name(const struct catalog *catalog, const struct tensor_record *tensor,
                                 enum buffer buffer) {
+    if (buffer == BUFFER_REDUCED && catalog->has_slices && !buffer_in(tensor->placed, buffer))
+        return NULL;
     return has_use_for(catalog, buffer) ? buffer_name(catalog->rule, tensor, buffer) : NULL;
 }
 
@@ -106,6 +108,7 @@ static struct tensor_record describe(const struct catalog *catalog, struct group
         .held_count = held.count,
         .extent = catalog->extent_count,
         .group = spec->group,
+        .placed = catalog->has_slices && spec->slice.circle ? 1U << BUFFER_REDUCED : 0,
         .dtype = spec->dtype,
         .gradient_dtype = spec->gradient_dtype,
         .state = catalog->state,

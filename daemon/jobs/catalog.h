@@ -9,6 +9,7 @@
 /* Checked values, as rpc/ makes them. */
 struct tensor_spec {
     struct tensor_label label;
+    struct tensor_slice slice;
     uint64_t elements;
     enum dtype dtype, gradient_dtype;
     uint32_t group;
@@ -33,7 +34,8 @@ struct catalog {
     enum state_format state;
     bool accumulates, reduces, sifts, tracks_patterns;
     bool stages, keeps_residuals, anchors, delays; /* for slow links */
-    bool streamed; /* the trainer cannot have filled a buffer unseen */
+    bool has_slices; /* so only a tensor with a circle has "reduced" */
+    bool streamed;   /* the trainer cannot have filled a buffer unseen */
     uint64_t segment_elements;
     struct gpu_config gpu;  /* for the scratch of matrices */
     struct holding holding; /* for the next declaration, if it `reduces` */

@@ -91,6 +91,8 @@ gradd_code job_declare(struct job *job, const struct declaration *declaration,
     for (uint32_t i = 0; i < count; i++) {
         job->control->tensors[catalog->count + i] = catalog->tensors[catalog->count + i].record;
         job->control->labels[catalog->count + i] = declaration->specs[i].label;
+        if (catalog->has_slices)
+            job->control->slices[catalog->count + i] = declaration->specs[i].slice;
     }
     struct command command = {.kind = COMMAND_NOTHING};
     if (count) {
@@ -202,7 +204,8 @@ static gradd_code check_marks(struct job *job, const struct step_spec *step, gra
         TRY(catalog_check_number(&job->catalog, step->counted_elsewhere[i], error));
     if (step->request.shards && (!job->control->team.joined || job_is_replica(&job->config)))
         return FAIL(error, GRADD_FAILED_PRECONDITION,
-                    "only ranks with the strategy \"single\" can have shards; send Join first");
+                    "only ranks with the strategy \"single\", or one that splits the model, can "
+                    "have shards; send Join first");
     TRY(catalog_check_ready(&job->catalog, step->ready, step->ready_count, error));
     return job_check_rows(job, step, error);
 }

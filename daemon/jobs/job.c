@@ -244,6 +244,7 @@ gradd_code job_create(struct jobs *jobs, const struct caller *owner, const struc
                     .state = (enum state_format)spec->config.state_format,
                     .accumulates = spec->config.accumulation_steps > 1,
                     .reduces = job_is_replica(&spec->config),
+                    .has_slices = job_has_slices(&spec->config),
                     .stages = team_keeps_residuals(&spec->config.team) ||
                               team_steps_alone(&spec->config.team),
                     .keeps_residuals = team_keeps_residuals(&spec->config.team),

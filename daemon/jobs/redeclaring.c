@@ -43,6 +43,8 @@ static gradd_code compare_tensor(const struct job *job, uint32_t number,
     if (spec->group != was->group)
         return DIFFERS(error, "\"%s\" is in group %u, but was in %u", name, spec->group,
                        was->group);
+    if (job->catalog.has_slices && spec->slice.circle && !buffer_in(was->in_use, BUFFER_REDUCED))
+        return DIFFERS(error, "other ranks hold \"%s\" too, but none did", name);
     return GRADD_OK;
 }
 
@@ -76,6 +78,8 @@ gradd_code job_redeclare(struct job *job, const struct declaration *declaration,
     const struct extent *extent = &job->catalog.extents[job->known_extents];
     if (compare(job, extent, declaration, error) != GRADD_OK)
         return job_refuse_resume(job, error);
+    for (uint32_t i = 0; i < extent->tensor_count && job->catalog.has_slices; i++)
+        job->control->slices[extent->first_tensor + i] = declaration->specs[i].slice;
     if (extent->home == HOME_TRAINER)
         residence_adopt(&job->residence, declaration->gpu.uuid);
     job->catalog.staged = *extent;

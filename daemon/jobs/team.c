@@ -182,16 +182,22 @@ gradd_code job_check_team_checkpoint(const struct job *job, gradd_error *error) 
 
 gradd_code job_check_team_step(const struct job *job, const struct step_spec *step,
                                gradd_error *error) {
-    if (!job_is_replica(&job->config))
+    if (!job_exchanges(&job->config))
         return GRADD_OK;
+    const bool replica = job_is_replica(&job->config);
     if (!job->control->team.joined)
         return FAIL(error, GRADD_FAILED_PRECONDITION,
-                    "the strategy is data_parallel, but the job has no ranks; send Join first");
-    for (size_t i = 0; i < step->row_count; i++)
-        if (step->rows[i].tensor < job->catalog.count)
+                    "the strategy %s, but the job has no ranks; send Join first",
+                    replica ? "is data_parallel" : "splits the model");
+    for (size_t i = 0; i < step->row_count; i++) {
+        if (step->rows[i].tensor >= job->catalog.count)
+            continue;
+        const struct tensor *tensor = &job->catalog.tensors[step->rows[i].tensor];
+        if (buffer_in(tensor->record.in_use, BUFFER_REDUCED))
             return FAIL(error, GRADD_UNIMPLEMENTED,
-                        "the gradient of \"%s\" is sparse, and data_parallel exchanges dense ones; "
-                        "pass sparse=False",
-                        job->catalog.tensors[step->rows[i].tensor].name);
+                        "the gradient of \"%s\" is sparse, and %s dense ones; pass sparse=False",
+                        tensor->name,
+                        replica ? "data_parallel exchanges" : "the ranks that hold it exchange");
+    }
     return GRADD_OK;
 }

@@ -15,7 +15,7 @@ gradd_code job_catch_up(struct job *job, struct span record, bool record_only,
 
 /* What its runner holds for the exchange, which is charged with the job's first tensors. */
 static inline uint64_t job_exchange_bytes(const struct job *job) {
-    return job_is_replica(&job->config) ? STAGED_BUCKETS * job->config.team.bucket_mb * MIB : 0;
+    return job_exchanges(&job->config) ? STAGED_BUCKETS * job->config.team.bucket_mb * MIB : 0;
 }
 
 /* For a new trainer, which has yet to join. */

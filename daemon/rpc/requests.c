@@ -70,10 +70,10 @@ gradd_code check_open(const Gradd__V1__Open *message, struct job_spec *out, grad
         return FAIL(error, GRADD_INVALID_ARGUMENT,
                     "the strategy \"auto\" needs the model, which the daemon has yet to see; open "
                     "the job with the config that gradd_plan() or `gradctl plan` gives");
-    if (out->config.team.strategy > STRATEGY_DATA_PARALLEL)
+    if (out->config.team.strategy == STRATEGY_MODEL_PARALLEL)
         return FAIL(error, GRADD_UNIMPLEMENTED,
-                    "a strategy that splits the model is not supported by gradd " GRADD_VERSION
-                    "; use \"single\" or \"data_parallel\"");
+                    "the strategy \"model_parallel\" is not supported by gradd " GRADD_VERSION
+                    "; use \"pipeline_parallel\", with a process for each GPU");
     if (out->rule->matrix_slots && out->config.sparse.enabled)
         return FAIL(error, GRADD_UNIMPLEMENTED,
                     "%s does not work with sparse.enabled, because its update is dense whatever "
@@ -218,6 +218,21 @@ static gradd_code check_order(const Gradd__V1__Tensor *message, struct tensor_la
     return GRADD_OK;
 }
 
+static gradd_code check_slice(const Gradd__V1__Slice *message, struct tensor_slice *out,
+                              gradd_error *error) {
+    if (!message)
+        return GRADD_OK;
+    *out =
+        (struct tensor_slice){message->number, message->circle, message->holders, message->divisor};
+    if (out->circle && (out->holders < 2 || out->holders > MAX_RANKS || out->divisor < 1 ||
+                        out->divisor > out->holders))
+        return FAIL(error, GRADD_INVALID_ARGUMENT,
+                    "its slice has %u holders and the divisor %u; a circle needs 2 to %d, and a "
+                    "divisor from 1 to their number",
+                    out->holders, out->divisor, MAX_RANKS);
+    return GRADD_OK;
+}
+
 static gradd_code check_tensor(const Gradd__V1__Tensor *message, size_t group_count,
                                struct tensor_spec *out, gradd_error *error) {
     if (strlen(message->name) > MAX_TENSOR_NAME)
@@ -232,6 +247,7 @@ static gradd_code check_tensor(const Gradd__V1__Tensor *message, size_t group_co
     TRY(check_dtype(message->gradient_dtype ? message->gradient_dtype : message->dtype,
                     &out->gradient_dtype, error));
     TRY(check_shape(message->shape, message->n_shape, out, error));
+    TRY(check_slice(message->slice, &out->slice, error));
     return check_order(message, &out->label, error);
 }
 

@@ -11,6 +11,7 @@
 #include "daemon/runner/team/catch_up.h"
 #include "daemon/runner/team/pledge.h"
 #include "daemon/runner/team/shards.h"
+#include "daemon/runner/team/slices.h"
 #include "daemon/runner/team/spreading.h"
 #include "daemon/runner/transit.h"
 
@@ -148,9 +149,14 @@ static gradd_code step(const struct stepper *stepper, gradd_error *error) {
     struct device *device = stepper->device;
     struct job_control *control = device->memory->control;
     struct step_inputs inputs = {device->memory->config, control->progress, control->request};
-    if (job_is_replica(&inputs.config))
+    const bool has_slices = job_has_slices(&inputs.config);
+    if (job_exchanges(&inputs.config))
         memset(control->team.marks, 0, device->memory->cuts.count.tensors);
     TRY(work_save_counts(stepper->work, error));
+    if (has_slices) {
+        TRY(await_gradients(stepper, error));
+        TRY(slices_exchange(stepper->team, &inputs, error));
+    }
     work_gather(stepper->work, device->resident);
     TRY(room_read_lists(stepper->room, stepper->work, error));
     windows_recall(stepper->windows, stepper->work);
@@ -173,7 +179,7 @@ static gradd_code step(const struct stepper *stepper, gradd_error *error) {
         TRY(team_sum_squares(stepper->team, &sum_squares, error));
     if (team_steps_alone(&inputs.config.team))
         TRY(team_step_alone(stepper->team, &inputs, sum_squares, error));
-    if (inputs.request.shards)
+    if (has_slices ? decide_needs_norm(&inputs) : inputs.request.shards)
         TRY(team_add_shards(stepper->team, &inputs, &sum_squares, error));
 
     control->decision = decide(&inputs, sum_squares);
@@ -223,9 +229,12 @@ struct errand {
 static bool is_done(const struct stepper *stepper, const struct errand *errand) {
     if (errand->is_step)
         return team_has_spread(stepper->team);
-    return errand->sync
-               ? pledge_is_kept(stepper->team, errand->sync->number)
-               : errand->wish.want == WANT_JOIN && pledge_is_kept(stepper->team, JOIN_REQUEST);
+    if (errand->sync)
+        return pledge_is_kept(stepper->team, errand->sync->number);
+    /* A trainer repeats its Join to learn whether the team has ended, even after a Sync. */
+    const struct team_record *record = &stepper->device->memory->control->team;
+    return errand->wish.want == WANT_JOIN &&
+           (pledge_is_kept(stepper->team, JOIN_REQUEST) || (record->welcomed && !record->over));
 }
 
 static gradd_code take_step_in_doubt(const struct stepper *stepper, const struct errand *errand,

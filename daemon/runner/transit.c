@@ -30,7 +30,7 @@ gradd_code transit_reserve(struct device *device, gradd_error *error) {
                           error));
     if (device->sampled != cuts->count.tensors)
         device->memory->gradient_samples = NULL;
-    if (!job_is_replica(config))
+    if (!job_exchanges(config))
         return GRADD_OK;
     const struct load_part **parts =
         reallocarray(device->parts, cuts->count.tensors, sizeof(struct load_part *));

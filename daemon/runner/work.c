@@ -162,13 +162,16 @@ struct update work_update(const struct work *work, const struct piece *piece,
                           const struct buffers *buffers, uint64_t element) {
     const struct job_control *control = work->memory->control;
     const struct tensor_record *tensor = piece->part->tensor;
+    /* Replicas of a slice must round alike, wherever each has it among its tensors. */
+    const uint32_t number = job_has_slices(&work->memory->config)
+                                ? control->slices[piece->slice->tensor].number
+                                : piece->slice->tensor;
     struct update update = {
         .weights = at(piece, buffers, BUFFER_WEIGHTS, element),
         .master = at(piece, buffers, BUFFER_MASTER, element),
         .dtype = tensor->dtype,
         .format = tensor->state,
-        .noise_key = kernel_noise_key(work->memory->config.rounding_seed, work->update,
-                                      piece->slice->tensor),
+        .noise_key = kernel_noise_key(work->memory->config.rounding_seed, work->update, number),
         .first = piece->slice->first + element,
         .gradient = work_gradient(work, piece, buffers, element),
         .factor = control->decision.factor,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from . import _groups, _outline, _random, _record, _resume, _shard_checkpoints, _tree
+from . import _groups, _outline, _random, _record, _recut, _shard_checkpoints, _tree
 from ._checkpoints import Checkpoint, Directory
 from ._errors import InvalidArgumentError, log
 from ._outline import Outline
@@ -78,6 +78,9 @@ class Continuity:
             return
         live = self._live = source.is_live
         self._refusal = (f'resume job "{session.job.name}" from {source}', _AFRESH)
+        if _recut.is_needed(session, source):
+            self._recut(source, self._refusal, resuming=True)
+            return
         with self.refusing():
             if not source.is_ours:
                 raise InvalidArgumentError("it was not made by gradd's Python package")
@@ -86,6 +89,8 @@ class Continuity:
             found = self._match(outline, live=live)
             outline.check_arguments(self.arguments)
         session.converted = outline.converted
+        if session.parameters.slices:
+            session.parameters.slices.recall(outline.slices)
         session.make_room(record.epilogue["values"]["groups"], outline.options)
         for batch, gpu in outline.declarations(found, live=live):
             session.parameters.declare(batch, gpu, may_fall_back=not live)
@@ -103,6 +108,37 @@ class Continuity:
         steps = session.job.progress.completed_steps
         log.warning(
             'gradd: resumed job "%s" after step %d, from %s', session.job.name, steps, source
+        )
+
+    def _recut(self, source: Source, refusal: tuple[str, str], *, resuming: bool) -> None:
+        """Go on from a checkpoint of ranks that held other slices."""
+        session = self._session
+        with contextlib.ExitStack() as stack:
+            if not resuming:
+                stack.enter_context(session.team.together())
+            stack.enter_context(_refusing(*refusal))
+            recut = _recut.Recut(session, self._optimizer.param_groups, source)
+            if (record := recut.record) and resuming:
+                Outline(record.outline).check_arguments(self.arguments)
+            if record:
+                self.tracker.check(record)
+        recut.load()
+        self._resumed, self._refusal, self._live = None, refusal, False
+        self._outline = self._record = (None, b"")
+        self._saved_idle_weights = False
+        if record is None:
+            self.tracker.forget_record()
+        else:
+            rank = session.team.launched_rank
+            if record.snapshot and record.snapshot.get("rank", 0) != rank:
+                record.snapshot["random"] = _random.branch(record.snapshot["random"], rank)
+            self.tracker.resume(record, {}, in_job=False)
+            if not resuming:
+                self.tracker.assign_values()
+        steps = session.job.progress.completed_steps
+        log.warning(
+            'gradd: job "%s" goes on after step %d, cut anew from the set of %s',
+            *(session.job.name, steps, source),
         )
 
     def _match(self, outline: Outline, *, live: bool) -> dict[int, torch.Tensor]:
@@ -220,7 +256,11 @@ class Continuity:
         self.confirm()
         session.bind(self._optimizer.param_groups)
         record = self._pack(over=not self.tracker.is_open)
-        if directory is not None and session.parameters.has_shards:
+        if (
+            directory is not None
+            and session.parameters.has_shards
+            and not session.parameters.slices
+        ):
             directory = _shard_checkpoints.own_directory(directory)
         with session.parameters.weights_in_job():
             return session.checkpoints.start(directory, record, session.team.note_checkpoint())
@@ -241,18 +281,30 @@ class Continuity:
         session.close()
         return self._optimizer._open_session()
 
+    def _keeps_order(self, source: Source) -> bool:
+        """One rank of a split model cannot start a new job alone, as `_session_for` would."""
+        if not self._session.parameters.slices:
+            return True
+        own = [it.name for it in self._session.parameters.declared]
+        return own == [it.name for it in _read(source)[1].tensors[: len(own)]]
+
     def restore(self, directory: Directory | None) -> None:
         session, groups = self._session, self._optimizer.param_groups
         session.checkpoints.finish()
-        if session.parameters.has_shards:
+        if session.parameters.slices:
+            source = _recut.find_together(session, directory)
+        elif session.parameters.has_shards:
             source = _shard_checkpoints.find(session.job, directory)
         else:
-            source = _resume.find_checkpoint(session.job, directory)
+            source = _recut.find_checkpoint(session, directory)
         assert source.checkpoint
         refusal = (f"restore {source}", "build the optimizer as the saved one was built")
+        if _recut.is_needed(session, source) or not self._keeps_order(source):
+            self._recut(source, refusal, resuming=False)
+            return
         record = None
         if source.is_ours:
-            with _refusing(*refusal):
+            with session.team.together(), _refusing(*refusal):
                 record, outline = _read(source)
                 outline.check_rule(session.rule.name)
                 found = self._match(outline, live=False)

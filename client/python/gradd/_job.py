@@ -11,7 +11,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from ctypes import c_uint32, c_uint64, c_void_p
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import torch
@@ -38,6 +38,16 @@ _ON_THE_GPU = 9  # GRADD_FAILED_PRECONDITION, from gradd_job_buffer()
 
 
 @dataclass(frozen=True)
+class Slice:
+    """As in gradd.proto."""
+
+    number: int
+    circle: int
+    holders: int
+    divisor: int
+
+
+@dataclass(frozen=True)
 class Declaration:
     name: str
     layout: Layout
@@ -46,6 +56,12 @@ class Declaration:
     group: int
     gpu: int | None
     shard: str = ""
+    slice: Slice | None = None
+
+    @property
+    def is_exchanged(self) -> bool:
+        """Whether it is a slice whose gradient other ranks add to."""
+        return bool(self.slice and self.slice.circle)
 
     @property
     def native_name(self) -> bytes:
@@ -62,6 +78,7 @@ class Declaration:
             TRAINABLE[self.dtype],
             TRAINABLE[self.gradient_dtype],
             (c_uint32 * len(shape))(*self.layout.order),
+            astuple(self.slice) if self.slice else (),
         )
 
 

@@ -77,7 +77,8 @@ class Tensor(ctypes.Structure):
         ("dtype", c_int),
         ("gradient_dtype", c_int),
         ("order", POINTER(c_uint32)),
-        ("reserved", c_uint64 * 4),
+        ("slice", c_uint32 * 4),
+        ("reserved", c_uint64 * 2),
     )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import astuple, dataclass, replace
 from typing import Any
 
-from . import _native, _resume
+from . import _native, _recut, _resume
 from ._errors import Error, InvalidArgumentError, NotFoundError, PeerLostError, TakenError, log
 from ._job import Job, setting
 from ._launch import Launch, Rendezvous
@@ -97,8 +97,9 @@ class Opening:
     def find_source(self) -> Source | None:
         """Joins the other ranks, if there are any. None means that the job starts afresh."""
         progress = self._job.progress
-        launch = Launch.find() if self._name or progress.replica else Launch(0, 1)
-        if launch.world_size > 1 or progress.replica:
+        needs_ranks = progress.replica or self._session.parameters.slices is not None
+        launch = Launch.find() if self._name or needs_ranks else Launch(0, 1)
+        if launch.world_size > 1 or needs_ranks:
             source = self._find_with_ranks(launch)
         else:
             source = self._find_alone()
@@ -120,7 +121,7 @@ class Opening:
     def _look(self, least: int = 0, below: int = 0) -> Source | None:
         try:
             if self._has_checkpoints:
-                return _resume.find_checkpoint(self._job, None, least, below)
+                return _recut.find_checkpoint(self._session, None, least, below)
         except NotFoundError as cause:
             self._no_checkpoint = str(cause)
         except PeerLostError as cause:

@@ -13,6 +13,7 @@ from torch.optim.optimizer import ParamsT
 from . import _cuda, _state_dict, _whole_norm
 from ._activations import Reminder
 from ._checkpoints import Checkpoint, Directory
+from ._claims import Ties, read_ties
 from ._continuity import Continuity
 from ._errors import Error, InvalidArgumentError, log
 from ._job import Config, check_name, read_config
@@ -22,6 +23,7 @@ from ._plan.auto import settle_strategy
 from ._rows import Rows
 from ._rule import Group, Rule
 from ._session import Session
+from ._slices import splitting_strategy
 from ._sparse import StepManager, own_thresholds, replace_thresholds
 from ._state import State
 
@@ -40,6 +42,7 @@ class Options(TypedDict, total=False):
     config: Config | None
     resume: Literal["auto", "never", "must"]
     offload: bool | Literal["auto"]
+    tied: Ties | None
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,7 @@ class Optimizer(torch.optim.Optimizer):
         self.max_grad_norm = options.get("max_grad_norm")
         self._name = options.get("job")
         self._offload = options.get("offload", "auto")
+        self._ties = read_ties(options.get("tied"))
         self._config = read_config(options.get("config"))
         self._reminder = Reminder(self._config)
         try:
@@ -103,6 +107,14 @@ class Optimizer(torch.optim.Optimizer):
         self._session = Session(
             self._rule, self._name, self._config, self._offload, start, afresh, former
         )
+        if slices := self._session.parameters.slices:
+            slices.ties = self._ties
+        elif self._ties:
+            self._session.close(keep=self._session.job.progress.resumed)
+            raise InvalidArgumentError(
+                'tied= is for parameters on different ranks, with the strategy "pipeline_parallel" '
+                'or "hybrid"; within a rank, make both modules hold the same Parameter'
+            )
         every = (p for group in self.param_groups for p in group["params"])
         self._session.team.on_gpu = any(_cuda.index(p) is not None for p in every)
         return self._session
@@ -111,11 +123,13 @@ class Optimizer(torch.optim.Optimizer):
         """A new job, without tensors."""
         with Opening(self._new_session, self._name, self._config, "never") as opening:
             opening.find_source()
+            self._session.agree_on_slices(self.param_groups)
         return self._session
 
     def _open(self, resume: str) -> None:
         with Opening(self._new_session, self._name, self._config, resume) as opening:
             source = opening.find_source()
+            self._session.agree_on_slices(self.param_groups)
             if source and self._name is None:  # a latecomer, whose job has no record
                 self._continuity.begin(None)
                 self._session.catch_up()
@@ -156,6 +170,10 @@ class Optimizer(torch.optim.Optimizer):
         self._session.store.snapshots.freeze()
         self._follow_model()
         self._session.send(self.param_groups)
+        if (slices := self._session.parameters.slices) and not slices.has_stepped:
+            slices.check_stages(self.param_groups, self._session.team.share)
+            # Of a pipeline, only the last stage has a loss to scale.
+            self._scale_was_read = any(self._session.team.share(self._scale_was_read))
         gathered = self._session.parameters.gather(self.param_groups)
         self._session.team.sync_new()
         self._session.team.warn_of_ddp()
@@ -222,20 +240,34 @@ class Optimizer(torch.optim.Optimizer):
         super().zero_grad(set_to_none)
 
     def add_param_group(self, param_group: Group) -> None:
+        if not hasattr(self, "_session"):
+            self._append_group(param_group)
+            return
+        session, count = self._session, len(self.param_groups)
+        first = len(session.parameters.declared)
         try:
-            super().add_param_group(param_group)
-        except ValueError as cause:
-            raise InvalidArgumentError(*cause.args) from None
-        is_open = hasattr(self, "_session")
-        try:
-            self._check_group(self.param_groups[-1])
-            if is_open:
+            with session.team.together():
+                self._append_group(param_group)
+            session.agree_on_slices(self.param_groups)
+            with session.team.together():
                 self._continuity.add_group()
         except Error:
-            self.param_groups.pop()
+            del self.param_groups[count:]
             raise
-        if is_open:
-            self._session.team.sync_new()
+        if session.parameters.slices:  # even on a rank that has nothing new
+            session.team.sync(first)
+        session.team.sync_new()
+
+    def _append_group(self, group: Group) -> None:
+        try:
+            # A stage may have nothing for a group, which torch would take to be without names.
+            members = group.get("params") if isinstance(group, dict) else None
+            if isinstance(members, list) and not members and splitting_strategy(self._config):
+                group.setdefault("param_names", [])
+            super().add_param_group(group)
+        except ValueError as cause:
+            raise InvalidArgumentError(*cause.args) from None
+        self._check_group(self.param_groups[-1])
 
     def _check_group(self, group: Group) -> None:
         """Refuse a new group whose parameters the rule cannot train."""
@@ -381,7 +413,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, or an unpickled optimizer, gets an unnamed job of its own."""
-        kept = ("defaults", "param_groups", "_max_grad_norm", "_config", "_offload")
+        kept = ("defaults", "param_groups", "_max_grad_norm", "_config", "_offload", "_ties")
         return {name: getattr(self, name) for name in kept} | {"_saved": self.state_dict()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

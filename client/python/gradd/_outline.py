@@ -62,7 +62,7 @@ def draw(session: Session, groups: list[Group], arguments: list[Group]) -> dict[
         "options": [sorted(session.options_on(index)) for index in range(len(groups))],
         "converted": session.converted,
         "rewritten": [each.number for each in parameters.bindings.values() if each.rewritten],
-    }
+    } | ({"slices": parameters.slices.draw()} if parameters.slices else {})
 
 
 def _place(gpu: int | None) -> str:
@@ -78,6 +78,7 @@ class Outline:
         self.batches: list[tuple[int, int | None]] = drawn["batches"]
         self.options: list[list[str]] = drawn["options"]
         self.converted: bool = drawn["converted"]
+        self.slices: dict[str, Any] | None = drawn.get("slices")
         self.rewritten = frozenset(drawn["rewritten"])
         self.tensors = [
             Declaration(name, Layout(tuple(shape), tuple(stride)), DTYPES[own], DTYPES[grad], *rest)

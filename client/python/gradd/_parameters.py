@@ -1,6 +1,7 @@
 """An optimizer's parameters, and what must happen to them around each step."""
 
 import contextlib
+import dataclasses
 import itertools
 import warnings
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from ._rows import Rows
 from ._rule import Group
 from ._shards import local_gradient
 from ._shared import SharedBinding
+from ._slices import Slices
 
 
 def named(groups: list[Group]) -> Iterator[tuple[int, str, torch.Tensor]]:
@@ -33,8 +35,9 @@ def named(groups: list[Group]) -> Iterator[tuple[int, str, torch.Tensor]]:
 class Parameters:
     """The bindings of one job."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, slices: Slices | None) -> None:
         self._job = job
+        self.slices = slices  # if the strategy splits the model among ranks
         self.bindings: dict[int, Binding] = {}  # by the id of the parameter, which each keeps alive
         self.declared: list[Declaration] = []  # by the number of the tensor
         self.batches: list[tuple[int, int | None]] = []  # each one's size and GPU
@@ -104,8 +107,11 @@ class Parameters:
         if self._job.progress.replica and (cut := [each for each in batch if each.shard]):
             raise InvalidArgumentError(
                 f"parameter {cut[0].name!r} is {cut[0].shard}, whose gradient FSDP or DTensor has "
-                'exchanged already; leave the strategy at "single", or the model unwrapped'
+                'exchanged already; use the strategy "hybrid" or "single", or leave the model '
+                "unwrapped"
             )
+        if slices := self.slices:
+            batch = [dataclasses.replace(it, slice=slices.holding(it.name).slice) for it in batch]
         first = len(self.declared)
         try:
             self._job.declare(batch, gpu, then=lambda: self._note_declared(batch, gpu))
@@ -170,7 +176,8 @@ class Parameters:
         """
         find = self.bindings.get
         replica = self._job.progress.replica  # whose other ranks may have any gradient
-        if replica and any(p.requires_grad and not find(id(p)) for _, _, p in named(groups)):
+        exchanges = replica or self.slices is not None
+        if exchanges and any(p.requires_grad and not find(id(p)) for _, _, p in named(groups)):
             self.bind(groups)
         ready: dict[int, Binding] = {}  # a tied parameter that is listed twice is updated once
         rows: dict[int, Rows] = {}
@@ -202,10 +209,13 @@ class Parameters:
                 ready[binding.number] = binding
 
         self._in_step = list(ready.values())
-        if replica or self._job.progress.accumulated_steps:
+        accumulating = self._job.progress.accumulated_steps
+        if exchanges or accumulating:
             for binding in self.bindings.values():
                 if binding.number not in ready and (
-                    replica or binding.buffer("accumulated").view()
+                    replica
+                    or binding.declared.is_exchanged
+                    or (accumulating and binding.buffer("accumulated").view())
                 ):
                     self.bring_weights(binding)
                     self._in_step.append(binding)

@@ -16,6 +16,7 @@ from ._parameters import Parameters
 from ._provisional import Provisional
 from ._rows import Rows
 from ._rule import Group, Rule
+from ._slices import Slices, splitting_strategy
 from ._store import Store
 from ._team import Team, job_name
 
@@ -46,7 +47,8 @@ class Session:
         self.provisional: Provisional | None = None  # from a resume until the first step
         self.job = Job(rule.name, job_name(name), config, offload, afresh, former)
         self.checkpoints = Checkpoints(self.job)
-        self.parameters = Parameters(self.job)
+        strategy = splitting_strategy(config)
+        self.parameters = Parameters(self.job, Slices(strategy) if strategy else None)
         self.team = Team(self.job, self.parameters)
         progress = self.job.progress
         self.store = Store(rule, start or 0.0, sifts=progress.sparse, replica=progress.replica)
@@ -129,6 +131,11 @@ class Session:
         self.store.forget_assignments()
         for binding in self.parameters.bindings.values():
             binding.load_weights()
+
+    def agree_on_slices(self, groups: list[Group]) -> None:
+        """On every rank, whenever the optimizer has new groups."""
+        if self.parameters.slices:
+            self.parameters.slices.agree(groups, self.team.share)
 
     def bind(self, groups: list[Group], also: frozenset[int] = frozenset()) -> None:
         self.settle()

@@ -100,5 +100,6 @@ def counts_elsewhere(parameter: Any, name: str) -> bool:
         return any(index and placement.is_replicate() for placement, index in places)
     raise InvalidArgumentError(
         f"max_grad_norm, precision.loss_scale and sparse.enabled need the whole model's norm, but "
-        f"parameter {name!r} {cause}; leave them out, and clip and scale with torch's own tools"
+        f"parameter {name!r} {cause}; "
+        'use the strategy "hybrid", or leave them out and clip and scale with torch\'s own tools'
     )

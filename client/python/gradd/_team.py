@@ -5,14 +5,15 @@ import gc
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import astuple
+from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from . import _cuda, _native
-from ._errors import InvalidArgumentError, PeerLostError
+from ._errors import Error, InvalidArgumentError, PeerLostError
 from ._job import Job
 from ._launch import Launch, Place, Rendezvous
 from ._parameters import Parameters
@@ -70,6 +71,24 @@ class Team:
     def check(self) -> None:
         """Raise if the team has ended. A repeated Join does nothing else."""
         self._job.call("join", self._native)
+
+    def share(self, value: Any) -> list[Any]:
+        """On every rank that has joined: each one's value, as JSON."""
+        assert self._rendezvous
+        return self._rendezvous.share(value, self.check)
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block fails on any rank of a split model, it does on all."""
+        try:
+            yield
+        except Error as cause:
+            if self._parameters.slices:
+                self.share(str(cause))
+            raise
+        for rank, failure in enumerate(self.share(None) if self._parameters.slices else ()):
+            if failure is not None:
+                raise InvalidArgumentError(f"rank {rank} has failed: {failure}")
 
     @property
     def launched_rank(self) -> int:
@@ -144,8 +163,12 @@ class Team:
     def sync(self, first: int = 0) -> None:
         if not self._joined:
             return
-        every = self._parameters.bindings.values() if self._job.progress.replica else ()
-        bindings = [binding for binding in every if binding.number >= first]
+        bindings = [
+            binding
+            for binding in self._parameters.bindings.values()
+            if binding.number >= first
+            and (self._job.progress.replica or binding.declared.is_exchanged)
+        ]
         for binding in bindings:
             self._parameters.bring_weights(binding)
             binding.save_weights()
@@ -155,7 +178,8 @@ class Team:
         for binding in bindings:
             binding.load_weights()
         self._synced = len(self._parameters.declared)
-        self._warn_of_staging()
+        if not self._parameters.slices:  # which never use NCCL
+            self._warn_of_staging()
 
     def _warn_of_staging(self) -> None:
         if self._job.gpu.pooled and (reason := self._job.describe()["staging_reason"]):

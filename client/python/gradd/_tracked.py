@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from . import _tree
 from ._errors import InvalidArgumentError
-from ._shards import local
+from ._shards import is_dtensor, local
 
 _EXTRA = "_extra_state"
 
@@ -52,6 +52,10 @@ class Buffers(Tracked):
         }
         held = self._buffers() | self._parameters()
         self.signature = {name: str(list(it.shape)) for name, it in held.items()}
+
+    @property
+    def has_shards(self) -> bool:
+        return not self._is_trained and any(map(is_dtensor, self.target.parameters()))
 
     def _parameters(self) -> dict[str, torch.Tensor]:
         named = () if self._is_trained else self.target.named_parameters()

@@ -39,6 +39,7 @@ class _Entry:
     takes_arguments: bool = False
     overdue: int = 0  # calls that could not be made for the script
     called_late: bool = False  # after an epilogue's end
+    is_recut: bool = False  # it has the buffers of several ranks' modules, and needs only some
     watch: Watch | None = field(default=None, repr=False)
 
     def save(self) -> Any:
@@ -46,6 +47,12 @@ class _Entry:
 
     def check(self, tracked: Tracked) -> None:
         now, before = tracked.signature, self.signature
+        if self.is_recut and isinstance(tracked, Buffers):
+            if tracked.has_shards:
+                raise InvalidArgumentError(
+                    "a tracked module that is not trained has DTensors, which cannot be cut anew"
+                )
+            before = {name: before[name] for name in now.keys() & before.keys()}
         for name in (name for name in now | before if now.get(name) != before.get(name)):
             if name in now and name in before:
                 cause = f"has the shape {now[name]}, but had {before[name]}"
@@ -59,6 +66,7 @@ def _entries_of(record: Record) -> list[_Entry]:
     entries = []
     for kind, signature, follows, state in record.snapshot["objects"] if record.snapshot else ():
         entry = _Entry(kind, _tree.decode(signature), None, state=state)
+        entry.is_recut = bool(record.snapshot and record.snapshot.get("recut"))
         if follows:
             entry.state, cadence, entry.calls, entry.takes_arguments = next(followers)
             entry.cadence = Cadence(cadence)
@@ -169,6 +177,9 @@ class Tracker:
                 "it had more parameter groups, which must be added before a scheduler is tracked"
             )
         for entry, tracked in pairs:
+            if entry.is_recut and isinstance(tracked, Buffers):
+                entry.signature, own = tracked.signature, tracked.save()
+                entry.state = {name: it for name, it in entry.state.items() if name in own}
             if not self._is_nested(tracked):
                 tracked.load(entry.state)
             self._attach(entry, tracked)
@@ -223,8 +234,8 @@ class Tracker:
         if record.snapshot:
             _pair(_entries_of(record), [it.tracked for it in self._entries if it.tracked])
 
-    def resume(self, record: Record, notes: dict[str, Any]) -> None:
-        """Go on from the record, which is the job's by now."""
+    def resume(self, record: Record, notes: dict[str, Any], *, in_job: bool = True) -> None:
+        """Go on from the record, which with ``in_job`` is the job's by now."""
         self._end_watching()
         objects = [entry.tracked for entry in self._entries if entry.tracked]
         if record.snapshot:
@@ -236,7 +247,7 @@ class Tracker:
         self.notes = epilogue["notes"] | notes
         self._step = self._job.progress.completed_steps
         self._updates_before, self._overflow = epilogue["updates_before"], epilogue["overflow"]
-        self._over, self._in_job = record.over, True
+        self._over, self._in_job = record.over, in_job
         self._optimizer.__dict__["_opt_called"] = True  # or a scheduler warns of the wrong order
         if notes:
             self.amend(self._values)

@@ -10,6 +10,11 @@ from ._shards import counts_elsewhere
 
 def prepare(session: Session, config: bytes, *, clips: bool) -> None:
     """Before a step, on every rank."""
+    if slices := session.parameters.slices:
+        own = enumerate(session.parameters.declared)
+        others = [number for number, it in own if not slices.own[it.name].counts]
+        session.job.counted_elsewhere = array.array("I", others)
+        return
     if not session.parameters.has_shards:
         return
     job = session.job

@@ -43,12 +43,12 @@ struct search {
     struct entry chosen;
 };
 
-/* Replicas can go on from each other's checkpoints. */
+/* Replicas can go on from each other's checkpoints, and slices can be cut from them. */
 static bool is_own(const struct search *search, const struct manifest *manifest) {
     const struct memory *memory = search->device->memory;
     const char *job = memory->control->description.name;
     return strcmp(manifest->job, job) == 0 ||
-           (job_is_replica(&memory->config) && set_is_of_job(manifest, job, search->rank));
+           (job_exchanges(&memory->config) && set_is_of_job(manifest, job, search->rank));
 }
 
 static bool is_chosen(struct search *search, const struct manifest *manifest, const char *name) {

@@ -43,7 +43,7 @@ static struct range share_of(const struct buckets *buckets, const struct routes 
                              buckets_held(buckets, routes->lanes[lane].holding, part->tensor));
     const uint64_t chunks = divide_up(elements, CHUNK_ELEMENTS);
     const uint64_t place =
-        (lane + part->tensor) % routes->lane_count; /* for tensors of few chunks */
+        (lane + part->tensor + part->shift) % routes->lane_count; /* for tensors of few chunks */
     return range_overlap(wanted,
                          range_between(chunks * place / routes->lane_count * CHUNK_ELEMENTS,
                                        chunks * (place + 1) / routes->lane_count * CHUNK_ELEMENTS));

@@ -18,6 +18,7 @@ struct load_part {
     /* This member's term of the mean is in "staged". CARRY_LOSSY needs that, and leaves there what
      * it has not sent. */
     bool staged;
+    uint32_t shift; /* added to `tensor`, it gives a number that is the same on every member */
 };
 
 /* Elements of one tensor, from a chunk on. */

@@ -12,6 +12,7 @@ struct load {
      * was read is added to its tensor's print here, to be compared with gradient_print(). */
     uint64_t *prints;
     const struct lossy_coding *coding; /* of the parts that are CARRY_LOSSY */
+    const float *divisors;             /* by member; null for a mean */
 };
 
 struct own {
@@ -37,7 +38,8 @@ static inline enum dtype own_dtype(const struct memory *memory, const struct loa
 
 /* What makes a member's own values its term of the mean. */
 static inline float own_scale(const struct own *own, uint32_t member) {
-    return (own_sends_sums(own->memory) ? 1 : own->load->unscales[member]) / (float)own->members;
+    const float divisor = own->load->divisors ? own->load->divisors[member] : (float)own->members;
+    return (own_sends_sums(own->memory) ? 1 : own->load->unscales[member]) / divisor;
 }
 
 /* Whether they can be read from the gradient's buffer, as often as need be. */

@@ -44,6 +44,10 @@ gradd_code exchange_sum_squares(struct exchange *exchange, struct engine *engine
 gradd_code exchange_weights(struct exchange *exchange, struct engine *engine,
                             const struct load *load, gradd_error *error);
 
+/* Starts to give every member the first one's weights of a tensor. Finish batch 0 afterwards. */
+gradd_code broadcast_tensor(struct engine *engine, const struct memory *memory, uint32_t index,
+                            gradd_error *error);
+
 /* Gives every member the first one's weights, of tensors `first` and later. */
 gradd_code broadcast_weights(struct engine *engine, const struct memory *memory, uint32_t first,
                              gradd_error *error);

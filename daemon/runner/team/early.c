@@ -120,7 +120,7 @@ static gradd_code have_round(void *context, const void *round, size_t size, grad
     }
     const uint8_t *chosen = (const uint8_t *)round + members * sizeof(float);
     struct load load = {own->parts, 0, round, own->in_step ? NULL : own->prints,
-                        &team->compression.coding};
+                        .coding = &team->compression.coding};
     for (uint32_t i = 0; i < own->tensor_count; i++) {
         if (!(chosen[i / 8] >> i % 8 & 1))
             continue;

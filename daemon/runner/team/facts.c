@@ -58,7 +58,7 @@ static bool is_shared_setting(const struct job_config *config, const char *key) 
     bool shared = false;
     for (size_t i = 0; i < COUNT_OF(always); i++)
         shared |= strcmp(key, always[i]) == 0;
-    for (size_t i = 0; i < COUNT_OF(of_replicas) && job_is_replica(config); i++)
+    for (size_t i = 0; i < COUNT_OF(of_replicas) && job_exchanges(config); i++)
         shared |= strncmp(key, of_replicas[i], strlen(of_replicas[i])) == 0;
     return shared;
 }
@@ -72,7 +72,7 @@ static void note_settings(struct facts *facts, const struct memory *memory) {
         AUTO_FREE char *text = json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(15));
         note_text(facts, row->key, text ? text : "unknown");
     }
-    if (job_is_replica(&memory->config))
+    if (job_exchanges(&memory->config))
         note_text(facts, "the rule", memory->rule->name);
 }
 
@@ -111,7 +111,7 @@ static void note_tensors(struct facts *facts, const struct memory *memory) {
 static void note_progress(struct facts *facts, const struct memory *memory) {
     const struct progress *progress = &memory->control->progress;
     note_number(facts, COMPLETED_STEPS, (double)progress->completed_steps);
-    if (!job_is_replica(&memory->config))
+    if (!job_exchanges(&memory->config))
         return;
     note_number(facts, "the completed updates", (double)progress->completed_updates);
     note_number(facts, "the accumulated steps", progress->accumulated_steps);
@@ -173,6 +173,8 @@ static void note_all(struct facts *facts, struct agenda agenda) {
         [TO_END_SYNC] = "a sync's end",
         [TO_COMPARE_WEIGHTS] = "a step",
         [TO_EXCHANGE] = "an update",
+        [TO_SHARE_WEIGHTS] = "new parameters or sync()",
+        [TO_SHARE_STEP] = "a step",
         [TO_ADD_SHARDS] = "the shards' norm",
         [TO_COMMIT] = "a step's end",
         [TO_SPREAD] = "a step's weights",
@@ -197,7 +199,7 @@ static void note_all(struct facts *facts, struct agenda agenda) {
         else if (!team_gossips(&memory->config.team))
             note_anchors(facts, memory);
     }
-    if (agenda.occasion == TO_ADD_SHARDS) {
+    if (agenda.occasion == TO_ADD_SHARDS || agenda.occasion == TO_SHARE_STEP) {
         note_number(facts, "max_grad_norm", memory->control->request.max_grad_norm);
         note_number(facts, "the accumulated steps", memory->control->progress.accumulated_steps);
         note_number(facts, "the loss scale", memory->control->progress.loss_scale);

@@ -15,6 +15,8 @@ enum occasion {
     TO_END_SYNC,
     TO_COMPARE_WEIGHTS,
     TO_EXCHANGE,
+    TO_SHARE_WEIGHTS,
+    TO_SHARE_STEP,
     TO_ADD_SHARDS,
     TO_COMMIT,
     TO_SPREAD,

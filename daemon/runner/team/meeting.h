@@ -17,6 +17,9 @@ static inline const struct job_config *config_of(const struct team *team) {
  * team's `verdict` then has what each brought. */
 gradd_code team_meet(struct team *team, enum occasion occasion, uint32_t first_tensor,
                      uint64_t *brought, size_t size, gradd_error *error);
+/* The same, but only the first `least` bytes are of the same size for every member. */
+gradd_code team_meet_unevenly(struct team *team, enum occasion occasion, uint64_t *brought,
+                              size_t least, size_t size, gradd_error *error);
 /* With nothing but the digest. */
 gradd_code team_check_in(struct team *team, enum occasion occasion, uint32_t first_tensor,
                          gradd_error *error);

@@ -12,6 +12,7 @@
 #include "daemon/runner/team/meeting.h"
 #include "daemon/runner/team/pledge.h"
 #include "daemon/runner/team/servers.h"
+#include "daemon/runner/team/slices.h"
 
 gradd_code team_start(struct team *team, gradd_error *error) {
     struct team_record *record = &control_of(team)->team;
@@ -122,7 +123,8 @@ gradd_code team_sync(struct team *team, uint32_t first_tensor, uint64_t number,
                      gradd_error *error) {
     const struct memory *memory = team->work->memory;
     if (!job_is_replica(&memory->config)) {
-        TRY(team_check_in(team, TO_FORM, 0, error));
+        TRY(job_has_slices(&memory->config) ? slices_sync(team, first_tensor, error)
+                                            : team_check_in(team, TO_FORM, 0, error));
         return pledge_meet(team, TO_END_SYNC, number, error);
     }
     TRY(team_check_in(team, TO_SYNC, first_tensor, error));
@@ -191,8 +193,8 @@ static gradd_code reduce_work(struct team *team, const float *unscales, gradd_er
         count += !early_has_reduced(&team->early, tensor);
     }
     TRY(pager_refresh(work->memory->pager, error));
-    TRY(team_reduce(team, &(struct load){parts, count, unscales, NULL, &team->compression.coding},
-                    error));
+    TRY(team_reduce(
+        team, &(struct load){parts, count, unscales, .coding = &team->compression.coding}, error));
     return pager_settle(work->memory->pager, error);
 }
 
