@@ -2,5 +2,5 @@
 
 from ..cases import Cases
 
-_cases = Cases(__name__, "language", "encoder", "convolutional")
+_cases = Cases(__name__, "language", "encoder", "convolutional", "muon")
 run, report = _cases.run, _cases.report

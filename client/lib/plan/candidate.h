@@ -17,6 +17,11 @@ static inline bool layout_is_split(const struct layout *layout) {
     return layout->strategy > STRATEGY_DATA_PARALLEL;
 }
 
+/* Slices are exchanged at the step, and through the host. */
+static inline bool layout_may_overlap(const struct layout *layout) {
+    return layout->replicas > 1 && !layout_is_split(layout);
+}
+
 static inline bool layout_is_pipelined(const struct layout *layout) {
     return layout->stages > 1 && layout->strategy != STRATEGY_MODEL_PARALLEL;
 }

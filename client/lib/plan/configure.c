@@ -20,7 +20,9 @@ static void configure_team(const struct request *request, const struct candidate
     const bool exchanges = candidate->layout->replicas > 1;
     const bool overlaps = candidate->of[DIM_OVERLAP] != 0;
     team->bucket_mb = exchanges ? bucket_mb_for(request) : request->config.team.bucket_mb;
-    team->overlap = exchanges && !steps_alone(candidate) ? overlaps : request->config.team.overlap;
+    team->overlap = layout_may_overlap(candidate->layout) && !steps_alone(candidate)
+                        ? overlaps
+                        : request->config.team.overlap;
     if (!IS_GIVEN(request, team.gpu_strategy))
         team->gpu_strategy = request->machine.gpu.count && overlaps ? GPU_OVERLAPPED : GPU_DIRECT;
 }

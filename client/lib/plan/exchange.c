@@ -120,7 +120,8 @@ void predict_exchange(const struct request *request, struct candidate *candidate
         return;
 
     const struct spread spread = spread_of(machine, candidate->layout);
-    const bool nccl = candidate->footprint.gpu_share > 0 && !steps_alone(candidate) &&
+    const bool pooled = candidate->footprint.gpu_share > 0;
+    const bool nccl = pooled && !steps_alone(candidate) && !layout_is_split(candidate->layout) &&
                       machine->ranks_per_node <= machine->gpu.count;
     const struct flows flows = flows_of(request, candidate, spread, nccl);
     const double bytes = spread.slices * (flows.up + flows.down);
@@ -144,6 +145,8 @@ void predict_exchange(const struct request *request, struct candidate *candidate
             4 * (nccl ? gradient / machine->gpu.bandwidth : gradients / machine->bandwidth);
         seconds += copies - fmin(idle * early * (1 - passes->late), passes->backward_seconds);
     }
+    if (pooled && !nccl)
+        seconds += (gradient + 4 * passes->trainable) / machine->gpu.host_speed;
     if (spread.nodes > 1)
         seconds += latency_of(request, candidate, spread, flows.up);
     out->seconds = seconds / candidate->of[DIM_LOCAL_STEPS];

@@ -83,7 +83,7 @@ static double step_seconds(const struct request *request, const struct candidate
         on_gpu ? bandwidth : machine->update_speed[format] * probed_bytes[format];
     double seconds = held * (3 * sizes.weight + 2 * sizes.held) / rule_bandwidth +
                      own * (steps - 1) * (sizes.weight + 8) / bandwidth;
-    if (strcmp(request->optimizer, "muon") == 0)
+    if (request->is_muon)
         seconds += held * NEWTON_SCHULZ_FLOPS * (double)request->model.width /
                    (on_gpu ? machine->gpu.flops[1] : machine->core_flops * machine->threads);
     return seconds;
@@ -103,7 +103,8 @@ static double fill_gpu(const struct request *request, const struct candidate *ca
     const double state = passes->trainable * (holding.share * (sizes.held + 4 * holding.reduces) +
                                               sizes.own + sizes.pinned);
     const double least = CONTEXT_BYTES * (place == PLACE_NEAR ? 2 : 1) +
-                         passes->parameters * sizes.weight + gradients + passes->bytes;
+                         passes->parameters * sizes.weight + gradients + passes->bytes +
+                         (place == PLACE_NEAR ? request->model.matrix_scratch : 0);
     double room = gpu->room / ranks - least;
     if (config->memory_limit_mb)
         room = fmin(room, (double)config->memory_limit_mb * MB - 2 * gradients);
@@ -221,6 +222,7 @@ void predict_footprint(const struct request *request, struct candidate *candidat
     struct host_needs holder = other;
     *(place == PLACE_MAPPED ? &holder.mapped : &holder.fixed) +=
         count * holding.share * 4 * holding.reduces;
+    holder.fixed += request->model.matrix_scratch;
     holder.spillable += count * holding.share * sizes.held * on_host;
     fill_host(request, candidate, holder, other, holding.count, ranks, &out);
 

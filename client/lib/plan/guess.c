@@ -51,6 +51,8 @@ gradd_code workload_guess(struct workload *model, gradd_error *error) {
     const double logits = tokens * words * sizeof(float);
 
     model->guessed = true;
+    model->adamw_elements = table;
+    model->matrix_scratch = 8 * (4 + 1) * width * width;
     model->trainable = model->parameters;
     model->part_count = (uint32_t)model->layers + 2;
     model->parts[0] = (struct part){.parameters = table,

@@ -81,7 +81,9 @@ static void read_cpu(const json_t *cpu, const struct cluster *cluster, struct ma
     static const double moved[STATE_FORMATS] = {28, 20, 16};
     const json_t *speeds = json_object_get(cpu, "update_elements_per_s");
     out->cores = (uint32_t)FIGURE_OF(cores, 1, fmin(number_of(cpu, "usable"), MAX_THREADS), 16);
-    out->core_flops = FIGURE_OF(core_gflops, 1e9, number_of(cpu, "flops"), 60);
+    out->core_flops =
+        FIGURE_OF(core_gflops, 1e9,
+                  number_of(cpu, "flops") / fmax(number_of(cpu, "threads_per_core"), 1), 60);
     const bool as_here = cluster->cores < 0 && cluster->ram_mb_per_s < 0;
     const double measured = as_here ? moved[STATE_FP32] * number_of(speeds, "fp32") : 0;
     out->bandwidth = FIGURE_OF(ram_mb_per_s, MB, measured, fmin(12000.0 * out->cores, 200000));
@@ -170,7 +172,7 @@ static void read_gpus(const json_t *probe, const struct cluster *cluster, struct
     const json_t *flops = json_object_get(first, "flops");
     const json_t *link = json_array_get(json_object_get(first, "links"), 0);
     gpu->room = FIGURE_OF(gpu_mb, (1 - RESERVE) * MB, gpu_room(probe, gpu->name), 81000);
-    gpu->flops[1] = FIGURE_OF(gpu_tflops, 1e12, number_of(flops, "bf16"), 700);
+    gpu->flops[1] = FIGURE_OF(gpu_tflops, 1e12, number_of(flops, "bf16"), 990);
     gpu->flops[0] = cluster->gpu_tflops < 0 && number_of(flops, "fp32") > 0
                         ? number_of(flops, "fp32")
                         : gpu->flops[1] / 15;

@@ -6,7 +6,7 @@
 
 /* Until a rehearsal says better. Frameworks reach about this share of a processor's peak. */
 #define CPU_EFFICIENCY 0.6
-#define GPU_EFFICIENCY 0.65
+#define GPU_EFFICIENCY 0.46
 #define OPERATION_SECONDS 10e-6
 /* What an allocator holds for each byte that is alive; less where gradd.activations trims it. */
 #define HEAP_FACTOR 1.3

@@ -1,6 +1,6 @@
 #include "client/lib/plan/request.h"
 
-#include <stdio.h>
+#include <math.h>
 
 #include "common/setting.h"
 #include "common/text.h"
@@ -58,8 +58,8 @@ static gradd_code read_rule(struct request *request, gradd_error *error) {
         for (size_t h = 0; rule->hypers[h].name; h++)
             usual[h] = rule->hypers[h].fallback;
         /* SGD is planned with momentum. */
-        request->slots = (unsigned)max_u64(__builtin_popcount(rule->slots_needed(usual)), 1);
-        (void)snprintf(request->optimizer, sizeof request->optimizer, "%s", rule->name);
+        request->slots = (double)max_u64(__builtin_popcount(rule->slots_needed(usual)), 1);
+        request->is_muon = strcmp(rule->name, "muon") == 0;
         return GRADD_OK;
     }
     return FAIL(error, GRADD_INVALID_ARGUMENT, "there is no optimizer \"%s\"; use one of %s",
@@ -124,6 +124,10 @@ gradd_code request_read(const char *text, struct request *out, gradd_error *erro
     TRY(read_rule(out, error));
     TRY(read_config(config, out, error));
     TRY(workload_read(model, &out->model, error));
+    if (out->is_muon)
+        out->slots += fmin(out->model.adamw_elements / out->model.trainable, 1);
+    else
+        out->model.matrix_scratch = 0;
     TRY(machine_read(probe, cluster, out->model.device != MODEL_ON_CPU, out->model.resident_bytes,
                      &out->machine, error));
     /* Rehearsals on one kind of device say nothing of the other. */

@@ -27,7 +27,8 @@ struct request {
     uint64_t strategies;            /* a bit for each enum strategy; 0 if none was named */
     uint64_t ignore_limits;
     char optimizer[32];
-    unsigned slots; /* of its state */
+    bool is_muon;
+    double slots; /* of its state, for the mean parameter */
     struct job_config config;
     struct job_config given; /* the same, but all ones where the user has set nothing */
 };

@@ -50,7 +50,8 @@ gradd_code layouts_list(const struct request *request, struct layouts *out, grad
     const uint32_t ranks = machine_ranks(machine);
     const uint32_t blocks = block_count(&request->model);
     out->count = 0;
-    for (uint32_t tensor = 1; machine->ranks_per_node % tensor == 0 && (blocks || tensor == 1);
+    for (uint32_t tensor = 1;
+         machine->ranks_per_node % tensor == 0 && (tensor == 1 || (blocks && !request->is_muon));
          tensor *= 2) {
         for (uint32_t stages = 1; stages <= min_u64(ranks / tensor, MAX_STAGES); stages++) {
             const uint32_t replicas = ranks / tensor / stages;
@@ -67,7 +68,8 @@ gradd_code layouts_list(const struct request *request, struct layouts *out, grad
     }
     if (ranks == 1 && !out->count) /* a lone rank may be a team of one */
         add_layout(request, (struct layout){STRATEGY_DATA_PARALLEL, 1, 1, 1, false, {0}}, out);
-    for (uint32_t gpus = 2; ranks == 1 && gpus <= machine->gpu.count; gpus++)
+    for (uint32_t gpus = 2; request->ignore_limits && ranks == 1 && gpus <= machine->gpu.count;
+         gpus++)
         add_layout(request, (struct layout){STRATEGY_MODEL_PARALLEL, 1, gpus, 1, false, {0}}, out);
     if (out->count)
         return GRADD_OK;
@@ -201,8 +203,8 @@ struct options options_list(const struct request *request, const struct layout *
         return OR_ELSE(team.local_steps, crosses && allow & (LOSSY_LOCAL_STEPS | LOSSY_GOSSIP), 4,
                        8, 16);
     case DIM_OVERLAP:
-        if (IS_GIVEN(request, team.overlap) || !exchanges)
-            return ONLY(exchanges && request->config.team.overlap);
+        if (IS_GIVEN(request, team.overlap) || !layout_may_overlap(layout))
+            return ONLY(layout_may_overlap(layout) && request->config.team.overlap);
         return (struct options){2, {!on_gpu, on_gpu}};
     default:
         return ONLY(0);

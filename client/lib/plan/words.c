@@ -79,7 +79,7 @@ static bool is_plain(const struct request *request, const struct candidate *cand
         [DIM_COMPRESSION_RATIO] = 1,
         [DIM_ROUTE] = request->machine.ranks_per_node > 2 ? ROUTE_RING : ROUTE_DIRECT,
         [DIM_LOCAL_STEPS] = 1,
-        [DIM_OVERLAP] = candidate->layout->replicas > 1 && !request->machine.gpu.count &&
+        [DIM_OVERLAP] = layout_may_overlap(candidate->layout) && !request->machine.gpu.count &&
                         !steps_alone(candidate),
     };
     return candidate->of[dimension] == plain[dimension];
@@ -166,6 +166,8 @@ json_t *reasons_of(const struct request *request, const struct outcome *outcome)
                          samples_of(best), (double)request->batch));
     if (machine_ranks(machine) > MAX_RANKS)
         ADD(json_sprintf("gradd cannot run this: a job has at most %d ranks", MAX_RANKS));
+    if (best->layout->strategy == STRATEGY_MODEL_PARALLEL)
+        ADD(json_string("gradd cannot run this: a job has one GPU"));
     if (model->guessed)
         ADD(json_sprintf("activations are those of a transformer of %u layers, a width of %u, a "
                          "vocabulary of %u and %u tokens; gradd.plan() measures the real model's",

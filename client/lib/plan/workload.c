@@ -48,6 +48,8 @@ static const struct setting model_rows[] = {
     COUNT(workload, width, 1 << 30),
     COUNT(workload, vocabulary, 1 << 30),
     NUMBER(workload, resident_bytes),
+    NUMBER(workload, adamw_elements),
+    NUMBER(workload, matrix_scratch),
     NUMBER(workload, sparse_elements),
     NUMBER(workload, touched_elements),
 };

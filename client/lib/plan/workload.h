@@ -44,6 +44,8 @@ struct workload {
     double resident_bytes;   /* that each trainer holds now, and that a plan counts as its own */
     double sparse_elements;  /* of gradients that are mostly zero */
     double touched_elements; /* of those, by one sample */
+    double adamw_elements;   /* that Muon leaves to AdamW */
+    double matrix_scratch;   /* bytes in which Muon orthogonalises its largest matrix */
     bool guessed;
     uint32_t part_count, rehearsal_count; /* there are at least two parts */
     struct part *parts;

@@ -21,6 +21,7 @@ from ._manager import SparseUpdateManager
 from ._muon import Muon, muon_groups
 from ._optimizer import Optimizer, StepResult
 from ._payload import Payload, decode, encode
+from ._pipeline import PipelinePart, split_pipeline
 from ._plan import Plan, plan
 from ._rules import SGD, Adagrad, Adam, AdamW, Lion, SparseAdam
 
@@ -43,6 +44,7 @@ __all__ = [
     "Optimizer",
     "Payload",
     "PeerLostError",
+    "PipelinePart",
     "Plan",
     "SparseAdam",
     "SparseUpdateManager",
@@ -53,6 +55,7 @@ __all__ = [
     "encode",
     "muon_groups",
     "plan",
+    "split_pipeline",
 ]
 
 

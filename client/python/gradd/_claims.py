@@ -62,7 +62,7 @@ def read_ties(ties: Ties | None) -> dict[str, str]:
     return found
 
 
-def _find_stages() -> dict[int, int]:
+def find_stages() -> dict[int, int]:
     """By the id of a parameter, which does not know its stage. So this looks at every object."""
     module = sys.modules.get("torch.distributed.pipelining.stage")
     kinds = [module.PipelineStage.__base__] if module else []
@@ -91,7 +91,7 @@ def own_claims(groups: list[Group]) -> list[list[Any]]:
         for name, parameter in zip(group.get("param_names", ()), group["params"], strict=True):
             if owners.setdefault(str(name), parameter) is not parameter:
                 raise InvalidArgumentError(f"two parameters are named {name!r}; {_WHOLE_NAMES}")
-    stages, meshes = _find_stages(), {}
+    stages, meshes = find_stages(), {}
     claims: dict[int, list[Any]] = {}
     for name, parameter in owners.items():
         if torch.nn.parameter.is_lazy(parameter):

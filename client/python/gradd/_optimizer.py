@@ -176,7 +176,7 @@ class Optimizer(torch.optim.Optimizer):
             self._scale_was_read = any(self._session.team.share(self._scale_was_read))
         gathered = self._session.parameters.gather(self.param_groups)
         self._session.team.sync_new()
-        self._session.team.warn_of_ddp()
+        self._session.team.check_wrappers()
         self._session.team.answer_latecomers()
         _whole_norm.prepare(self._session, self._config, clips=self._max_grad_norm is not None)
         return gathered

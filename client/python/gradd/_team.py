@@ -13,6 +13,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from . import _cuda, _native
+from ._claims import find_stages
 from ._errors import Error, InvalidArgumentError, PeerLostError
 from ._job import Job
 from ._launch import Launch, Place, Rendezvous
@@ -44,7 +45,7 @@ class Team:
         self._host: tuple[Rendezvous, Place] | None = None  # of rank 0
         self._joined = self._has_stepped = False
         self._synced: int | None = None  # the tensors that every rank is known to have
-        self._looked_for_ddp = False
+        self._checked_wrappers = False
         self._rendezvous: Rendezvous | None = None
         self._checkpoints: Counter[int] = Counter()  # of a shard, by step
 
@@ -189,13 +190,20 @@ class Team:
                 stacklevel=1,
             )
 
-    def warn_of_ddp(self) -> None:
+    def check_wrappers(self) -> None:
         """A parameter does not know its wrapper, so this looks through every object, once."""
-        if self._looked_for_ddp or not self._job.progress.replica:
+        if self._checked_wrappers or not self._job.progress.replica:
             return
-        self._looked_for_ddp = True
+        self._checked_wrappers = True
         if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
             return
+        stages = [it for key, it in find_stages().items() if key in self._parameters.bindings]
+        if min(stages, default=0):
+            self._checked_wrappers = False
+            raise InvalidArgumentError(
+                "this rank has a later stage of a pipeline, whose gradients data_parallel would "
+                'average with the first stage\'s; set the strategy "pipeline_parallel"'
+            )
         wrappers = (it for it in gc.get_objects() if issubclass(type(it), DistributedDataParallel))
         if any(self._parameters.find(p) for wrapper in wrappers for p in wrapper.parameters()):
             warnings.warn(

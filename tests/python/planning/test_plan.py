@@ -89,6 +89,15 @@ def test_the_job_takes_what_was_predicted(dtype, rule, config):
     assert plan.optimizer_params["threads"] == stats["threads"]
 
 
+def test_muon_takes_what_was_predicted():
+    model, batch = nn.Sequential(nn.Embedding(3000, 256), *stack()), torch.randint(3000, (4,))
+    plan = gradd.plan(model, batch, optimizer=gradd.Muon, rehearse=False)
+    optimizer = train(
+        model, plan, batch, lambda _, **it: gradd.Muon(gradd.muon_groups(model), **it)
+    )
+    assert plan.job_bytes == pytest.approx(optimizer.stats()["bytes_by_level"]["ram"], rel=0.01)
+
+
 class Peeking(nn.Sequential):
     def forward(self, x):
         assert x.sum().item() != 0.5  # which fake tensors cannot do

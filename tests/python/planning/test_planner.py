@@ -101,8 +101,6 @@ def test_a_model_is_split_only_if_it_must_be_or_that_is_asked_for():
     assert asked["config"]["strategy"] == "pipeline_parallel"
     assert asked["parallelization"]["micro_batches"] * asked["batch_size"] == 64
     assert asked["parallelization"]["micro_batches"] >= 16  # or the stages would mostly wait
-    alone = plan(7e10, GPUS | {"ranks_per_node": 1}, model)
-    assert alone["parallelization"]["strategy"] == "model_parallel"
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -144,6 +142,12 @@ def test_more_ranks_than_a_job_can_have_are_only_a_what_if():
     with pytest.raises(gradd.Error, match="at most 256 ranks, and the cluster has 1000"):
         plan(1e8, CPU | {"nodes": 1000})
     answer = plan(1e8, CPU | {"nodes": 1000}, ignore_limits=True)
+    assert "gradd cannot run this" in " ".join(answer["reasons"])
+    alone = 7e10, GPUS | {"ranks_per_node": 1}, {"dtype": "bf16"}
+    with pytest.raises(gradd.FullError):
+        plan(*alone)
+    answer = plan(*alone, ignore_limits=True)
+    assert answer["parallelization"]["strategy"] == "model_parallel"
     assert "gradd cannot run this" in " ".join(answer["reasons"])
 
 

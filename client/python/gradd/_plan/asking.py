@@ -2,7 +2,7 @@
 
 import collections
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -36,14 +36,26 @@ def describe_parameters(parameters: Iterable[torch.Tensor]) -> Json:
             "convert the model, or unfreeze a part of it"
         )
     on_gpu = any(it.is_cuda for it in trained)
-    widths = (
-        it.numel() * min(it.shape[0], it[0].numel()) for it in trained if it.ndim > 1 and len(it)
-    )
     return {
         "tensors": len(trained),
         "dtype": _DTYPES[dtype],
         "device": "gpu" if on_gpu else "auto" if trained[0].is_meta else "cpu",
-        "width": sum(widths) // elements.total(),
+    }
+
+
+def describe_matrices(groups: Iterable[Mapping[str, Any]]) -> Json:
+    """What Muon's cost depends on. Its groups hold parameters, with or without their names."""
+    own: dict[bool, list[torch.Tensor]] = {True: [], False: []}
+    for group in groups:
+        members = (it[1] if isinstance(it, tuple) else it for it in group["params"])
+        own[bool(group.get("adamw"))] += [it for it in members if it.requires_grad]
+    sizes = [(it.numel(), min(it.shape, default=1)) for it in own[False]]
+    others = sum(it.numel() for it in own[True])
+    return {
+        "adamw_elements": others,
+        "matrix_scratch": max((8 * (count + side**2) for count, side in sizes), default=0),
+        "width": sum(count * side for count, side in sizes)
+        // (others + sum(it for it, _ in sizes)),
     }
 
 
@@ -98,6 +110,8 @@ def plan(
 
     Raises `FullError`, which says what is short, if nothing fits.
     """
+    from .._muon import muon_groups  # which imports the optimizer, and that this module
+
     _check(model)
     example = Example(example_batch, loss)
     described = read_config(cluster)
@@ -105,6 +119,7 @@ def plan(
     is_elsewhere = setting(described, "nodes") is not None
     ranks = Ranks(Launch(0, 1) if is_elsewhere else Launch.find())
     facts: Json = describe_parameters(model.parameters()) | {"least_batch": _least_batch(model)}
+    facts |= describe_matrices(muon_groups(model))
     device = next(it.device for it in model.parameters() if it.requires_grad)
     is_real = not any(it.is_meta for it in model.parameters())
     device = device if is_real else torch.device("cpu")

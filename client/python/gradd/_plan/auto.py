@@ -5,16 +5,14 @@ import json
 import re
 from typing import Any
 
-import torch
-
-from .. import _cuda
+from .._claims import find_stages
 from .._job import setting
 from .._launch import Launch
 from .._parameters import named
 from .._rule import Group
 from .._shards import is_dtensor, which_shard
 from .answer import Json, ask
-from .asking import describe_parameters, describe_process
+from .asking import describe_matrices, describe_parameters, describe_process
 from .ranks import Ranks, ask_daemon
 from .rehearsal import private_bytes
 
@@ -58,11 +56,13 @@ def _layout(groups: list[Group]) -> str:
         return "hybrid"
     if any(map(which_shard, parameters)):  # FSDP1 exchanges by itself
         return "single"
-    shapes = [(name, tuple(parameter.shape)) for _, name, parameter in named(groups)]
+    stages = find_stages()
+    shapes = [(name, tuple(it.shape), stages.get(id(it))) for _, name, it in named(groups)]
     return hashlib.sha256(json.dumps(shapes).encode()).hexdigest()
 
 
-def _plan(ranks: Ranks, config: bytes, parameters: list[torch.Tensor], rule: str) -> Json:
+def _plan(ranks: Ranks, config: bytes, groups: list[Group], rule: str) -> Json:
+    parameters = [parameter for _, _, parameter in named(groups)]
     processes = ranks.gather(lambda: describe_process(parameters, private_bytes()))
     count = sum(it.numel() for it in parameters if it.requires_grad)
     parts = [
@@ -72,7 +72,10 @@ def _plan(ranks: Ranks, config: bytes, parameters: list[torch.Tensor], rule: str
     probe, cluster = ranks.survey()
     steps = setting(config, "memory", "gradientaccumulation", "accumulationsteps")
     request = {
-        "model": describe_parameters(parameters) | processes[0] | {"parts": parts},
+        "model": describe_parameters(parameters)
+        | describe_matrices(groups)
+        | processes[0]
+        | {"parts": parts},
         "probe": probe,
         "cluster": cluster,
         "config": json.loads(config),
@@ -84,10 +87,7 @@ def _plan(ranks: Ranks, config: bytes, parameters: list[torch.Tensor], rule: str
 
 
 def _choose(config: bytes, groups: list[Group], rule: str, name: str | None) -> Json:
-    parameters = [parameter for _, _, parameter in named(groups)]
     launch = Launch.find()
-    if launch.world_size == 1 and len({_cuda.index(it) for it in parameters} - {None}) > 1:
-        return {"strategy": "model_parallel"}
     if str(setting(config, "faulttolerance", "minranks") or "all").lower() != "all":
         return {"strategy": "data_parallel"}  # a rank that comes back has nobody to plan with
     ranks = Ranks(launch)
@@ -98,7 +98,7 @@ def _choose(config: bytes, groups: list[Group], rule: str, name: str | None) -> 
         return {"strategy": "single" if layouts == {"single"} else "hybrid"}
     if earlier and launch.world_size > 1:
         return earlier[0] | {"strategy": "data_parallel"}
-    return earlier[0] if earlier else _plan(ranks, config, parameters, rule)
+    return earlier[0] if earlier else _plan(ranks, config, groups, rule)
 
 
 def settle_strategy(config: bytes, groups: list[Group], rule: str, name: str | None) -> bytes:

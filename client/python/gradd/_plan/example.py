@@ -57,31 +57,36 @@ class Example:
 
 
 @contextlib.contextmanager
+def restoring(model: nn.Module) -> Iterator[None]:
+    """Afterwards, each module has the attributes that it had."""
+    before = [(module, dict(vars(module))) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for module, attributes in before:
+            vars(module).clear()
+            vars(module).update(attributes)
+
+
+@contextlib.contextmanager
 def standing_in(model: nn.Module, twin: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[None]:
     """The model trains on each parameter's and buffer's twin, and is as it was afterwards.
 
     Twins have no hooks, so no optimizer sees these passes.
     """
-    before = [(module, dict(vars(module))) for module in model.modules()]
     twins: dict[int, torch.Tensor] = {}
 
     def stand_in(tensor: torch.Tensor | None) -> torch.Tensor | None:
         if tensor is not None and id(tensor) not in twins:
-            twins[id(tensor)] = own = twin(tensor)
-            if isinstance(tensor, nn.Parameter):
-                twins[id(tensor)] = own = nn.Parameter(own, tensor.requires_grad)
+            own, trains = twin(tensor), isinstance(tensor, nn.Parameter)
+            twins[id(tensor)] = nn.Parameter(own, tensor.requires_grad) if trains else own
         return None if tensor is None else twins[id(tensor)]
 
-    try:
-        for module, _ in before:
+    with restoring(model), torch.inference_mode(False), torch.enable_grad():
+        for module in model.modules():
             for kind in "_parameters", "_buffers":
                 own = vars(module)[kind]
                 vars(module)[kind] = {name: stand_in(tensor) for name, tensor in own.items()}
         if not model.training:
             model.train()
-        with torch.inference_mode(False), torch.enable_grad():
-            yield
-    finally:
-        for module, attributes in before:
-            vars(module).clear()
-            vars(module).update(attributes)
+        yield

@@ -1,0 +1,111 @@
+"""A pipeline that gradd cuts, against the whole model in one process."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+import gradd
+
+WORDS, WIDTH, BATCH, STEPS = 50, 16, 8, 3
+SETTINGS = {"lr": 0.1, "momentum": 0.9}
+
+
+class Block(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.up, self.down = nn.Linear(WIDTH, inner), nn.Linear(inner, WIDTH)
+
+    def forward(self, x):
+        return x + self.down(self.up(x).tanh())
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed = nn.Embedding(WORDS, WIDTH)
+        self.blocks = nn.ModuleList(Block(inner) for inner in (8, 8, 8, 40000))
+        self.head = nn.Linear(WIDTH, WORDS, bias=False)
+        self.head.weight = self.embed.weight
+
+    def forward(self, words):
+        x = self.embed(words)
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x)
+
+
+def batch_at(step):
+    return torch.randint(WORDS, (2, BATCH), generator=torch.Generator().manual_seed(step))
+
+
+def train_stage(scope):
+    dist.init_process_group("gloo")
+    model, example = Model(), batch_at(0)[0]
+    plan = gradd.plan(model, example, batch=BATCH, strategies=["pipeline_parallel"])
+    part = gradd.split_pipeline(model, example, plan, cross_entropy)
+    optimizer = gradd.SGD(
+        part.module.named_parameters(),
+        max_grad_norm=0.5,
+        tied=part.tied,
+        config={"strategy": "auto"},
+        **SETTINGS,
+    )
+    losses = []
+    for step in range(STEPS):
+        losses.append(part.run(*batch_at(step)))
+        optimizer.step()
+        optimizer.zero_grad()
+    with pytest.raises(gradd.InvalidArgumentError, match="batches of 8, but this one has 3"):
+        part.run(*batch_at(0)[:, :3])
+    return plan, losses, {name: it.detach().clone() for name, it in part.module.named_parameters()}
+
+
+def test_stages_are_balanced_and_train_as_the_whole_model(launch):
+    (plan, _, first), (_, losses, last) = launch(2).run(train_stage)
+    assert plan.parallelization["split_points"] == ["blocks.3"]
+    assert plan.parallelization["micro_batches"] * plan.batch_size == BATCH
+    model = Model()
+    optimizer = torch.optim.SGD(model.parameters(), **SETTINGS)
+    for step in range(STEPS):
+        words, target = batch_at(step)
+        loss = cross_entropy(model(words), target)
+        torch.testing.assert_close(losses[step], loss.detach(), rtol=1e-4, atol=1e-4)
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert torch.equal(first["embed.weight"], last["head.weight"])
+    torch.testing.assert_close(first | last, dict(model.state_dict()), rtol=1e-4, atol=1e-4)
+
+
+def test_a_plan_that_is_no_pipeline_or_for_other_ranks():
+    model, example = Model(), batch_at(0)[0]
+    for options, message in [
+        ({}, "the plan is single"),
+        ({"cluster": {"nodes": 2}, "strategies": ["pipeline_parallel"]}, "is for 2 ranks"),
+    ]:
+        plan = gradd.plan(model, example, rehearse=False, **options)
+        with pytest.raises(gradd.InvalidArgumentError, match=message):
+            gradd.split_pipeline(model, example, plan, cross_entropy)
+
+
+def step_as_replica(scope):
+    from torch.distributed.pipelining import PipelineStage
+
+    dist.init_process_group("gloo")
+    layer = nn.Linear(4, 4)
+    optimizer = gradd.SGD(layer.named_parameters(), config={"strategy": "auto"})
+    scope.stage = PipelineStage(layer, scope.rank, 2, torch.device("cpu"))
+    with contextlib.closing(optimizer):
+        optimizer.step()
+
+
+def test_stages_that_look_alike_are_not_averaged(launch):
+    first, second = launch(2).outcomes(step_as_replica)
+    assert isinstance(first, gradd.PeerLostError)
+    assert "a later stage of a pipeline" in str(second)
