@@ -373,3 +373,18 @@ def test_named_jobs_commit_and_resume_together(ranks):
     assert ranks.run(make, "pipeline_data", job="stages", resume="must") == [2] * WORLD
     assert_trained(ranks.run(train, 4), 4)
     ranks.run(close)
+
+
+def test_a_replaced_runner_or_daemon_costs_nothing(launch, start_nodes):
+    nodes = start_nodes(2)
+    ranks = launch([nodes[0], nodes[0], nodes[0], nodes[1]])
+    ranks.run(hold, EXPERTS, tied=[("in", "out")])
+    points = ["exchanging 0", "exchanging 3", "prepared 0", "voted 0", "applied 0"]
+    for step, point in enumerate(points):
+        nodes[1].crash.write_text(point)
+        ranks.run(step_held, [step])
+        assert not nodes[1].crash.exists()
+    nodes[1].restart()
+    last = ranks.run(step_held, [len(points)])[3]
+    for name, tie in {"dense": ["dense"], "e1": ["e1"], "out": ["in", "out"]}.items():
+        torch.testing.assert_close(last[name], expected_of(tie, range(len(points) + 1)))
