@@ -79,7 +79,7 @@ def find_stages() -> dict[int, int]:
     }
 
 
-def own_claims(groups: list[Group]) -> list[list[Any]]:
+def own_claims(groups: list[Group], ties: dict[str, str]) -> list[list[Any]]:
     """As JSON, for `Claim.read`."""
     owners: dict[str, torch.Tensor] = {}
     for group in groups:
@@ -106,6 +106,12 @@ def own_claims(groups: list[Group]) -> list[list[Any]]:
         box, stage = box_of(parameter, name).as_lists(), stages.get(id(parameter))
         claim = [[], box, str(parameter.dtype), meshes[id(mesh)], stage]
         claims.setdefault(id(parameter), claim)[0].append(name)
+    for names, *_ in claims.values():
+        names.sort(key=lambda name: name not in ties)  # it goes by its first
+        if len({ties[name] for name in names if name in ties}) > 1:
+            raise InvalidArgumentError(
+                f"{names[0]!r} has another name in another group of tied=; make one group of both"
+            )
     return list(claims.values())
 
 

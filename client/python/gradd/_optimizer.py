@@ -203,6 +203,11 @@ class Optimizer(torch.optim.Optimizer):
                 "GradScaler cannot see gradients that gpu.release_gradients has freed; use "
                 'precision.loss_scale = "dynamic" and opt.scale(loss) instead'
             )
+        if hasattr(self, "found_inf") and self._session.parameters.slices:
+            raise InvalidArgumentError(
+                "each rank's GradScaler sees only its own part's overflows, so their scales would "
+                'drift apart; use precision.loss_scale = "dynamic" and opt.scale(loss) instead'
+            )
         overflow = bool(getattr(self, "found_inf", False))
         scale = None if overflow else getattr(self, "grad_scale", None)
         # To the daemon, 0 means no scale: one that has collapsed to 0 must be refused instead.

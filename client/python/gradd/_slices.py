@@ -61,7 +61,7 @@ class Slices:
     def _collect(self, groups: list[Group], share: Share) -> list[Claim]:
         """Whatever is refused, is on every rank."""
         try:
-            own: dict[str, Any] = {"claims": own_claims(groups), "ties": self.ties}
+            own: dict[str, Any] = {"claims": own_claims(groups, self.ties), "ties": self.ties}
         except InvalidArgumentError as cause:
             own = {"refusal": str(cause)}
         everyone = share(own)
@@ -127,6 +127,7 @@ class Slices:
         return (
             drawn is not None
             and drawn["launch"] == list(astuple(self._launch))
+            and drawn["own"].keys() & self.names <= self.own.keys()
             and all(
                 name in drawn["own"] and Box.read(drawn["own"][name][0]) == holding.box
                 for name, holding in self.own.items()

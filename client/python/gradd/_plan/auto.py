@@ -71,7 +71,7 @@ def _plan(ranks: Ranks, config: bytes, groups: list[Group], rule: str) -> Json:
     ]
     probe, cluster = ranks.survey()
     steps = setting(config, "memory", "gradientaccumulation", "accumulationsteps")
-    request = {
+    request: Json = {
         "model": describe_parameters(parameters)
         | describe_matrices(groups)
         | processes[0]
@@ -82,6 +82,8 @@ def _plan(ranks: Ranks, config: bytes, groups: list[Group], rule: str) -> Json:
         "optimizer": rule,
         "batch_per_rank": steps,
     }
+    if request["model"]["device"] == "gpu" and not probe["gpus"]:  # torch copies, with a warning
+        return {"strategy": "data_parallel" if ranks.launch.world_size > 1 else "single"}
     chosen: Json = ask(request)["config"]
     return chosen
 
@@ -94,8 +96,10 @@ def _choose(config: bytes, groups: list[Group], rule: str, name: str | None) -> 
     found = ranks.gather(lambda: [_layout(groups), _earlier_config(name)])
     layouts = {layout for layout, _ in found}
     earlier: list[Json] = [it for _, it in found if it is not None]
-    if layouts == {"single"} or len(layouts) > 1 or "hybrid" in layouts:
-        return {"strategy": "single" if layouts == {"single"} else "hybrid"}
+    if layouts == {"single"} or "hybrid" in layouts:
+        return {"strategy": "hybrid" if "hybrid" in layouts else "single"}
+    if len(layouts) > 1:  # "hybrid" would take two stages' namesakes for replicas
+        return {"strategy": "pipeline_parallel"}
     if earlier and launch.world_size > 1:
         return earlier[0] | {"strategy": "data_parallel"}
     return earlier[0] if earlier else _plan(ranks, config, groups, rule)
