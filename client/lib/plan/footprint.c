@@ -35,7 +35,8 @@ static struct sizes sizes_of(const struct request *request, const struct candida
         .weight = (double)dtype_size(dtype),
         .slots = request->slots *
                  ((double)state_size(format) + (format == STATE_INT8 ? 1.0 / STATE_BLOCK : 0)),
-        .own = (candidate->passes.steps > 1 ? 4 : 0) + (is_lossy_method(candidate) ? 4 : 0),
+        .own = (candidate->passes.steps > 1 ? 4 : 0) +
+               (is_lossy_method(candidate) || request->config.sparse.enabled ? 4 : 0),
         .anchored = alone && !gossips ? (request->config.team.outer_delay ? 12 : 8) : 0,
         .pinned = alone || is_lossy_method(candidate) ? 4 : 0,
     };
@@ -61,6 +62,13 @@ static struct holders holders_of(const struct request *request, const struct can
     else if (candidate->of[DIM_ROUTE] == ROUTE_SERVERS)
         holding.share = team_guests(team) < team->servers.count ? 1.0 / team->servers.count : 0;
     return holding;
+}
+
+static double frozen_bytes(const struct request *request, const struct passes *passes) {
+    const struct workload *model = &request->model;
+    const double size =
+        model->frozen_size > 0 ? model->frozen_size : (double)dtype_size((enum dtype)model->dtype);
+    return (passes->parameters - passes->trainable) * size;
 }
 
 static void lack(struct footprint *out, const char *level, double needed, double room) {
@@ -103,7 +111,8 @@ static double fill_gpu(const struct request *request, const struct candidate *ca
     const double state = passes->trainable * (holding.share * (sizes.held + 4 * holding.reduces) +
                                               sizes.own + sizes.pinned);
     const double least = CONTEXT_BYTES * (place == PLACE_NEAR ? 2 : 1) +
-                         passes->parameters * sizes.weight + gradients + passes->bytes +
+                         frozen_bytes(request, passes) + passes->trainable * sizes.weight +
+                         gradients + passes->bytes +
                          (place == PLACE_NEAR ? request->model.matrix_scratch : 0);
     double room = gpu->room / ranks - least;
     if (config->memory_limit_mb)
@@ -199,7 +208,7 @@ void predict_footprint(const struct request *request, struct candidate *candidat
     /* One process on several GPUs has all of their parameters. */
     const bool whole = candidate->layout->strategy == STRATEGY_MODEL_PARALLEL;
     const double count = whole ? request->model.trainable : passes->trainable;
-    const double frozen = (passes->parameters - passes->trainable) * sizes.weight;
+    const double frozen = frozen_bytes(request, passes);
     const double tensors = (double)request->model.tensors;
     struct footprint out = {.trainers = DAEMON_BYTES +
                                         ranks * (request->model.trainer_bytes + RUNNER_BYTES +
@@ -224,6 +233,9 @@ void predict_footprint(const struct request *request, struct candidate *candidat
         count * holding.share * 4 * holding.reduces;
     holder.fixed += request->model.matrix_scratch;
     holder.spillable += count * holding.share * sizes.held * on_host;
+    if (request->config.checkpoint_interval || *request->config.checkpoint_dir)
+        holder.fixed += fmin((double)request->config.checkpoint_buffer_mb * MB,
+                             count * (sizes.weight + holding.share * sizes.held));
     fill_host(request, candidate, holder, other, holding.count, ranks, &out);
 
     const double steps = (double)passes->steps;

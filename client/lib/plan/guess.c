@@ -72,7 +72,8 @@ gradd_code workload_guess(struct workload *model, gradd_error *error) {
             .output.each = hidden,
             .working = {(table + each / 3) * size, WORKING_IN_BLOCK * hidden},
         };
-    model->parts[model->layers + 1] = (struct part){.flops.each = 6 * tokens * table,
+    model->parts[model->layers + 1] = (struct part){.borrowed = table,
+                                                    .flops.each = 6 * tokens * table,
                                                     .traffic = {3 * table * size, 10 * logits},
                                                     .saved.each = 2 * hidden + logits,
                                                     .working = {table * size, 2 * logits}};

@@ -172,6 +172,7 @@ static void read_gpus(const json_t *probe, const struct cluster *cluster, struct
     const json_t *flops = json_object_get(first, "flops");
     const json_t *link = json_array_get(json_object_get(first, "links"), 0);
     gpu->room = FIGURE_OF(gpu_mb, (1 - RESERVE) * MB, gpu_room(probe, gpu->name), 81000);
+    gpu->is_probed = first && cluster->gpu_mb < 0;
     gpu->flops[1] = FIGURE_OF(gpu_tflops, 1e12, number_of(flops, "bf16"), 990);
     gpu->flops[0] = cluster->gpu_tflops < 0 && number_of(flops, "fp32") > 0
                         ? number_of(flops, "fp32")

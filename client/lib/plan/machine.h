@@ -18,6 +18,7 @@ struct gpu_figures {
     double flops[2];  /* in fp32, and in 16 bits */
     double bandwidth; /* bytes read and written */
     double host_speed, link_speed;
+    bool is_probed; /* so that its room lacks what the trainer has taken already */
 };
 
 struct machine {

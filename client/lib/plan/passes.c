@@ -103,8 +103,9 @@ static struct stage run_stage(const struct request *request, struct pass pass, u
             stage.seconds += fmax(saved, 0) / FAULT_SPEED;
         if (stage.trainable == 0)
             stage.late = part->trainable / ranks;
-        stage.parameters += part->parameters / ranks;
-        stage.trainable += part->trainable / ranks;
+        const double copied = first ? part->borrowed : 0;
+        stage.parameters += (part->parameters + copied) / ranks;
+        stage.trainable += (part->trainable + copied) / ranks;
         stage.output = is_block ? fmax(output, 0) : stage.output;
     }
     const double heap = trims(pass) || machine->gpu.count ? TRIMMED_HEAP_FACTOR : HEAP_FACTOR;
@@ -174,8 +175,9 @@ void predict_passes(const struct request *request, struct candidate *candidate) 
         const double seconds = stage.seconds * correction.time + handed / link +
                                (crosses ? 2 * machine->link_latency : 0);
         /* With one forward and one backward in turn, a stage has a micro-batch for each later one.
-         */
-        const double waiting = pipelined ? fmin((double)count, layout->stages - i) - 1 : 0;
+         * That schedule needs as many as there are stages; with fewer, all forwards come first. */
+        const double at_once = count < layout->stages ? (double)count : layout->stages - i;
+        const double waiting = pipelined ? at_once - 1 : 0;
         const double bytes = (stage.peak + waiting * stage.held) * correction.memory;
         sum += seconds;
         slowest = fmax(slowest, seconds);

@@ -130,6 +130,8 @@ gradd_code request_read(const char *text, struct request *out, gradd_error *erro
         out->model.matrix_scratch = 0;
     TRY(machine_read(probe, cluster, out->model.device != MODEL_ON_CPU, out->model.resident_bytes,
                      &out->machine, error));
+    if (out->machine.gpu.is_probed)
+        out->machine.gpu.room += out->model.gpu_resident_bytes;
     /* Rehearsals on one kind of device say nothing of the other. */
     if ((out->model.device == MODEL_ON_GPU) != (out->machine.gpu.count > 0))
         out->machine.computes_as_here = false;

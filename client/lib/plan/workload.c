@@ -18,6 +18,7 @@
 static const struct setting part_rows[] = {
     NUMBER(part, parameters),
     NUMBER(part, trainable),
+    NUMBER(part, borrowed),
     NUMBER(part, operations),
     LINE(flops),
     LINE(traffic),
@@ -50,6 +51,8 @@ static const struct setting model_rows[] = {
     NUMBER(workload, resident_bytes),
     NUMBER(workload, adamw_elements),
     NUMBER(workload, matrix_scratch),
+    NUMBER(workload, gpu_resident_bytes),
+    NUMBER(workload, frozen_size),
     NUMBER(workload, sparse_elements),
     NUMBER(workload, touched_elements),
 };

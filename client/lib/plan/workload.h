@@ -18,7 +18,8 @@ static inline double line_at(struct line line, double samples) {
 /* A repeated block; or the first or the last part, which are what comes before and after those. */
 struct part {
     double parameters, trainable; /* elements that are first used here */
-    double operations;            /* these three are of forward and backward together */
+    double borrowed;   /* those of the first part that are used here again, as tied weights are */
+    double operations; /* these three are of forward and backward together */
     struct line flops, traffic;
     struct line saved;  /* bytes that forward leaves for backward */
     struct line output; /* those that remain of a block that is checkpointed */
@@ -40,12 +41,14 @@ struct workload {
     uint64_t tensors, dtype, device;
     uint64_t layers, width, vocabulary, sequence; /* of a transformer; 0 to guess */
     uint64_t least_batch;
-    double trainer_bytes;    /* of RAM that a trainer takes without the model */
-    double resident_bytes;   /* that each trainer holds now, and that a plan counts as its own */
-    double sparse_elements;  /* of gradients that are mostly zero */
-    double touched_elements; /* of those, by one sample */
-    double adamw_elements;   /* that Muon leaves to AdamW */
-    double matrix_scratch;   /* bytes in which Muon orthogonalises its largest matrix */
+    double trainer_bytes;      /* of RAM that a trainer takes without the model */
+    double resident_bytes;     /* that each trainer holds now, and that a plan counts as its own */
+    double gpu_resident_bytes; /* the same, of its GPU */
+    double frozen_size;        /* bytes of an element that does not train */
+    double sparse_elements;    /* of gradients that are mostly zero */
+    double touched_elements;   /* of those, by one sample */
+    double adamw_elements;     /* that Muon leaves to AdamW */
+    double matrix_scratch;     /* bytes in which Muon orthogonalises its largest matrix */
     bool guessed;
     uint32_t part_count, rehearsal_count; /* there are at least two parts */
     struct part *parts;

@@ -1,5 +1,6 @@
 """Cutting a model into the stages of a plan, with torch.distributed.pipelining."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -43,6 +44,8 @@ class PipelinePart:
             )
         arguments, keywords = _arguments(inputs) if self.stage.is_first else ((), {})
         losses: list[torch.Tensor] = []
+        if "return_outputs" in inspect.signature(self.schedule.step).parameters:
+            keywords["return_outputs"] = False  # or the last stage keeps every micro-batch's
         self.schedule.step(*arguments, target=target, losses=losses, **keywords)
         return torch.stack(losses).detach().mean() if losses else None
 

@@ -1,6 +1,7 @@
 """gradd.plan on real models, against what training them takes."""
 
 import copy
+import random
 import warnings
 
 import pytest
@@ -51,7 +52,7 @@ def test_planning_changes_nothing():
     model = nn.Sequential(nn.BatchNorm1d(256), *stack()).eval()
     optimizer = gradd.AdamW(model.parameters())
     before, parameters = copy.deepcopy(model.state_dict()), list(model.parameters())
-    batch, random = torch.randn(3, 256), torch.get_rng_state()
+    batch, drawn = torch.randn(3, 256), torch.get_rng_state()
     with torch.no_grad():
         plan = gradd.plan(model, batch)
     assert plan.rehearsed
@@ -62,7 +63,7 @@ def test_planning_changes_nothing():
         a is b and a.grad is None for a, b in zip(model.parameters(), parameters, strict=True)
     )
     assert not any(module.training for module in model.modules())
-    assert torch.equal(random, torch.get_rng_state())
+    assert torch.equal(drawn, torch.get_rng_state())
     optimizer.close()
 
 
@@ -107,7 +108,7 @@ class Peeking(nn.Sequential):
 @pytest.mark.parametrize("kind", [nn.Sequential, Peeking])
 def test_the_trace_counts_what_autograd_saves(kind):
     model, saved = kind(*stack(64)), {}
-    parts, blocks = trace(model, Example(torch.randn(1, 64), None), 1, 50, torch.device("cpu"))
+    parts, blocks, _ = trace(model, Example(torch.randn(1, 64), None), 1, 50, torch.device("cpu"))
     assert blocks == ["0", "1", "2", "3"]
     assert [part["parameters"] for part in parts] == [0, *[2 * 128 * 64 + 192] * 4, 0]
     assert parts[2]["flops"] == {"fixed": 0, "each": 6 * 2 * 128 * 64}
@@ -121,6 +122,27 @@ def test_the_trace_counts_what_autograd_saves(kind):
         model(torch.randn(50, 64))
     # The first block's input is the caller's, and the last one's output is as large.
     assert sum(50 * part["saved"]["each"] for part in parts[:-1]) == sum(saved.values())
+
+
+@pytest.mark.parametrize("kind", [nn.Sequential, Peeking])
+def test_a_pass_that_writes_weights_and_draws_numbers_leaves_no_trace(kind):
+    model = kind(nn.Embedding(9, 8, max_norm=0.1), nn.Linear(8, 8))
+    before, drawn = model[0].weight.detach().clone(), random.getstate()
+    plan = gradd.plan(model, torch.arange(9), loss=lambda it, x: it(x).sum() * random.random())
+    assert plan.rehearsed
+    assert torch.equal(model[0].weight, before)
+    assert random.getstate() == drawn
+
+
+def test_the_trace_finds_tied_weights():
+    def counted(*, tied):
+        model = nn.Sequential(nn.Embedding(9999, 8), *stack(8, 2), nn.Linear(8, 9999, bias=False))
+        model[0].weight.requires_grad_(tied)
+        model[-1].weight = model[0].weight if tied else model[-1].weight
+        parts = trace(model, Example(torch.arange(2), None), 1, 2, torch.device("cpu")).parts
+        return parts[-1]["trainable"], parts[-1]["borrowed"]
+
+    assert counted(tied=True) == counted(tied=False)[::-1] == (0, 8 * 9999)
 
 
 def test_a_model_on_meta_is_planned_for_another_machine():

@@ -138,6 +138,22 @@ def test_the_users_settings_are_kept():
         assert each["communication"]["overlap"]
 
 
+@pytest.mark.parametrize(
+    ("config", "more"),
+    [({"sparse": {"enabled": True}}, 4e8), ({"fault_tolerance": {"checkpoint_dir": "/x"}}, 2**30)],
+)
+def test_what_the_users_settings_take_is_counted(config, more):
+    assert plan(1e8, CPU, config=config)["job_bytes"] - plan(1e8, CPU)["job_bytes"] == more
+
+
+def test_a_frozen_model_that_is_on_its_gpu_already_is_counted_once():
+    gpu = {"memory_bytes": 80e9, "free_bytes": 39e9}
+    parts = [{"parameters": 2e10, "trainable": 1e6}, {}]
+    model = {"parts": parts, "frozen_size": 2, "gpu_resident_bytes": 40e9, "device": "gpu"}
+    answer = ask({"model": model, "probe": {"gpus": [gpu]}, "cluster": CPU})
+    assert answer["memory"]["gpu"] == pytest.approx(41e9, rel=0.02)
+
+
 def test_more_ranks_than_a_job_can_have_are_only_a_what_if():
     with pytest.raises(gradd.Error, match="at most 256 ranks, and the cluster has 1000"):
         plan(1e8, CPU | {"nodes": 1000})

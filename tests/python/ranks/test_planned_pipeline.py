@@ -46,8 +46,14 @@ def batch_at(step):
 def train_stage(scope):
     dist.init_process_group("gloo")
     model, example = Model(), batch_at(0)[0]
+    if scope.rank == 0:  # which the other must not wait for
+        gradd.plan(model, example, cluster={"nodes": 4}, rehearse=False)
     plan = gradd.plan(model, example, batch=BATCH, strategies=["pipeline_parallel"])
     part = gradd.split_pipeline(model, example, plan, cross_entropy)
+    with pytest.raises(gradd.InvalidArgumentError, match="no longer shows its embeddings"):
+        gradd.muon_groups(part.module)
+    hidden, _ = gradd.muon_groups(model, only=part.module)
+    assert {name.partition(".")[0] for name, _ in hidden["params"]} == {"blocks"}
     optimizer = gradd.SGD(
         part.module.named_parameters(),
         max_grad_norm=0.5,

@@ -1,13 +1,15 @@
 """gradd.plan: trace the model, ask the planner, rehearse its choice, and ask again."""
 
 import collections
+import contextlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from .. import _random
 from .._errors import InvalidArgumentError
 from .._job import Config, read_config, setting
 from .._launch import Launch
@@ -25,7 +27,9 @@ _LEAST_TRAINER_BYTES = 64 << 20
 
 def describe_parameters(parameters: Iterable[torch.Tensor]) -> Json:
     """The part of a request's "model" that needs no forward pass."""
-    trained = [it for it in parameters if it.requires_grad]
+    every = list(parameters)
+    trained = [it for it in every if it.requires_grad]
+    frozen = [it for it in every if not it.requires_grad and it.numel()]
     elements: collections.Counter[torch.dtype] = collections.Counter()
     for each in trained:
         elements[each.dtype] += each.numel()
@@ -39,6 +43,10 @@ def describe_parameters(parameters: Iterable[torch.Tensor]) -> Json:
     return {
         "tensors": len(trained),
         "dtype": _DTYPES[dtype],
+        "frozen_size": sum(it.nbytes for it in frozen) / max(sum(it.numel() for it in frozen), 1),
+        "gpu_resident_bytes": torch.cuda.memory_reserved(trained[0].device)
+        if trained[0].is_cuda
+        else 0,
         "device": "gpu" if on_gpu else "auto" if trained[0].is_meta else "cpu",
     }
 
@@ -89,6 +97,16 @@ def _least_batch(model: nn.Module) -> int:
     )
 
 
+@contextlib.contextmanager
+def _keeping_random_state() -> Iterator[None]:
+    saved = _random.save()
+    try:
+        yield
+    finally:
+        _random.load(saved)
+
+
+@_keeping_random_state()
 def plan(
     model: nn.Module,
     example_batch: Any,
@@ -119,15 +137,18 @@ def plan(
     is_elsewhere = setting(described, "nodes") is not None
     ranks = Ranks(Launch(0, 1) if is_elsewhere else Launch.find())
     facts: Json = describe_parameters(model.parameters()) | {"least_batch": _least_batch(model)}
-    facts |= describe_matrices(muon_groups(model))
+    rule = getattr(optimizer, "__name__", optimizer)
+    if str(rule).lower() == "muon":
+        facts |= describe_matrices(muon_groups(model))
     device = next(it.device for it in model.parameters() if it.requires_grad)
     is_real = not any(it.is_meta for it in model.parameters())
     device = device if is_real else torch.device("cpu")
 
-    most = batch // ranks.launch.world_size if isinstance(batch, int) else example.size
+    size = max(ranks.gather(lambda: example.size))
+    most = batch // ranks.launch.world_size if isinstance(batch, int) else size
     traced = ranks.gather(lambda: trace(model, example, facts["least_batch"], most, device))
-    parts, blocks = traced[0]
-    rehearsals = Rehearsals(model, example, device)
+    parts, blocks, written = traced[0]
+    rehearsals = Rehearsals(model, example, device, written, ranks.launch.world_size == 1)
     processes = ranks.gather(lambda: describe_process(model.parameters(), rehearsals.before))
     facts |= max(processes, key=lambda it: it["trainer_bytes"]) | {"parts": parts, "rehearsals": []}
     probe, nodes = ranks.survey()
@@ -138,11 +159,11 @@ def plan(
         "probe": probe,
         "cluster": nodes | settings[1],
         "config": settings[0],
-        "optimizer": getattr(optimizer, "__name__", optimizer),
+        "optimizer": rule,
         "allow": allow if isinstance(allow, str) else list(allow),
         "strategies": strategies if isinstance(strategies, str) else list(strategies),
         "batch": batch,
-        "batch_per_rank": example.size,
+        "batch_per_rank": size,
     }
     room = 0.8 * probe["memory"]["available_bytes"] / nodes.get("ranks_per_node", 1)
     while True:

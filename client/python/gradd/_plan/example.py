@@ -82,11 +82,11 @@ def standing_in(model: nn.Module, twin: Callable[[torch.Tensor], torch.Tensor]) 
             twins[id(tensor)] = nn.Parameter(own, tensor.requires_grad) if trains else own
         return None if tensor is None else twins[id(tensor)]
 
+    evaluates = not model.training
     with restoring(model), torch.inference_mode(False), torch.enable_grad():
         for module in model.modules():
+            module.training |= evaluates  # train() may have been overridden to write weights
             for kind in "_parameters", "_buffers":
                 own = vars(module)[kind]
                 vars(module)[kind] = {name: stand_in(tensor) for name, tensor in own.items()}
-        if not model.training:
-            model.train()
         yield

@@ -36,7 +36,8 @@ class Ranks:
 
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
-        self._rendezvous = Rendezvous(launch, _PATIENCE_SECONDS, None, f"plan/{next(_plans)}")
+        number = next(_plans) if launch.world_size > 1 else "alone"
+        self._rendezvous = Rendezvous(launch, _PATIENCE_SECONDS, None, f"plan/{number}")
         self._rendezvous.meet()
 
     def gather(self, work: Callable[[], Any]) -> list[Any]:
@@ -73,7 +74,11 @@ class Ranks:
                 f"the planner takes nodes that are alike, but some have {min(counts)} rank(s) and "
                 f"others {max(counts)}; start as many on each, or describe them in cluster="
             )
-        probe = min(probes, key=lambda it: it["memory"]["available_bytes"])
+        pairs = list(zip(probes, nodes, strict=True))
+        probe, poorest = min(pairs, key=lambda it: it[0]["memory"]["available_bytes"])
+        # Each rank may see only its own.
+        gpus = {it["uuid"]: it for own, node in pairs if node == poorest for it in own["gpus"]}
+        probe = probe | {"gpus": list(gpus.values())}
         if far := next((rank for rank, node in enumerate(nodes) if node != nodes[0]), 0):
             links = self.gather(self._time_link if self.launch.rank == far else dict)
             probe = probe | {"peers": [links[far]]}

@@ -14,7 +14,7 @@ from .. import _cuda, _heap
 from .._activations.context import activations, rehearsing
 from .answer import Json
 from .example import Example, standing_in
-from .tracing import random_devices, real_twin
+from .tracing import real_twins
 
 # The heap grows for a few passes, and the first has kernels to choose.
 _LEAST_PASSES, _MOST_PASSES = 3, 9
@@ -36,7 +36,17 @@ def private_bytes() -> int:
 
 
 class Rehearsals:
-    def __init__(self, model: nn.Module, example: Example, device: torch.device) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        example: Example,
+        device: torch.device,
+        written: list[str],
+        alone: bool,
+    ) -> None:
+        self._twins = real_twins(map(model.get_parameter, written))
+        # A pass may have collectives, so ranks must take equally many.
+        self._most_passes = _MOST_PASSES if alone else _LEAST_PASSES
         self._model, self._example, self._device = model, example, device
         self.before = private_bytes()
         self.sparse_elements = self.touched_elements = 0.0
@@ -77,7 +87,9 @@ class Rehearsals:
         batch = self._example.resized(size, lambda it: it.to(self._device))
         saving = activations(self._model, config) if config["memory"] else contextlib.nullcontext()
         seconds: list[float] = []
-        while len(seconds) < (_LEAST_PASSES if sum(seconds) > _ENOUGH_SECONDS else _MOST_PASSES):
+        while len(seconds) < (
+            _LEAST_PASSES if sum(seconds) > _ENOUGH_SECONDS else self._most_passes
+        ):
             self._counts_zeros_in = None if seconds or self.sparse_elements else size
             started = time.perf_counter()
             with saving:
@@ -91,11 +103,7 @@ class Rehearsals:
         """``wanted`` is a plan's "rehearse", and ``config`` its config."""
         kept = {key: it for key, it in config.get("memory", {}).items() if "activation" in key}
         floor = self._start_watching()
-        with (
-            standing_in(self._model, real_twin),
-            torch.random.fork_rng(random_devices(self._device)),
-            rehearsing(),
-        ):
+        with standing_in(self._model, self._twins), rehearsing():
             for parameter in filter(lambda it: it.requires_grad, self._model.parameters()):
                 parameter.register_post_accumulate_grad_hook(self._take)
             try:

@@ -4,8 +4,8 @@ import contextlib
 import dataclasses
 import logging
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -25,6 +25,7 @@ class _Part:
     name: str = ""
     parameters: int = 0
     trainable: int = 0
+    borrowed: int = 0  # elements that train, and that the first part has used too
     operations: int = 0
     flops: int = 0
     traffic: int = 0
@@ -57,6 +58,10 @@ class _Counter(TorchDispatchMode):
         self._unused: dict[int, list[torch.Tensor]] = {}
         for parameter in model.parameters():
             self._unused.setdefault(parameter.untyped_storage()._cdata, []).append(parameter)
+        self._all = dict(self._unused)
+        self._of_first_part: set[int] = set()
+        self._last_uses: dict[int, _Part] = {}
+        self.written: dict[torch.Tensor, torch.Tensor] = {}  # with the values that each had
 
     def _free(self, size: int) -> None:
         self._alive -= size
@@ -65,11 +70,28 @@ class _Counter(TorchDispatchMode):
         self._part.parameters += sum(it.numel() for it in parameters)
         self._part.trainable += sum(it.numel() for it in parameters if it.requires_grad)
 
+    def _use(self, storage: int) -> None:
+        if storage in self._unused and not self.parts[1:]:
+            self._of_first_part.add(storage)
+        if storage in self._of_first_part:
+            self._last_uses[storage] = self._part
+        self._own(self._unused.pop(storage, []))
+
+    def _note_writes(self, func: Any, args: Any) -> None:
+        for formal, actual in zip(func._schema.arguments, args, strict=False):
+            for tensor in (
+                _tensors(actual) if formal.alias_info and formal.alias_info.is_write else ()
+            ):
+                for parameter in self._all.get(tensor.untyped_storage()._cdata, ()):
+                    if parameter not in self.written:
+                        self.written[parameter] = parameter.detach().clone()
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._note_writes(func, args)
         result = func(*args, **(kwargs or {}))
         inputs, outputs, part = _tensors((args, kwargs)), _tensors(result), self._part
         for storage in (it.untyped_storage() for it in inputs):
-            self._own(self._unused.pop(storage._cdata, []))
+            self._use(storage._cdata)
             self._known.add(storage)
         for storage in (it.untyped_storage() for it in outputs):
             if storage not in self._known:
@@ -116,6 +138,9 @@ class _Counter(TorchDispatchMode):
             self._next_part([])
         self._own([it for unused in self._unused.values() for it in unused])
         self._unused.clear()
+        for storage, part in self._last_uses.items():
+            if part is not self.parts[0]:
+                part.borrowed += sum(it.numel() for it in self._all[storage] if it.requires_grad)
         self._end_part([])
 
 
@@ -123,9 +148,16 @@ def _drop(parameter: torch.Tensor) -> None:
     parameter.grad = None  # as gradd's optimizers take it away
 
 
-def _count(model: nn.Module, example: Example, batch: Any) -> list[_Part]:
+def _put_back(written: dict[torch.Tensor, torch.Tensor]) -> None:
+    for parameter, before in written.items():
+        parameter.detach().copy_(before)
+
+
+def _count(model: nn.Module, example: Example, batch: Any, written: set[str]) -> list[_Part]:
+    """Adds the names of the parameters that the pass writes, such as an embedding with max_norm."""
     counter = _Counter(model)
     with contextlib.ExitStack() as undo:
+        undo.callback(_put_back, counter.written)
         _blocks.intercept(_blocks.find(model, None), counter.wrap, undo)
         for parameter in filter(lambda it: it.requires_grad, model.parameters()):
             undo.callback(parameter.register_post_accumulate_grad_hook(_drop).remove)
@@ -133,6 +165,9 @@ def _count(model: nn.Module, example: Example, batch: Any) -> list[_Part]:
             loss = example.loss(model, batch)
             counter.end_forward()
             loss.backward()
+    written |= {
+        name for name, parameter in model.named_parameters() if parameter in counter.written
+    }
     return counter.parts
 
 
@@ -148,7 +183,11 @@ def _quietly() -> Iterator[None]:
 
 
 def _count_without_memory(
-    model: nn.Module, example: Example, sizes: tuple[int, int], device: torch.device
+    model: nn.Module,
+    example: Example,
+    sizes: tuple[int, int],
+    device: torch.device,
+    written: set[str],
 ) -> list[list[_Part]]:
     from torch._subclasses.fake_tensor import FakeTensorMode
 
@@ -156,21 +195,28 @@ def _count_without_memory(
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
 
     with _quietly(), FakeTensorMode(allow_non_fake_inputs=True), standing_in(model, fake):
-        return [_count(model, example, example.resized(size, fake)) for size in sizes]
+        return [_count(model, example, example.resized(size, fake), written) for size in sizes]
 
 
-def real_twin(tensor: torch.Tensor) -> torch.Tensor:
-    """Passes write buffers, but only read parameters."""
-    return tensor.detach() if isinstance(tensor, nn.Parameter) else tensor.detach().clone()
+def real_twins(written: Iterable[torch.Tensor] = ()) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Only buffers and these parameters are copied."""
+    copied = set(written)
+    return lambda it: (
+        it.detach() if isinstance(it, nn.Parameter) and it not in copied else it.detach().clone()
+    )
 
 
-def trace(
-    model: nn.Module, example: Example, least: int, most: int, device: torch.device
-) -> tuple[list[Json], list[str]]:
-    """The parts as the planner takes them, and the blocks' names in the order in which they run."""
+class Trace(NamedTuple):
+    parts: list[Json]  # as the planner takes them
+    blocks: list[str]  # in the order in which they run
+    written: list[str]  # the parameters that a pass changes
+
+
+def trace(model: nn.Module, example: Example, least: int, most: int, device: torch.device) -> Trace:
     sizes = least, max(most, least + 1)
+    written: set[str] = set()
     try:
-        small, large = _count_without_memory(model, example, sizes, device)
+        small, large = _count_without_memory(model, example, sizes, device, written)
     except Error:
         raise
     except Exception as cause:  # the model looks at its values; or it fails, and will again below
@@ -181,22 +227,20 @@ def trace(
             ) from cause
         sizes, small, large = (least, least + 1), [], []
     if not small:
-        with standing_in(model, real_twin), torch.random.fork_rng(random_devices(device)):
+        with standing_in(model, real_twins()):
             batches = (example.resized(size, lambda it: it.to(device)) for size in sizes)
-            small, large = (_count(model, example, batch) for batch in batches)
+            small, large = (_count(model, example, batch, written) for batch in batches)
     if len(small) != len(large):
         raise InvalidArgumentError(
             "the model ran other blocks in a second pass, as with layer drop; turn that off to plan"
         )
     parts = []
     for first, second in zip(small, large, strict=True):
-        part: Json = {it: getattr(first, it) for it in ("parameters", "trainable", "operations")}
+        part: Json = {
+            it: getattr(first, it) for it in ("parameters", "trainable", "borrowed", "operations")
+        }
         for key in _GROWING:
             each = (getattr(second, key) - getattr(first, key)) / (sizes[1] - sizes[0])
             part[key] = {"fixed": getattr(first, key) - each * sizes[0], "each": each}
         parts.append(part)
-    return parts, [part.name for part in small[1:-1]]
-
-
-def random_devices(device: torch.device) -> list[torch.device]:
-    return [device] if device.type == "cuda" else []
+    return Trace(parts, [part.name for part in small[1:-1]], sorted(written))
