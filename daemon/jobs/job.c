@@ -305,6 +305,7 @@ gradd_code job_launch(struct job *job, gradd_code code, gradd_error *error) {
         account_close(&job->account);
         close_files(&job->release);
         catalog_free(&job->catalog);
+        free(job->changed_settings);
         free(job);
         return code;
     }

@@ -264,6 +264,8 @@ def test_any_one_allocation_may_fail_and_nothing_leaks(start_node):
         if optimizer is not None:
             optimizer.close()
         wait_until(lambda: node.used() == {"ram": 0, "disk": 0}, "the refund")
+        if optimizer is None:  # a job that never started has no refund to show that it has gone
+            wait_until(lambda: not node.files(), "its files to go")
         assert not node.files()
         if not reached:
             break
