@@ -65,6 +65,24 @@ static bool record_is_sound(const struct catalog *catalog, const struct tensor_r
     return true;
 }
 
+/* In each region, the arrays are in the order of their buffers, and then of their tensors. */
+static gradd_code check_disjoint(const struct catalog *catalog, gradd_error *error) {
+    uint64_t ends[REGION_COUNT] = {0};
+    for (enum buffer buffer = 0; buffer < BUFFER_COUNT; buffer++) {
+        uint64_t *end = &ends[buffer_region(buffer)];
+        for (uint32_t i = catalog->count; i < catalog->count + catalog->staged.tensor_count; i++) {
+            const struct tensor_record *record = &catalog->tensors[i].record;
+            if (!buffer_in(record->placed, buffer))
+                continue;
+            if (record->offset[buffer] < *end)
+                return FAIL(error, GRADD_INVALID_ARGUMENT, "an array of \"%s\" overlaps another",
+                            catalog->tensors[i].name);
+            *end = record->offset[buffer] + buffer_size(record, buffer);
+        }
+    }
+    return GRADD_OK;
+}
+
 static gradd_code adopt_tensors(struct catalog *catalog, const struct job_control *control,
                                 uint32_t count, uint64_t *bytes, gradd_error *error) {
     for (uint32_t i = catalog->count; i < catalog->count + count; i++) {
@@ -75,7 +93,7 @@ static gradd_code adopt_tensors(struct catalog *catalog, const struct job_contro
             return FAIL(error, GRADD_INVALID_ARGUMENT, "the record of its tensor %u is damaged", i);
         TRY(catalog_stage_record(catalog, &record, &label, bytes, error));
     }
-    return GRADD_OK;
+    return check_disjoint(catalog, error);
 }
 
 gradd_code catalog_adopt(struct catalog *catalog, const struct job_control *control,

@@ -118,6 +118,22 @@ def test_files_that_are_not_a_jobs_are_refused(start_daemon, new_session, tmp_pa
     assert (job_names(daemon), pool_use(daemon)) == ([], 0)
 
 
+def test_arrays_that_overlap_are_refused(start_daemon, new_session):
+    start_daemon()
+    old = new_session().open("run", share=True)
+    first, second = old.declare(tensor(16), tensor(16)).tensors
+    copies = copy_files(old)
+    offsets = [struct.pack("<Q", it.buffers[0].offset) for it in (first, second)]
+    for start, end in written_spans(copies[3]):
+        os.pwrite(copies[3], os.pread(copies[3], end - start, start).replace(*offsets), start)
+    daemon = start_daemon()
+    code, message = hand_back(daemon.socket, old.opened.id, copies)
+    for copy in copies:
+        os.close(copy)
+    assert (code, "overlaps another" in message) == (Code.INVALID_ARGUMENT, True)
+    assert (job_names(daemon), pool_use(daemon)) == ([], 0)
+
+
 def test_damaged_memory_harms_nobody_else(start_daemon, new_session):
     start_daemon()
     old = stepped_job(new_session)
