@@ -87,14 +87,22 @@ static uint64_t trainers_room(const struct job *job, uint64_t coming) {
     return bytes;
 }
 
+struct reserve {
+    uint64_t of_machine, of_cgroup;
+};
+
 /* Ranks run backward together, so all that spill need their room at once. */
-static uint64_t all_trainers_room(const struct job *job, uint64_t coming, bool in_its_cgroup) {
-    uint64_t bytes = trainers_room(job, coming);
-    for (const struct job *other = job->jobs->first; bytes && other; other = other->next)
-        if (other != job && other->attached && spill_pages(&other->spilling.now) &&
-            (!in_its_cgroup || charging_is_shared(job, other)))
-            bytes += trainers_room(other, 0);
-    return bytes;
+static struct reserve all_trainers_room(const struct job *job, uint64_t coming) {
+    const uint64_t own = trainers_room(job, coming);
+    struct reserve all = {own, own};
+    for (const struct job *other = job->jobs->first; own && other; other = other->next) {
+        if (other == job || !other->attached || !spill_pages(&other->spilling.now))
+            continue;
+        const uint64_t bytes = trainers_room(other, 0);
+        all.of_machine += bytes;
+        all.of_cgroup += charging_is_shared(job, other) ? bytes : 0;
+    }
+    return all;
 }
 
 struct room spilling_find_room(const struct job *job, uint64_t coming,
@@ -107,10 +115,11 @@ struct room spilling_find_room(const struct job *job, uint64_t coming,
     const struct room room = cgroup_binds ? cgroup : host;
     inputs->room = room.bytes;
     inputs->tight = room.tight;
-    const uint64_t of_machine = excess(host_machine_room(levels, &job->account, coming),
-                                       all_trainers_room(job, coming, false));
-    const uint64_t of_cgroup = excess(
-        cgroup.bytes, max_u64(cgroup_binds ? room.tight : 0, all_trainers_room(job, coming, true)));
+    const struct reserve reserve = all_trainers_room(job, coming);
+    const uint64_t of_machine =
+        excess(host_machine_room(levels, &job->account, coming), reserve.of_machine);
+    const uint64_t of_cgroup =
+        excess(cgroup.bytes, max_u64(cgroup_binds ? room.tight : 0, reserve.of_cgroup));
     inputs->comfortable_room =
         min_u64(host_room(levels, &job->account, job->jobs->config->gc_threshold, coming).bytes,
                 min_u64(of_machine, of_cgroup));
