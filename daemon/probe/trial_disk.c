@@ -16,7 +16,7 @@
 #include "daemon/runner/paging/io.h"
 
 enum { IN_FLIGHT = 16, MOST_PAGES = 512, SHARE_OF_ROOM = 4 };
-#define SECONDS 0.15 /* in each direction */
+#define SECONDS 0.15 /* of each pass */
 
 struct lane {
     struct transfer transfer;
@@ -123,7 +123,9 @@ gradd_code trial_disk(const json_t *request, json_t *out, gradd_error *error) {
     struct stat info;
     const struct activity before = activity_read(fstat(fd, &info) == 0 ? info.st_dev : 0);
     double moved = 0;
-    for (int writing = 1; writing >= 0; writing--) {
+    /* A step rewrites its pages, which is faster than a block's first write: the second counts. */
+    for (int pass = 0; pass < 3; pass++) {
+        const bool writing = pass < 2;
         double speed;
         const int failure = move_pages(&stream, writing, &pages, &speed);
         if (failure)
