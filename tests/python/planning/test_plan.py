@@ -187,6 +187,26 @@ def test_a_rehearsal_measures_what_the_trace_cannot_see():
     assert gradd.plan(model, batch).activation_bytes == pytest.approx(200 * MIB, rel=0.1)
 
 
+def test_a_smaller_micro_batch_is_chosen_if_it_turns_out_faster(monkeypatch):
+    """The machine is a made-up one, so that no real time counts."""
+    tried = []
+
+    def run(self, wanted, config):
+        tried.append(size := wanted["micro_batch"])
+        return wanted | {"seconds": size * slowness[size], "peak_bytes": size * bytes_each}
+
+    monkeypatch.setattr(Rehearsals, "run", run)
+    model, batch = stack(), torch.randn(8, 256, 256)
+    for slowness, bytes_each, expected, best in [  # noqa: B007
+        ({8: 1.3, 4: 1, 2: 1.1}, 32 * MIB, [8, 4, 2], 4),
+        ({8: 1, 4: 1.1}, 32 * MIB, [8, 4], 8),
+        ({8: 1.3}, MIB, [8], 8),
+    ]:
+        tried.clear()
+        plan = gradd.plan(model, batch)
+        assert (tried, plan.batch_size, plan.rehearsed) == (expected, best, True)
+
+
 def test_a_rehearsal_collects_garbage_once(monkeypatch):
     model, collections = stack(8), []
     monkeypatch.setattr(gc, "collect", lambda: collections.append(None))

@@ -22,6 +22,8 @@ from .rehearsal import Rehearsals
 from .tracing import trace
 
 _MOST_REHEARSALS = 5
+# Activations that fit a CPU's caches, and a runner-up that is too far behind for that to help.
+_CACHED_BYTES, _HOPELESS = 64 << 20, 1.2
 
 
 def _check(model: nn.Module) -> None:
@@ -120,11 +122,31 @@ def plan(
     room = 0.8 * probe["memory"]["available_bytes"] / nodes.get("ranks_per_node", 1)
     while True:
         answer = ask(request)
-        wanted = answer.get("rehearse") if rehearse and is_real else None
-        too_large = device.type == "cpu" and answer["activation_bytes"] > room
-        if not wanted or too_large or len(facts["rehearsals"]) == _MOST_REHEARSALS:
+        left = _MOST_REHEARSALS - len(facts["rehearsals"]) if rehearse and is_real else 0
+        if not (wanted := _next_to_rehearse(answer, left, device.type == "cpu", room)):
             return Plan.of(answer, blocks)
-        _rehearse(ranks, rehearsals, answer, facts)
+        _rehearse(ranks, rehearsals, wanted, facts)
+
+
+def _next_to_rehearse(answer: Json, left: int, on_cpu: bool, room: float) -> Json | None:
+    """The best plan. After it, a close one with a smaller micro-batch, which a CPU may run faster
+    than the cost model knows, since it misses its caches less and takes fewer new pages."""
+    if not left or (on_cpu and answer["activation_bytes"] > room):
+        return None
+    if "rehearse" in answer:
+        return answer
+    # The last is kept for whichever plan is the best by then.
+    if left == 1 or not on_cpu or answer["activation_bytes"] < _CACHED_BYTES:
+        return None
+    smaller = (
+        it
+        for it in answer["runners_up"]
+        if it["batch_size"] < answer["batch_size"]
+        and it["activation_bytes"] < answer["activation_bytes"]
+        and it["step_seconds"] < _HOPELESS * answer["step_seconds"]
+    )
+    nearest: Json = next(smaller, {})
+    return nearest if answer["rehearsed"] and "rehearse" in nearest else None
 
 
 def _parse(text: bytes, name: str) -> Json:
