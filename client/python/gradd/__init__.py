@@ -14,8 +14,11 @@ from ._errors import (
     FullError,
     InvalidArgumentError,
     JobLostError,
+    NotFoundError,
     PeerLostError,
+    TakenError,
     UnavailableError,
+    UnsupportedError,
 )
 from ._manager import SparseUpdateManager
 from ._muon import Muon
@@ -43,6 +46,7 @@ __all__ = [
     "JobLostError",
     "Lion",
     "Muon",
+    "NotFoundError",
     "Optimizer",
     "Payload",
     "PeerLostError",
@@ -51,7 +55,9 @@ __all__ = [
     "SparseAdam",
     "SparseUpdateManager",
     "StepResult",
+    "TakenError",
     "UnavailableError",
+    "UnsupportedError",
     "activations",
     "decode",
     "encode",

@@ -365,7 +365,7 @@ def test_a_second_live_trainer_is_refused():
     job = new_name()
     crash(Run, job, (2, "epilogue"))
     run = Run(job)
-    with pytest.raises(gradd.Error, match="live trainer"):
+    with pytest.raises(gradd.TakenError, match="live trainer"):
         Run(job)
     run.optimizer.track()  # the other script has seeded the generators
     assert_identical(run.finish(), Run().finish())

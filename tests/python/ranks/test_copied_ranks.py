@@ -6,7 +6,7 @@ from launcher import alone, assert_replicas, evaluate, make, parallel, train
 
 from clusters import Authority, Node, free_address
 from daemons import wait_until
-from gradd._errors import NotFoundError
+from gradd import NotFoundError
 
 
 def test_shards_resume_on_nodes_that_were_renumbered_and_replaced(launch, stack, tmp_path):
