@@ -85,7 +85,9 @@ def test_state_on_disk(start_daemon, new_session, scratch):
 def test_a_checkpoint_at_every_step(daemon, new_session, scratch):
     config = {"fault_tolerance": {"checkpoint_interval": 1, "checkpoint_dir": str(scratch)}}
     session = fill(new_session().open("saving", config=config, share=True))
-    assert "checkpoints" in comes_to_name("disk", daemon, session, session.step).advice
+    session.declare(tensor(1 << 21))  # it is saved and never updated, so even a fast disk is slower
+    job = comes_to_name("disk", daemon, session, lambda: session.step(ready=[0]))
+    assert "checkpoints" in job.advice
     session.close()  # before its directory is removed
 
 
