@@ -10,18 +10,23 @@ elif host_machine.cpu_family() == 'aarch64'
 endif
 
 # With sanitizers, optimising one set's loops takes a minute. Tests spend their time in the widest
-# set that this machine has, so the others get the same checks at a third of that cost.
+# set that this machine has, so narrower ones get the same checks at a third of that cost, and
+# one that cannot run here gets none.
 if get_option('b_sanitize') != 'none' and 'avx2' in isas and not meson.is_cross_build()
-  widest = cc.get_define('__AVX512F__', args: '-march=native') != '' ? 'avx512' : 'avx2'
-  foreach isa : isas.keys()
-    if isa != widest
-      isas += {isa: isas[isa] + ['-Og']}
-    endif
-  endforeach
+  isas += {'scalar': ['-Og']}
+  if cc.get_define('__AVX512F__', args: '-march=native') != ''
+    isas += {'avx2': isas['avx2'] + ['-Og']}
+  else
+    isas += {'avx512': isas['avx512'] + ['-Og', '-fno-sanitize=all']}
+  endif
 endif
 
 # The rules' loops parse nothing, and work in shared memory, whose bounds ASan does not know.
-unchecked = get_option('fuzz') ? ['-fno-sanitize=all'] : []
+rule_checks = get_option('fuzz') ? ['-fno-sanitize=all'] : []
+# A message for each of their inlined checks would be megabytes that every runner loads and scans.
+if get_option('b_sanitize').contains('undefined')
+  rule_checks += '-fsanitize-undefined-trap-on-error'
+endif
 
 variants = []
 foreach isa, flags : isas
@@ -29,7 +34,7 @@ foreach isa, flags : isas
     'variant_' + isa,
     'small_state.c',
     'variant.c',
-    c_args: kernel_args + flags + unchecked + [
+    c_args: kernel_args + flags + rule_checks + [
       '-DVARIANT=variant_' + isa,
       '-DSMALL_UPDATES=small_updates_' + isa,
       '-DVEC_TARGET="kernels/vec/@0@.h"'.format(isa),

@@ -107,6 +107,9 @@ run_tests() {
     fi
     locked build_for_tests >&2
     unset PYTHONDONTWRITEBYTECODE # or each of a thousand ranks compiles the tests' modules again
+    # A daemon's quarantine, 256 MB by default, is copied for each runner that it forks. The rules'
+    # loops trap on undefined behaviour.
+    export ASAN_OPTIONS=${ASAN_OPTIONS:-quarantine_size_mb=32:handle_sigill=1}
     export GRADD_BUILD_SANITIZED=$builds/sanitized
     export GRADD_SIM_LIBRARY=$simulator
     [[ $(uname -m) == aarch64 ]] || export GRADD_BUILD_AARCH64=$builds/aarch64

@@ -63,15 +63,25 @@ install_packages() {
         apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
-# install_requirements FILE [PIP OPTIONS]
+pip() {
+    "$venv/bin/python" -m pip --disable-pip-version-check "$@"
+}
+
+# It unpacks torch in a fifth of pip's time, but would pass over a mirror that pip is set to use.
+install_with_uv() {
+    [[ $(pip config list) != *index* ]] || return
+    [[ -x $venv/bin/uv ]] || pip install --quiet -c "$root/requirements-dev.txt" uv || return
+    TMPDIR=$cache "$venv/bin/uv" pip install --quiet --no-cache --system-certs \
+        --python "$venv/bin/python" -r "$1"
+}
+
+# install_requirements FILE. Most of what it installs is never imported, so none is compiled.
 install_requirements() {
     local stamp=$venv/$1.installed
-    if ! "$venv/bin/python" -m pip --version >/dev/null 2>&1; then
-        python3 -m venv --clear "$venv"
-    fi
     cmp -s "$root/$1" "$stamp" && return
+    pip --version >/dev/null 2>&1 || python3 -m venv --clear "$venv"
     echo "dev: installing $1 into $venv (this happens once; torch is several GB)"
-    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check "${@:2}" -r "$root/$1"
+    install_with_uv "$root/$1" || pip install --quiet --no-compile -r "$root/$1"
     cp "$root/$1" "$stamp"
 }
 
@@ -89,8 +99,7 @@ install_nvcc() {
     cmp -s "$root/requirements-cuda.txt" "$wheels/installed" && return
     echo "dev: there is no nvcc, so installing NVIDIA's compiler from PyPI into $wheels"
     rm -rf "$wheels"
-    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-deps \
-        --target "$wheels" -r "$root/requirements-cuda.txt"
+    pip install --quiet --no-deps --target "$wheels" -r "$root/requirements-cuda.txt"
     cp "$root/requirements-cuda.txt" "$wheels/installed"
 }
 
@@ -146,6 +155,8 @@ configure() {
 
 # build NAME [MESON OPTIONS]
 build() {
+    # DeepSpeed brings another ninja, and each version rebuilds all that the other has built.
+    local PATH=${PATH//"$venv/bin:"/}
     configure "$@"
     with_toolkit quietly ninja -C "$builds/$1"
 }
@@ -157,8 +168,8 @@ has_environment() {
 
 install_environment() {
     [[ -f $venv/requirements-dev.txt.installed && -x $venv/bin/python ]] || rm -rf "$venv"
-    # Most of torch and transformers is never imported, so only the part that is gets compiled.
-    install_requirements requirements-dev.txt --no-compile
+    install_requirements requirements-dev.txt
+    # This compiles the part that is imported most.
     env -u PYTHONDONTWRITEBYTECODE "$venv/bin/python" -c \
         'import torch._dynamo; from transformers import GPT2LMHeadModel, Trainer'
 }
@@ -185,7 +196,7 @@ set_up() {
         return
     fi
     python3 -c 'import ensurepip' 2>/dev/null || install_packages "${packages[@]}"
-    # pip keeps one core busy for minutes. Unlike a background job, a pipeline stops at Ctrl-C.
+    # The two overlap. Unlike a background job, a pipeline stops at Ctrl-C.
     {
         install_environment >&2
         echo installed
