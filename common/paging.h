@@ -35,6 +35,14 @@ enum { DISK_HOLDER_LOCK, DISK_RUNNER_LOCK };
 /* And the byte of a region that a trainer locks for reading, for as long as it maps that. */
 enum { MAPPING_LOCK = 2 };
 
+/* For a job that may take `room` pages of RAM, and has `state` pages that can leave. A frame takes
+ * the place of a page at home, unless all leave anyway: then it has enough to keep a disk busy. */
+static inline uint64_t frames_for(uint64_t room, uint64_t state, bool all_leave) {
+    enum { DEEP_QUEUE = 64 };
+    const uint64_t share = max_u64(room / 16, all_leave ? min_u64(room / 4, DEEP_QUEUE) : 0);
+    return max_u64(LEAST_FRAMES, min_u64(min_u64(share, state / 8), MOST_FRAMES));
+}
+
 struct spill {
     uint64_t pages[MAX_DISKS]; /* by the job's own numbers for its disk files */
     uint32_t frames;

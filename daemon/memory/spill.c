@@ -2,10 +2,6 @@
 
 enum { MOST_PAGES_A_MOVE = 256, LEAST_WORTHWHILE = 8 };
 
-static uint64_t clamp(uint64_t value, uint64_t least, uint64_t most) {
-    return max_u64(least, min_u64(value, most));
-}
-
 uint64_t spill_cost(const struct spill_inputs *inputs, const struct spill *spill) {
     const uint64_t gone = spill_pages(spill) + (spill->shelved ? inputs->gradient_pages : 0);
     return excess(inputs->bytes + spill->frames * PAGE_BYTES, gone * PAGE_BYTES);
@@ -32,8 +28,7 @@ struct spill spill_for_training(const struct spill_inputs *inputs, bool adding) 
     struct spill spill = adding ? inputs->now : (struct spill){0};
     if (!inputs->all_out && inputs->bytes + inputs->tight <= inputs->room && !spill_pages(&spill))
         return spill;
-    spill.frames = clamp(min_u64(inputs->room / PAGE_BYTES / 16, inputs->state_pages / 8),
-                         LEAST_FRAMES, MOST_FRAMES);
+    spill.frames = frames_for(inputs->room / PAGE_BYTES, inputs->state_pages, inputs->all_out);
     const uint64_t pages = pages_for(inputs, spill, inputs->all_out ? 0 : inputs->comfortable_room);
     spill = fill(inputs, spill, min_u64(pages, inputs->state_pages));
     const uint64_t over = divide_up(excess(spill_cost(inputs, &spill), inputs->room), PAGE_BYTES);

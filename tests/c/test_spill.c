@@ -78,6 +78,20 @@ TEST(a_job_that_the_machine_barely_holds_leaves_it_some) {
     assert_int_equal(spill_cost(&inputs, &spill), 800 * MIB);
 }
 
+TEST(frames_are_many_only_where_they_push_no_page_out) {
+    struct spill_inputs inputs = {.bytes = 1025 * MIB,
+                                  .state_pages = 1024,
+                                  .room = 256 * MIB,
+                                  .comfortable_room = 256 * MIB,
+                                  .disk_room = {1024},
+                                  .order = {0, 1, 2, 3}};
+    assert_int_equal(spill_for_training(&inputs, false).frames, 16);
+    inputs.all_out = true;
+    assert_int_equal(spill_for_training(&inputs, false).frames, 64);
+    inputs.room = 100 * MIB;
+    assert_int_equal(spill_for_training(&inputs, false).frames, 25);
+}
+
 TEST(an_idle_job_frees_what_is_asked_and_hardly_more) {
     for (int i = 0; i < CASES; i++) {
         const struct spill_inputs inputs = any_inputs();
@@ -113,6 +127,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_job_fits_whenever_it_can_and_fills_the_best_disk_first),
         cmocka_unit_test(a_job_that_the_machine_barely_holds_leaves_it_some),
+        cmocka_unit_test(frames_are_many_only_where_they_push_no_page_out),
         cmocka_unit_test(an_idle_job_frees_what_is_asked_and_hardly_more),
         cmocka_unit_test(every_move_is_short_and_sound_and_they_reach_the_goal),
     };

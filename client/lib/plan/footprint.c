@@ -148,9 +148,8 @@ struct host_needs {
     double fixed, spillable, mapped;
 };
 
-static double frames_for(double room, double state) {
-    return PAGE_BYTES *
-           fmin(fmax(fmin(room / 16, state / 8) / PAGE_BYTES, LEAST_FRAMES), MOST_FRAMES);
+static uint64_t pages_in(double bytes) {
+    return (uint64_t)fmin(fmax(bytes / PAGE_BYTES, 0), MAX_PAGES);
 }
 
 static void fill_host(const struct request *request, const struct candidate *candidate,
@@ -168,7 +167,8 @@ static void fill_host(const struct request *request, const struct candidate *can
         disk_room += machine->disks[i].room / holders;
 
     const double whole = holder.fixed + holder.spillable;
-    const double frames = frames_for(limit, holder.spillable);
+    const double frames =
+        (double)(frames_for(pages_in(limit), pages_in(holder.spillable), mapped) * PAGE_BYTES);
     /* A few pages of each array cannot leave. */
     const double most = mapped ? holder.spillable : fmin(holder.spillable - 8 * MB, disk_room);
     const double least = fmin(whole, whole - most + (mapped ? frames : LEAST_FRAMES * PAGE_BYTES));
