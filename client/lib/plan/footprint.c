@@ -167,8 +167,10 @@ static void fill_host(const struct request *request, const struct candidate *can
         disk_room += machine->disks[i].room / holders;
 
     const double whole = holder.fixed + holder.spillable;
-    const double frames =
-        (double)(frames_for(pages_in(limit), pages_in(holder.spillable), mapped) * PAGE_BYTES);
+    uint64_t count = frames_for(pages_in(limit), pages_in(holder.spillable), mapped);
+    if (mapped) /* it makes do with fewer */
+        count = max_u64(LEAST_FRAMES, min_u64(count, pages_in(limit - holder.fixed)));
+    const double frames = (double)(count * PAGE_BYTES);
     /* A few pages of each array cannot leave. */
     const double most = mapped ? holder.spillable : fmin(holder.spillable - 8 * MB, disk_room);
     const double least = fmin(whole, whole - most + (mapped ? frames : LEAST_FRAMES * PAGE_BYTES));
