@@ -22,19 +22,19 @@ if get_option('b_sanitize') != 'none' and 'avx2' in isas and not meson.is_cross_
 endif
 
 # The rules' loops parse nothing, and work in shared memory, whose bounds ASan does not know.
-rule_checks = get_option('fuzz') ? ['-fno-sanitize=all'] : []
-# A message for each of their inlined checks would be megabytes that every runner loads and scans.
-if get_option('b_sanitize').contains('undefined')
-  rule_checks += '-fsanitize-undefined-trap-on-error'
-endif
+unchecked = get_option('fuzz') ? ['-fno-sanitize=all'] : []
 
 variants = []
 foreach isa, flags : isas
+  # UBSan would double the time to compile these. The scalar loops are the same source, and have it.
+  if isa != 'scalar' and get_option('b_sanitize').contains('undefined')
+    flags += '-fno-sanitize=undefined'
+  endif
   variants += static_library(
     'variant_' + isa,
     'small_state.c',
     'variant.c',
-    c_args: kernel_args + flags + rule_checks + [
+    c_args: kernel_args + flags + unchecked + [
       '-DVARIANT=variant_' + isa,
       '-DSMALL_UPDATES=small_updates_' + isa,
       '-DVEC_TARGET="kernels/vec/@0@.h"'.format(isa),

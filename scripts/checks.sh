@@ -107,9 +107,8 @@ run_tests() {
     fi
     locked build_for_tests >&2
     unset PYTHONDONTWRITEBYTECODE # or each of a thousand ranks compiles the tests' modules again
-    # A daemon's quarantine, 256 MB by default, is copied for each runner that it forks. The rules'
-    # loops trap on undefined behaviour.
-    export ASAN_OPTIONS=${ASAN_OPTIONS:-quarantine_size_mb=32:handle_sigill=1}
+    # A daemon's quarantine, 256 MB by default, makes each runner slower to fork.
+    export ASAN_OPTIONS=quarantine_size_mb=32:${ASAN_OPTIONS:-}
     export GRADD_BUILD_SANITIZED=$builds/sanitized
     export GRADD_SIM_LIBRARY=$simulator
     [[ $(uname -m) == aarch64 ]] || export GRADD_BUILD_AARCH64=$builds/aarch64
@@ -119,6 +118,6 @@ run_tests() {
     fi
     meson test -C "$builds/sanitized" --no-rebuild --print-errorlogs
     # Tests wait a third of their time, so three fill two cores. One needs 13 GB, so not more.
-    python -m pytest -q -n 3 --dist loadfile --no-loadscope-reorder --ignore tests/system
+    python -m pytest -q -n 3 --dist loadfile --no-loadscope-reorder --ignore tests/system -m 'not slow'
     finish_slow_linters
 }

@@ -67,9 +67,9 @@ pip() {
     "$venv/bin/python" -m pip --disable-pip-version-check "$@"
 }
 
-# It unpacks torch in a fifth of pip's time, but would pass over a mirror that pip is set to use.
+# It unpacks torch in a fifth of pip's time, but would pass over pip's mirrors and constraints.
 install_with_uv() {
-    [[ $(pip config list) != *index* ]] || return
+    [[ ! $(pip config list) =~ index|constraint ]] || return
     [[ -x $venv/bin/uv ]] || pip install --quiet -c "$root/requirements-dev.txt" uv || return
     TMPDIR=$cache "$venv/bin/uv" pip install --quiet --no-cache --system-certs \
         --python "$venv/bin/python" -r "$1"

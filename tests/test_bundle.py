@@ -106,6 +106,7 @@ def test_hiding_stops_a_program_that_is_not_bundled(hidden, tmp_path):
     assert "error while loading shared libraries" in run(*hidden, gradd, "--help").stdout
 
 
+@pytest.mark.slow
 def test_a_checkout_that_cannot_build_runs_it_and_installs_nothing(archive, hidden, tmp_path):
     checkout, out = tmp_path / "checkout", tmp_path / "out"
     shutil.copytree(ROOT / "scripts", checkout / "scripts")
@@ -127,6 +128,7 @@ def test_a_checkout_that_cannot_build_runs_it_and_installs_nothing(archive, hidd
     assert [stage.keys() for stage in ran] == [{"case", "text", "stage_seconds"}] * len(chosen)
 
 
+@pytest.mark.slow
 def test_without_a_gpu_it_says_so_and_fails(bundle, hidden, tmp_path):
     result = run(*hidden, bundle / "gpu-check", "--out", tmp_path)
     assert result.returncode == 1
@@ -134,6 +136,7 @@ def test_without_a_gpu_it_says_so_and_fails(bundle, hidden, tmp_path):
     assert list(stages(tmp_path)) == ["the machine"]
 
 
+@pytest.mark.slow
 def test_it_goes_on_after_a_stage_fails_or_hangs(bundle, tmp_path):
     copy = shutil.copytree(bundle, tmp_path / "bundle")
     for name, body in {"a": "exit 3", "b": "sleep 600", "c": "true"}.items():
@@ -153,6 +156,7 @@ def test_it_goes_on_after_a_stage_fails_or_hangs(bundle, tmp_path):
     assert found["C made_up_c"]["text"] == "passed"
 
 
+@pytest.mark.slow
 def test_stages_run_side_by_side_but_those_that_watch_the_gpu_run_alone(bundle, tmp_path):
     copy = shutil.copytree(bundle, tmp_path / "bundle")
     meet = "touch {0}; until [ -e {1} ]; do sleep 0.1; done; sleep 1; touch {0}.done"

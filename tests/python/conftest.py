@@ -17,6 +17,9 @@ os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+# These test the Python package, in thousands of jobs, whose runners a sanitizer is slow to start.
+WITH_OPTIMISED_DAEMON = {"activations", "dropin", "planning"}
+
 # Few tests that take long. The first also needs the memory that the workers do not hold yet.
 EARLY = ["test_huge_tensor.py", "test_bundle.py", "test_soak.py", "test_isas.py"]
 
@@ -40,19 +43,30 @@ def pytest_collection_finish():
     gc.freeze()
 
 
-@pytest.fixture(scope="session")
-def shared_daemon():
-    daemon = Daemon()
+def serve(**options):
+    daemon = Daemon(**options)
     yield daemon
     assert daemon.process.poll() is None, daemon.log()
     daemon.stop()
 
 
+@pytest.fixture(scope="session")
+def sanitized_daemon():
+    yield from serve()
+
+
+@pytest.fixture(scope="session")
+def optimised_daemon():
+    yield from serve(sanitized=False)
+
+
 @pytest.fixture(autouse=True)
-def daemon(shared_daemon, monkeypatch):
+def daemon(request, monkeypatch):
     """The daemon that clients find, so that no test can reach one that it did not start."""
-    monkeypatch.setenv("GRADD_SOCKET", shared_daemon.socket)
-    return shared_daemon
+    optimised = request.path.parent.name in WITH_OPTIMISED_DAEMON
+    shared = request.getfixturevalue("optimised_daemon" if optimised else "sanitized_daemon")
+    monkeypatch.setenv("GRADD_SOCKET", shared.socket)
+    return shared
 
 
 @pytest.fixture

@@ -23,6 +23,11 @@ def program(name, *, sanitized=True):
     return found
 
 
+def with_asan(options):
+    """The variable for these options, and those that the other tests have."""
+    return {"ASAN_OPTIONS": f"{os.environ.get('ASAN_OPTIONS', '')}:{options}"}
+
+
 def wait_until(condition, what, seconds=20):
     """Return the first true value of condition()."""
     started = time.monotonic()

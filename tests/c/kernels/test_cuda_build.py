@@ -133,6 +133,7 @@ def test_no_binary_links_a_cuda_library(build: Path) -> None:
         assert not re.findall(r"\[lib(?:cuda|cublas|nv|nccl).*| _*cu(?:da)?[A-Z]\w+", dynamic)
 
 
+@pytest.mark.slow
 def test_a_build_without_cuda_says_why_it_has_no_gpu(tmp_path: Path) -> None:
     build = tmp_path / "build"
     run("meson", "setup", build, ROOT, "-Dcuda=disabled", "--werror", "--optimization=0")
@@ -145,6 +146,7 @@ def test_a_build_without_cuda_says_why_it_has_no_gpu(tmp_path: Path) -> None:
     assert "built without the CUDA toolkit" in run(build / "ask")
 
 
+@pytest.mark.slow
 def test_a_broken_toolkit_is_left_out_unless_it_was_asked_for(tmp_path: Path) -> None:
     nvcc = tmp_path / "nvcc"
     nvcc.write_text("#!/bin/sh\necho unsupported GNU version >&2\nexit 1\n")

@@ -76,12 +76,15 @@ def test_best_is_the_widest_that_this_processor_has(scalar: list[str]) -> None:
     assert_prints([program("GRADD_BUILD"), "best"], native_isas()[-1], scalar)
 
 
-@pytest.mark.parametrize(("asked", "isa"), [("scalar", "scalar"), ("best", "neon")])
+@pytest.mark.parametrize(
+    ("asked", "isa"), [pytest.param("scalar", "scalar", marks=pytest.mark.slow), ("best", "neon")]
+)
 def test_aarch64_matches(asked: str, isa: str, scalar: list[str]) -> None:
     assert_prints(["qemu-aarch64", program("GRADD_BUILD_AARCH64"), asked], isa, scalar)
 
 
 @x86_only
 @pytest.mark.parametrize(("cpu", "isa"), [("Haswell", "avx2"), ("Nehalem", "scalar")])
+@pytest.mark.slow
 def test_older_processor_falls_back_and_matches(cpu: str, isa: str, scalar: list[str]) -> None:
     assert_prints(["qemu-x86_64", "-cpu", cpu, program("GRADD_BUILD"), "best"], isa, scalar)

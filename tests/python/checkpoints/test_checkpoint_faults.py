@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from c_jobs import ABORTED, LARGE, RefusedError, differences, listing, named
 
-from daemons import wait_until
+from daemons import wait_until, with_asan
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def bad_disk_library(tmp_path_factory):
 @pytest.fixture
 def fault_file(start_daemon, bad_disk_library, tmp_path):
     env = {"LD_PRELOAD": str(bad_disk_library), "BAD_DISK": str(tmp_path / "fault")}
-    env["ASAN_OPTIONS"] = "verify_asan_link_order=0"
+    env |= with_asan("verify_asan_link_order=0")
     start_daemon(env=env, config={"runner_timeout": 1.5})
     return tmp_path / "fault"
 

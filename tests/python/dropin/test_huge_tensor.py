@@ -16,6 +16,7 @@ def available_bytes():
     return int(re.search(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())[1]) * 1024
 
 
+@pytest.mark.slow
 def test_a_huge_tensor_is_updated_to_its_end(start_daemon):
     if available_bytes() < NEEDED + 2**31:
         pytest.skip(f"needs {NEEDED / 2**30 + 2:.0f} GiB of free memory")

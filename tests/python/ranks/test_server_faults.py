@@ -12,7 +12,7 @@ from test_servers import OPT_IN, assert_all_lost, close, load, reference, save, 
 
 import gradd
 from clusters import Authority, Node, free_address
-from daemons import program, wait_until
+from daemons import program, wait_until, with_asan
 from manager import Service
 
 
@@ -26,7 +26,7 @@ def cluster(tmp_path_factory):
     source, library = Path(__file__).parents[1] / "checkpoints/bad_disk.c", folder / "bad_disk.so"
     subprocess.run(["cc", "-D_GNU_SOURCE", "-shared", "-fPIC", "-o", library, source], check=True)
     env = {"LD_PRELOAD": str(library), "BAD_DISK": str(folder / "fault")}
-    env["ASAN_OPTIONS"] = "verify_asan_link_order=0"
+    env |= with_asan("verify_asan_link_order=0")
     with Service("--config", str(folder / "node.json"), env=env) as server:
         server.address, server.fault = address, folder / "fault"
         node = Node(peers=[address], tls=tls, pooling={"borrow": False}, ram=32)

@@ -21,7 +21,7 @@ from generated_client import (
     written_spans,
 )
 
-from daemons import wait_until
+from daemons import wait_until, with_asan
 from manager import Service
 
 
@@ -137,7 +137,7 @@ def test_arrays_that_overlap_are_refused(start_daemon, new_session):
 def test_damaged_memory_harms_nobody_else(start_daemon, new_session):
     start_daemon()
     old = stepped_job(new_session)
-    daemon = start_daemon(env={"ASAN_OPTIONS": "handle_segv=0:handle_sigbus=0"})
+    daemon = start_daemon(env=with_asan("handle_segv=0:handle_sigbus=0"))
     control = old.files()[3]
     # Only the bytes that are in use, or nearly every change would fall on nothing.
     places = [

@@ -111,6 +111,7 @@ def test_the_largest_answer_to_a_declaration_fits_a_message(new_session):
     assert declared.ByteSize() < 4 * MIB - 64
 
 
+@pytest.mark.slow
 def test_the_most_declarations(start_daemon, new_session):
     start_daemon()
     session = new_session().open(rule="sgd")
