@@ -4,8 +4,10 @@ GRADD_BUILD names a native build with -Dtests=true and no sanitizer, which QEMU 
 GRADD_BUILD_AARCH64 names one made with tests/c/aarch64.ini.
 """
 
+import json
 import os
 import platform
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -88,3 +90,41 @@ def test_aarch64_matches(asked: str, isa: str, scalar: list[str]) -> None:
 @pytest.mark.slow
 def test_older_processor_falls_back_and_matches(cpu: str, isa: str, scalar: list[str]) -> None:
     assert_prints(["qemu-x86_64", "-cpu", cpu, program("GRADD_BUILD"), "best"], isa, scalar)
+
+
+def avx512_on_avx2(build: Path, into: Path) -> list[Path]:
+    """Objects that take the place of the build's own, made by its own commands."""
+    stand_in = Path(__file__).with_name("avx512_stand_in.h")
+    objects = []
+    for entry in json.loads((build / "compile_commands.json").read_text()):
+        command = shlex.split(entry["command"].partition(" -MD ")[0])
+        if "-mavx512f" in command:
+            command += ["-mno-avx512f", "-mavx2", "-mfma", "-mf16c", "-O1", "-include", stand_in]
+        elif entry["file"].endswith("kernels/kernels.c"):
+            command += ["-D__builtin_cpu_supports(name)=1"]
+        else:
+            continue
+        objects.append(into / f"{len(objects)}.o")
+        command += ["-w", "-c", entry["file"], "-o", objects[-1]]
+        subprocess.run(command, cwd=build, check=True)
+    return objects
+
+
+@pytest.mark.skipif("avx2" not in native_isas(), reason="the stand-in needs AVX2")
+@pytest.mark.slow
+def test_avx512_matches_on_a_stand_in(scalar: list[str], tmp_path: Path) -> None:
+    tests = Path(program("GRADD_BUILD")).parent
+    build = tests.parents[2]
+    objects = avx512_on_avx2(build, tmp_path)
+    archives = [*build.glob("kernels/**/*.a"), *tests.glob("*.a")]
+    libraries = ["-Wl,--start-group", *archives, "-Wl,--end-group", "-lcmocka", "-lm"]
+
+    def linked(name: str) -> str:
+        own = tests.glob(f"{name}.p/*.o")
+        subprocess.run(["cc", *own, *objects, *libraries, "-o", tmp_path / name], check=True)
+        return str(tmp_path / name)
+
+    assert_prints([linked("kernel_digest"), "best"], "avx512", scalar)
+    for name in "bounds", "gradients", "sparse":  # what the digest leaves out
+        result = run(linked(f"test_kernel_{name}"))
+        assert result.returncode == 0, result.stdout + result.stderr
