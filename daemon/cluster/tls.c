@@ -41,6 +41,9 @@ static gradd_code read_pem(const char *key, const char *path, char *out, gradd_e
     gradd_code code = GRADD_OK;
     if (!file || (fread(out, 1, MOST_PEM_BYTES, file) == 0 && ferror(file)))
         code = REFUSE(error, "cannot read tls.%s, %.800s: %m; check the path", key, path);
+    else if (fgetc(file) != EOF)
+        code = REFUSE(error, "tls.%s, %.800s, is over 1 MiB; leave out what peers do not use", key,
+                      path);
     if (file)
         (void)fclose(file);
     return code;

@@ -210,10 +210,12 @@ def test_loans_are_bounded_and_kept_apart(start_lender, tls):
 def test_a_node_that_is_set_up_wrongly_does_not_start(start_node, authority, tls, tmp_path):
     taken = start_node(listen=free_address()).address
     lending = {"memory": {"cross_node_pooling": {"pool_size_mb": 1 << 30}}, "tls": tls}
+    (large := tmp_path / "large.pem").write_bytes(bytes(MIB + 1))
     for config, message in [
         ({"listen": taken}, "listen needs tls.ca"),
         ({"listen": taken, "tls": tls}, f"cannot listen on {taken}"),
         ({"listen": taken, "tls": tls | {"ca": str(tmp_path / "none")}}, "cannot read tls.ca"),
+        ({"listen": taken, "tls": tls | {"ca": str(large)}}, "is over 1 MiB"),
         ({"listen": taken, "tls": tls | {"cert": tls["key"]}}, "holds no certificate"),
         ({"listen": taken, "tls": tls | {"key": tls["cert"]}}, "holds no key"),
         ({"listen": taken, "tls": tls | {"cert": authority.ca}}, "is not the key of"),
