@@ -120,6 +120,19 @@ def test_it_describes_the_node_and_reads_what_is_free_each_time(start_daemon, ne
     assert fresh["levels"][1]["read_bytes_per_s"] > 0
 
 
+def test_a_disk_is_timed_as_its_blocks_are_written_again(start_daemon, scratch):
+    config = levels({"capacity_mb": 100}, disk("fast", scratch, capacity_mb=4))
+    config["memory"]["hierarchical_memory"]["io_uring"] = False  # whose bytes are not counted
+    daemon = start_daemon("--threads", "1", config=config, sanitized=False)
+
+    def pages_written_beyond_those_read():  # with those of its ended children
+        counts = Path(f"/proc/{daemon.process.pid}/io").read_text().split()
+        return round((int(counts[3]) - int(counts[1])) / MIB)
+
+    probe(daemon)  # which takes a quarter of the level
+    wait_until(lambda: pages_written_beyond_those_read() == 1, "two writes and a read of one page")
+
+
 def test_the_cache_outlives_the_daemon_unless_it_is_damaged_or_stale(start_daemon, scratch):
     def start(config=ONLY_RAM):
         return start_daemon("--threads", "1", "--state-dir", str(scratch), config=config)
