@@ -26,6 +26,8 @@ float chunk_read(struct sparse_chunk *chunk, const struct sparse_source *source,
 
 void chunk_select_above(struct sparse_chunk chunk, float threshold, struct sparse_mask *mask);
 void chunk_select_nonzero(struct sparse_chunk chunk, struct sparse_mask *mask);
+/* Keeps exactly `k` (1 to `count`) of the greatest magnitude; of equals, the first. A NaN is
+ * greater than any number. */
 void chunk_select_top(struct sparse_chunk chunk, size_t k, struct sparse_mask *mask);
 
 struct written {

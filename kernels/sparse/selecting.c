@@ -60,11 +60,6 @@ void sparse_select_above(enum isa isa, const float *x, size_t count, float thres
     chunk_select_above(LONE_CHUNK(isa, x, count), threshold, mask);
 }
 
-void sparse_select_top(enum isa isa, const float *x, size_t count, size_t k,
-                       struct sparse_mask *mask) {
-    chunk_select_top(LONE_CHUNK(isa, x, count), k, mask);
-}
-
 void sparse_split(enum isa isa, const float *x, const struct sparse_mask *mask, size_t count,
                   float *kept, float *left) {
     const size_t body = count - count % WORD;

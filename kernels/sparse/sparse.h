@@ -48,10 +48,6 @@ struct sparse_mask {
 /* Keeps what is not |x| <= threshold, so a NaN is kept. */
 void sparse_select_above(enum isa isa, const float *x, size_t count, float threshold,
                          struct sparse_mask *mask);
-/* Keeps exactly `k` (1 to `count`) of the greatest magnitude; of equals, the first. A NaN is
- * greater than any number. */
-void sparse_select_top(enum isa isa, const float *x, size_t count, size_t k,
-                       struct sparse_mask *mask);
 
 /* `kept` gets x under the mask and `left` gets x outside it, with +0 elsewhere. Either may be null,
  * or `x` itself. */

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "kernels/sparse/sparse.h"
+#include "kernels/sparse/chunk.h"
 #include "tests/c/kernels/random.h"
 #include "tests/c/kernels/testing.h"
 
@@ -124,7 +124,7 @@ TEST(top_k_is_what_a_stable_sort_gives) {
             wanted[CHUNK_ELEMENTS - (order[i] & 0xffff)] = true;
         FOR_EACH_ISA(isa) {
             struct sparse_mask mask;
-            sparse_select_top(isa, x, count, k, &mask);
+            chunk_select_top(LONE_CHUNK(isa, x, count), k, &mask);
             assert_mask(&mask, wanted, count);
         }
         free(x);
