@@ -26,7 +26,7 @@ unchecked = get_option('fuzz') ? ['-fno-sanitize=all'] : []
 
 variants = []
 foreach isa, flags : isas
-  # UBSan would double the time to compile these. The scalar loops are the same source, and have it.
+  # UBSan makes these slow to compile. The scalar loops are the same source, and have it.
   if isa != 'scalar' and get_option('b_sanitize').contains('undefined')
     flags += '-fno-sanitize=undefined'
   endif

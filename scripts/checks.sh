@@ -89,10 +89,14 @@ check_headers() {
 
 build_for_tests() {
     # -g1 is all that a sanitizer's report needs, and compiles in two thirds of the time.
+    # UBSan traps, and ASan reports where: UBSan's own reports take 12 MB in each process, which
+    # every one of thousands would search for leaks.
+    local traps=-fsanitize-undefined-trap-on-error
     build sanitized --buildtype debugoptimized --werror -Db_sanitize=address,undefined \
         -Dcrash_points=true -Db_lundef=false \
         -Dfatbin="$builds/release/kernels/cuda/kernels.fatbin" \
-        -Dc_args='-fno-sanitize-recover=all -g1' -Dcpp_args=-g1
+        -Dsimulator="$(dirname "$simulator")" \
+        -D{c,cpp}_args="$traps -g1" -D{c,cpp}_link_args=$traps
     if [[ $(uname -m) != aarch64 ]]; then
         build aarch64 --werror -Dkernels_only=true --cross-file "$root/tests/c/aarch64.ini"
     fi
@@ -108,7 +112,7 @@ run_tests() {
     locked build_for_tests >&2
     unset PYTHONDONTWRITEBYTECODE # or each of a thousand ranks compiles the tests' modules again
     # A daemon's quarantine, 256 MB by default, makes each runner slower to fork.
-    export ASAN_OPTIONS=quarantine_size_mb=32:${ASAN_OPTIONS:-}
+    export ASAN_OPTIONS=quarantine_size_mb=32:handle_sigill=1:handle_sigtrap=1:${ASAN_OPTIONS:-}
     export GRADD_BUILD_SANITIZED=$builds/sanitized
     export GRADD_SIM_LIBRARY=$simulator
     [[ $(uname -m) == aarch64 ]] || export GRADD_BUILD_AARCH64=$builds/aarch64
@@ -117,7 +121,7 @@ run_tests() {
         return
     fi
     meson test -C "$builds/sanitized" --no-rebuild --print-errorlogs
-    # Tests wait a third of their time, so three fill two cores. One needs 13 GB, so not more.
+    # Tests wait a third of their time, so three fill two cores.
     python -m pytest -q -n 3 --dist loadfile --no-loadscope-reorder --ignore tests/system -m 'not slow'
     finish_slow_linters
 }

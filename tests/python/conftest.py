@@ -13,15 +13,19 @@ from threads import one_thread  # noqa: F401
 # and now and then crash it. No test uses a channel across a fork.
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 
-# A shell starts a background job with Ctrl-C ignored, which its children would inherit.
+# A shell starts a background job with Ctrl-C ignored, and nohup ignores SIGHUP. Daemons would
+# inherit both.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+gc.disable()  # until the imports are done
 
 
 # These test the Python package, in thousands of jobs, whose runners a sanitizer is slow to start.
 WITH_OPTIMISED_DAEMON = {"activations", "dropin", "planning"}
 
-# Few tests that take long. The first also needs the memory that the workers do not hold yet.
-EARLY = ["test_huge_tensor.py", "test_bundle.py", "test_soak.py", "test_isas.py"]
+# Few tests that take long.
+EARLY = ["test_soak.py", "test_isas.py"]
 
 
 def pytest_collection_modifyitems(config, items):
@@ -41,6 +45,7 @@ def pytest_collection_finish():
     """Or else every full collection would go through the million objects that imports have made."""
     gc.collect()
     gc.freeze()
+    gc.enable()
 
 
 def serve(**options):

@@ -128,5 +128,5 @@ class Service:
                 self.activated.close()
             self._folder.cleanup()
         assert "Sanitizer" not in log, log
-        assert "runtime error" not in log, log
+        assert "Illegal instruction" not in log, log  # UBSan, in a thread that takes no signal
         assert status == 0, log

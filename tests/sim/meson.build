@@ -13,6 +13,14 @@ foreach setting : ['asan-instrumentation-with-call-threshold=0', 'asan-stack=0',
   endif
 endforeach
 
+# They take long to compile, and are the same in every build.
+sim_kernels = ['shim.cc']
+sim_kernel_objects = []
+if get_option('simulator') != ''
+  sim_kernels = []
+  sim_kernel_objects = files(get_option('simulator') / 'libcuda.so.1.p/shim.cc.o')
+endif
+
 sim = shared_library(
   'cuda',
   'access.c',
@@ -30,9 +38,11 @@ sim = shared_library(
   'modules.c',
   'pins.c',
   'queue.c',
-  'shim.cc',
   'streams.c',
+  sim_kernels,
+  objects: sim_kernel_objects,
   soversion: '1',
+  link_language: 'cpp',
   # fiber.c's switch cannot keep a shadow stack, so the library must not claim to.
   c_args: cc.get_supported_arguments('-fcf-protection=none'),
   cpp_args: kernel_args + sim_checks + [
