@@ -1,8 +1,9 @@
 """Fine-tune GPT-2 in bf16 with Hugging Face's Trainer, in less RAM than torch's AdamW needs.
 
-    python examples/hugging_face.py --output_dir tuned --max_steps 100
+    ./dev exec python examples/hugging_face.py --output_dir tuned --max_steps 100
 
 It takes any of TrainingArguments. If it is killed, run it again: it goes on from its last step.
+Without a GPU, add --length 4 --per_device_train_batch_size 1, which fits in 1,500 MiB.
 """
 
 from pydoc_data.topics import topics

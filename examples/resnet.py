@@ -1,6 +1,7 @@
 """Train a ResNet-18 with Lightning. If it is killed, run it again: it goes on from its last step.
 
-python examples/resnet.py --epochs 5
+./dev exec pip install -r requirements-lightning.txt
+./dev exec python examples/resnet.py --epochs 5
 """
 
 import argparse

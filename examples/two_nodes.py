@@ -1,6 +1,6 @@
 """Fine-tune a language model on nodes that have a slow link and little RAM. On each node:
 
-    torchrun --nnodes 2 --node-rank RANK --master-addr NODE0 examples/two_nodes.py
+    ./dev exec torchrun --nnodes 2 --node-rank RANK --master-addr NODE0 examples/two_nodes.py
 
 If it is killed, run it again: it goes on from its last step.
 """
