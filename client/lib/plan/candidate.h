@@ -80,7 +80,7 @@ struct passes {
 /* Bytes are of a node, or of one GPU. */
 struct footprint {
     double trainers, jobs, gpu, disks[MAX_DISKS];
-    double host_limit; /* of one job; 0 unless it must be kept from taking more */
+    double host_limit; /* of one job; 0 unless state goes to disk */
     double gpu_share;
     double update_seconds, disk_seconds;
     double lacking; /* 0 if it fits */

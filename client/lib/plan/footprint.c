@@ -178,10 +178,6 @@ static void fill_host(const struct request *request, const struct candidate *can
     const double spilled = mapped ? most : taken < whole ? fmin(whole - taken + frames, most) : 0;
     out->jobs = holders * taken + others;
     out->host_limit = spilled > 0 && !mapped ? ceil(taken / MB) * MB : 0;
-    /* The daemon knows nothing of the trainers' memory, and would give it more frames. */
-    const uint64_t pooled = pages_in(machine->pool_room);
-    if (mapped && count < frames_for(pooled, pages_in(holder.spillable), true))
-        out->host_limit = limit;
     lack(out, machine->ram_name, out->trainers + out->jobs, machine->ram_room);
     lack(out, machine->ram_name, out->jobs, machine->pool_room);
     if (request->config.host_limit_mb)

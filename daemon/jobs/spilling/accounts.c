@@ -227,9 +227,11 @@ void job_refund(struct job *job, uint64_t bytes) {
 }
 
 static uint64_t mapped_bytes(const struct job *job, const struct extent *extent) {
-    return is_mapped(job) ? region_bytes(job, extent, BUFFER_WEIGHTS) +
-                                region_bytes(job, extent, BUFFER_GRADIENT)
-                          : 0;
+    uint64_t bytes = 0;
+    for (enum buffer buffer = 0; buffer < BUFFER_COUNT && is_mapped(job); buffer++)
+        if (buffer_region(buffer) != REGION_STATE)
+            bytes += region_bytes(job, extent, buffer);
+    return bytes;
 }
 
 /* A mapped job keeps everything in files, so it is the disks that refuse it. */

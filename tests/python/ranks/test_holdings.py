@@ -37,6 +37,21 @@ def configured(sharding=False, state="fp32", window=1, tolerance=None, **communi
     }
 
 
+def test_a_mapped_replica_s_mean_gradient_is_charged_to_its_disk(launch, stack, tmp_path):
+    def node(name):
+        disk = {"name": "disk", "path": str(tmp_path / name), "capacity_mb": 256}
+        levels = [{"capacity_mb": 32}, disk]
+        started = Daemon(config={"memory": {"hierarchical_memory": {"levels": levels}}})
+        stack.callback(started.stop)
+        return started
+
+    ranks, elements = launch([node("a"), node("b")]), 8 << 20  # whose mean alone would fill RAM
+    config = parallel() | {"memory": {"memory_mapping": {"page_size": 1 << 20}}}
+    ranks.run(make, shapes=[(elements,)], config=config)
+    assert torch.equal(*(each[0] for each in ranks.run(train, 1)))
+    assert min(ranks.run(evaluate, "optimizer.stats()['mapped_bytes']")) >= 3 * 4 * elements
+
+
 def test_the_ranks_of_a_node_share_one_copy_of_the_state(launch, start_nodes):
     first, second = start_nodes(2)
     ranks = launch([first, second, first, second, second])
