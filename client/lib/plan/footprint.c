@@ -157,7 +157,9 @@ static void fill_host(const struct request *request, const struct candidate *can
                       double jobs, struct footprint *out) {
     const struct machine *machine = &request->machine;
     const bool mapped = candidate->of[DIM_PLACE] == PLACE_MAPPED;
-    const double room = fmin(machine->pool_room, machine->ram_room - out->trainers);
+    /* A mapped job gets no limit, so the daemon sizes its frames by the pool alone. */
+    const double room =
+        mapped ? machine->pool_room : fmin(machine->pool_room, machine->ram_room - out->trainers);
     const double others = (jobs - holders) * (other.fixed + (mapped ? 0 : other.spillable));
     double limit = floor((room - others) / holders / MB) * MB;
     if (request->config.host_limit_mb)

@@ -90,16 +90,15 @@ def test_the_config_carries_out_each_field():
     assert config["communication"]["strategy"] == answer["communication"]["strategy"] == "gossip"
 
 
-def test_a_mapped_job_is_held_to_the_frames_that_its_plan_counts():
-    taken = []
-    for ram_mb in 4096, 1400:
-        answer = plan(1e9, CPU | {"ram_mb": ram_mb, "disk_mb": 1e5}, {"sequence": 64})
-        assert answer["memory_strategy"] == ["memory_mapping"]
-        limit = answer["config"]["memory"]["host_limit_mb"] * MIB
-        trainer = answer["memory"]["ram"] - answer["job_bytes"]
-        assert answer["job_bytes"] <= limit <= 0.9 * ram_mb * MIB - trainer
-        taken.append(answer["job_bytes"])
-    assert taken[0] > 64 * MIB > taken[1]
+def test_a_mapped_job_s_frames_follow_its_room_in_the_pool_alone():
+    def frames(sequence, **memory):
+        cluster = CPU | {"ram_mb": 4096, "disk_mb": 1e5}
+        answer = plan(1e9, cluster, {"sequence": sequence}, config={"memory": memory})
+        assert "memory_mapping" in answer["memory_strategy"]
+        return answer["job_bytes"] // MIB
+
+    assert frames(16) == frames(64) == int(0.9 * 4096 / 16)
+    assert [frames(64, host_limit_mb=limit) for limit in (1000, 200, 16)] == [64, 50, 12]
 
 
 def test_long_samples_are_checkpointed():
