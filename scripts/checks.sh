@@ -111,8 +111,9 @@ run_tests() {
     fi
     locked build_for_tests >&2
     unset PYTHONDONTWRITEBYTECODE # or each of a thousand ranks compiles the tests' modules again
-    # A daemon's quarantine, 256 MB by default, makes each runner slower to fork.
-    export ASAN_OPTIONS=quarantine_size_mb=32:handle_sigill=1:handle_sigtrap=1:${ASAN_OPTIONS:-}
+    # A daemon's quarantine, 256 MB by default, makes each runner slower to fork. The 2 keeps
+    # CMocka from taking a trap, which it would report without a stack.
+    export ASAN_OPTIONS=quarantine_size_mb=32:handle_sigill=2:handle_sigtrap=1:${ASAN_OPTIONS:-}
     export GRADD_BUILD_SANITIZED=$builds/sanitized
     export GRADD_SIM_LIBRARY=$simulator
     [[ $(uname -m) == aarch64 ]] || export GRADD_BUILD_AARCH64=$builds/aarch64
