@@ -83,7 +83,8 @@ static bool log_is_clean(void) {
     FILE *log = fopen(log_path, "re");
     bool clean = log != NULL;
     for (char line[2048]; log && fgets(line, sizeof line, log);) {
-        clean &= !strstr(line, "Sanitizer:") && !strstr(line, "Illegal instruction");
+        clean &= !strstr(line, "Sanitizer:") && !strstr(line, "runtime error:") &&
+                 !strstr(line, "Illegal instruction");
         if (!clean)
             print_error("%s", line);
     }

@@ -103,8 +103,8 @@ static bool ends_cleanly(pid_t pid, const char *log) {
         return false;
     char line[2048];
     while (fgets(line, sizeof line, file))
-        clean &= !strstr(line, "Sanitizer:") && !strstr(line, "Illegal instruction") &&
-                 !strstr(line, "simulated driver:");
+        clean &= !strstr(line, "Sanitizer:") && !strstr(line, "runtime error:") &&
+                 !strstr(line, "Illegal instruction") && !strstr(line, "simulated driver:");
     rewind(file);
     while (!clean && fgets(line, sizeof line, file))
         print_error("%s: %s", log, line);

@@ -113,5 +113,6 @@ class Daemon:
             self.process.kill()
             shutil.rmtree(self.directory)
         assert "Sanitizer" not in log, log
-        assert "Illegal instruction" not in log, log  # UBSan, in a thread that takes no signal
+        assert "runtime error" not in log, log
+        assert "Illegal instruction" not in log, log  # UBSan's trap, if ASan did not report it
         assert ended_by_test or status == 0, log

@@ -128,5 +128,6 @@ class Service:
                 self.activated.close()
             self._folder.cleanup()
         assert "Sanitizer" not in log, log
-        assert "Illegal instruction" not in log, log  # UBSan, in a thread that takes no signal
+        assert "runtime error" not in log, log
+        assert "Illegal instruction" not in log, log  # UBSan's trap, if ASan did not report it
         assert status == 0, log

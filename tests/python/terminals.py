@@ -78,6 +78,6 @@ class Terminal:
     def ends(self):
         """The exit status, once it has checked that the terminal is as it was."""
         wait_until(lambda: self.read() is not None and self.process.poll() is not None, "its end")
-        assert "Sanitizer" not in self.read(), self.output
+        assert not re.search("Sanitizer|runtime error", self.read()), self.output
         assert termios.tcgetattr(self.slave) == self.modes
         return self.process.returncode

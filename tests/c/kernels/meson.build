@@ -32,6 +32,7 @@ foreach name : ['bounds', 'codec', 'dispatch', 'gradients', 'journal', 'masters'
       link_with: kernel_fixtures,
       dependencies: [codec, kernels, cmocka],
     ),
+    env: {'UBSAN_OPTIONS': 'halt_on_error=1:print_stacktrace=1'},
     suite: 'kernels',
     timeout: 120,
   )

@@ -20,7 +20,7 @@ def gradctl(*arguments, stdout=subprocess.PIPE, **environment):
         text=True,
         timeout=60,
     )
-    assert "Sanitizer" not in result.stderr, result.stderr
+    assert not re.search("Sanitizer|runtime error", result.stderr), result.stderr
     return result
 
 
