@@ -200,6 +200,12 @@ static void pass_on(struct coordinator *own, uint32_t from, struct message messa
     link_flush(link);
 }
 
+static void let_go(struct coordinator *own, uint32_t rank, const char *text, size_t length) {
+    char why[800];
+    (void)snprintf(why, sizeof why, "%.*s", (int)length, text);
+    leave_out(own, rank, why);
+}
+
 static void hear(struct coordinator *own, uint32_t rank, struct message message) {
     uint64_t epoch = 0;
     if (message.size >= sizeof epoch)
@@ -214,15 +220,16 @@ static void hear(struct coordinator *own, uint32_t rank, struct message message)
         offers_withdraw(&own->offers, rank);
         link_send(&own->seats[rank].link, MESSAGE_WITHDRAWAL, NULL, 0);
     } else if (message.kind == MESSAGE_FAILURE && current) {
-        regroup(own);
+        if (message.size > sizeof epoch)
+            let_go(own, rank, message.data + sizeof epoch, message.size - sizeof epoch);
+        else
+            regroup(own);
     } else if (message.kind == MESSAGE_QUESTION || message.kind == MESSAGE_ANSWER) {
         pass_on(own, rank, message);
     } else if (message.kind == MESSAGE_ADMISSION && current) {
         admit(own);
     } else if (message.kind == MESSAGE_LEAVING) {
-        char why[800];
-        (void)snprintf(why, sizeof why, "%.*s", (int)message.size, message.data);
-        leave_out(own, rank, why);
+        let_go(own, rank, message.data, message.size);
     }
 }
 

@@ -162,7 +162,7 @@ static gradd_code conclude(struct team *team, gradd_code code, gradd_error *erro
     if (member_is_current(team->member, epoch)) {
         team->nccl_failures++;
         error_set(&team->nccl_failure, code, "NCCL does not work (%.350s)", error->message);
-        member_report_failure(team->member, epoch);
+        member_report_failure(team->member, epoch, "");
     }
     team_disband(team);
     TRY(gpu_check(team->device->gpu, error));

@@ -12,14 +12,14 @@
 
 /* Rises with any change to these messages, to what members bring, or to the collectives. The first
  * two fields of HELLO, and ENDED, stay as they are. */
-enum { TEAM_PROTOCOL = 3 };
+enum { TEAM_PROTOCOL = 4 };
 
 enum message_kind {
     MESSAGE_HELLO = 1,  /* struct hello */
     MESSAGE_ENDED,      /* why, as text */
     MESSAGE_BEAT,       /* either way, a sign of life: struct beat */
     MESSAGE_ARRIVAL,    /* the epoch, and what the member brings */
-    MESSAGE_FAILURE,    /* the epoch whose exchange has failed */
+    MESSAGE_FAILURE,    /* the epoch whose exchange has failed; then as LEAVING, if it gives up */
     MESSAGE_LEAVING,    /* why, as text that follows "rank N" */
     MESSAGE_MEMBERSHIP, /* struct membership */
     MESSAGE_VERDICT,    /* for each member, a 64-bit size and that many bytes, padded to 8 */

@@ -39,7 +39,7 @@ struct member {
     char *verdict;
     size_t verdict_size;
     bool informed; /* a membership has come over this link */
-    bool waiting, concluded, leaving;
+    bool waiting, reporting, concluded, leaving;
     gradd_error ending;
 
     struct round *rounds; /* that have been called, and not begun */
@@ -275,7 +275,7 @@ static void *keep_seat(void *argument) {
             leave(own, why_it_leaves(own));
         if (unwanted && own->speculating) /* it has little time, and may owe a checkpoint */
             call_off(own);
-        if ((own->waiting || own->engine) && !unwanted)
+        if ((own->waiting || own->reporting || own->engine) && !unwanted)
             atomic_fetch_add(&own->control->heartbeat, 1);
     }
     link_close(&own->link);
@@ -382,25 +382,36 @@ void member_guard(struct member *own, uint64_t epoch, struct engine *engine) {
     pthread_mutex_unlock(&own->lock);
 }
 
-static void end_epoch(struct member *own, enum message_kind how, uint64_t epoch) {
-    pthread_mutex_lock(&own->lock);
-    if (epoch == own->membership.epoch) {
-        link_send(&own->link, how, &epoch, sizeof epoch);
-        call_off(own);
-    }
-    pthread_mutex_unlock(&own->lock);
-}
-
-void member_report_failure(struct member *own, uint64_t epoch) {
-    end_epoch(own, MESSAGE_FAILURE, epoch);
-}
-
-void member_admit(struct member *own, uint64_t epoch) { end_epoch(own, MESSAGE_ADMISSION, epoch); }
-
 static void flush(struct member *own) {
     link_flush(&own->link);
     if (link_events(&own->link) & POLLOUT)
         eventfd_write(own->wake, 1);
+}
+
+void member_report_failure(struct member *own, uint64_t epoch, const char *farewell) {
+    WAITING_FOR(PHASE_PEERS);
+    pthread_mutex_lock(&own->lock);
+    if (epoch && epoch == own->membership.epoch) {
+        link_begin(&own->link, MESSAGE_FAILURE, sizeof epoch + strlen(farewell));
+        link_add(&own->link, &epoch, sizeof epoch);
+        link_add(&own->link, farewell, strlen(farewell));
+        flush(own);
+        /* Not at rest: the engine may still hold memory, and the GPU's stream. */
+        own->reporting = true;
+        while (own->ending.code == GRADD_OK && epoch == own->membership.epoch)
+            pthread_cond_wait(&own->changed, &own->lock);
+        own->reporting = false;
+    }
+    pthread_mutex_unlock(&own->lock);
+}
+
+void member_admit(struct member *own, uint64_t epoch) {
+    pthread_mutex_lock(&own->lock);
+    if (epoch == own->membership.epoch) {
+        link_send(&own->link, MESSAGE_ADMISSION, &epoch, sizeof epoch);
+        call_off(own);
+    }
+    pthread_mutex_unlock(&own->lock);
 }
 
 void member_offer(struct member *own, const struct offer *offer, round_function *run,

@@ -41,8 +41,12 @@ bool member_is_current(struct member *own, uint64_t epoch);
  * making progress, as it does in every wait here. Null ends that. */
 void member_guard(struct member *own, uint64_t epoch, struct engine *engine);
 
-/* Ends the epoch for all. */
-void member_report_failure(struct member *own, uint64_t epoch);
+/* Ends the epoch for all, and returns once it has ended. Close the engine only then: that fails the
+ * others' exchanges too, and their reports must not overtake the one that has the cause.
+ *
+ * Unless `farewell` is empty, this member leaves with it as by member_leave(), but only if its
+ * report is the one that ends the epoch. */
+void member_report_failure(struct member *own, uint64_t epoch, const char *farewell);
 
 /* Carries out a round (offers.h). */
 typedef gradd_code round_function(void *context, const void *round, size_t size,
@@ -63,7 +67,8 @@ gradd_code member_attend(struct member *own, uint64_t epoch, bool withdrawing, g
 typedef void *answer_function(void *context, const void *question, size_t size, bool at_rest,
                               size_t *length);
 
-/* The main thread is at rest from here until it says otherwise, and in every wait of this file. */
+/* The main thread is at rest from here until it says otherwise, and in every wait of this file but
+ * member_report_failure()'s. */
 void member_rest(struct member *own, bool resting, answer_function *answer, void *context);
 
 /* Free the answer. GRADD_NOT_FOUND if that rank is no member; after TEAM_REGROUPS, just ask again.
@@ -71,7 +76,7 @@ void member_rest(struct member *own, bool resting, answer_function *answer, void
 gradd_code member_ask(struct member *own, uint32_t rank, const void *question, size_t size,
                       void **answer, size_t *length, gradd_error *error);
 
-/* Likewise, and the next one has the ranks that wait to come back. */
+/* Ends the epoch for all, and the next one has the ranks that wait to come back. */
 void member_admit(struct member *own, uint64_t epoch);
 
 /* Every member that stays connected gets the verdict, or none does. It is valid until the next

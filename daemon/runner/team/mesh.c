@@ -35,6 +35,16 @@ static void count_bytes(const struct team *team, struct engine *engine) {
     engine->bytes_sent = 0;
 }
 
+static void report_failure(struct team *team, const gradd_error *cause) {
+    char farewell[640] = "";
+    if (!team->serves_latecomers && team->failures++ >= config_of(team)->max_retries)
+        (void)snprintf(farewell, sizeof farewell,
+                       "could not exchange with the others in %u attempt%s (%.400s); check the "
+                       "firewall and communication.interface or port_range",
+                       team->failures, team->failures == 1 ? "" : "s", cause->message);
+    member_report_failure(team->member, team->membership.epoch, farewell);
+}
+
 gradd_code team_end_exchange(struct team *team, gradd_code code, gradd_error *error) {
     const uint64_t epoch = team->membership.epoch;
     member_guard(team->member, epoch, NULL);
@@ -48,23 +58,11 @@ gradd_code team_end_exchange(struct team *team, gradd_code code, gradd_error *er
     count_bytes(team, team->gpu_engine);
     if (code == GRADD_OK)
         return code;
-    /* Asked first: closing the engine fails the others' exchanges too, and they end the epoch. */
-    const bool current = member_is_current(team->member, epoch);
+    if (member_is_current(team->member, epoch))
+        report_failure(team, error);
     team_disband(team);
     if (team->device->gpu) /* which no other attempt would mend */
         TRY(gpu_check(team->device->gpu, error));
-    if (!current)
-        return TEAM_REGROUPS;
-    if (team->serves_latecomers || team->failures++ < config_of(team)->max_retries) {
-        member_report_failure(team->member, epoch);
-        return TEAM_REGROUPS;
-    }
-    char why[640];
-    (void)snprintf(why, sizeof why,
-                   "could not exchange with the others in %u attempts (%.400s); check the firewall "
-                   "and communication.interface or port_range",
-                   team->failures, error->message);
-    member_leave(team->member, why);
     return TEAM_REGROUPS;
 }
 

@@ -33,7 +33,7 @@ def answer_to(hosted, data):
     return answer[8:].decode()
 
 
-def hello(secret, protocol=3, rank=1, world_size=2):
+def hello(secret, protocol=4, rank=1, world_size=2):
     return struct.pack("<II16sIII", HELLO, 28, secret, protocol, rank, world_size)
 
 
