@@ -4,7 +4,7 @@ cmocka = dependency('cmocka', required: not meson.is_cross_build(), disabler: tr
 subdir('kernels')
 
 if not get_option('kernels_only')
-  foreach name : ['balance', 'catalog', 'decide', 'identity', 'placement', 'pool', 'probe', 'segments', 'spill', 'text', 'timing']
+  foreach name : ['balance', 'catalog', 'decide', 'identity', 'placement', 'pool', 'probe', 'segments', 'speed', 'spill', 'text', 'timing']
     test(
       name,
       executable('test_' + name, 'test_@0@.c'.format(name), dependencies: [daemon_parts, cmocka]),

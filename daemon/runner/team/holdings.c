@@ -1,7 +1,5 @@
 #include "daemon/runner/team/holdings.h"
 
-#include <math.h>
-
 #include "daemon/runner/team/meeting.h"
 #include "daemon/runner/team/servers.h"
 #include "daemon/runner/team/speed.h"
@@ -18,10 +16,10 @@ struct claim {
     bool apart, spreading;
     uint32_t merged; /* the merge after its last step is committed */
     uint64_t merge_attempt;
-    double speed;
+    struct speed speed;
 };
 
-static gradd_code compare_claims(struct team *team, double speed, struct claim *claims,
+static gradd_code compare_claims(struct team *team, struct speed speed, struct claim *claims,
                                  gradd_error *error) {
     const struct job_control *control = control_of(team);
     const struct team_record *record = &control->team;
@@ -62,7 +60,7 @@ static gradd_code learn_routes(struct team *team, gradd_error *error) {
     struct claim claims[MAX_RANKS];
     if (team->routed)
         return GRADD_OK;
-    TRY(compare_claims(team, 0, claims, error));
+    TRY(compare_claims(team, (struct speed){0}, claims, error));
     TRY(route(team, error));
     team->routed = true;
     return GRADD_OK;
@@ -89,22 +87,15 @@ static bool leads(const struct claim *claims, uint32_t count, uint32_t member) {
     return true;
 }
 
-/* A measurement is noisy, so nodes that are about as fast as the fastest count as equal. And none
- * gets much less than the rest, whose memory would have to make up for it. */
-static double weight_of(double speed, double fastest) {
-    const double share = speed / fastest;
-    return share < 2.0 / 3 ? fmax(share, 0.25) : 1;
-}
-
 static void cut_shards(struct roster *roster, const struct claim *claims) {
-    double fastest = 0;
+    struct speed speeds[MAX_RANKS] = {0};
     for (uint32_t i = 0; i < roster->count; i++)
-        fastest = fmax(fastest, claims[i].speed);
+        speeds[i] = claims[i].speed;
     double reached[MAX_RANKS + 1] = {0};
     for (uint32_t i = 0; i < roster->count; i++)
         reached[i + 1] =
             reached[i] +
-            (leads(claims, roster->count, i) ? weight_of(claims[i].speed, fastest) : 0);
+            (leads(claims, roster->count, i) ? speed_weight(speeds, roster->count, i) : 0);
     for (uint32_t i = 0; i < roster->count; i++)
         roster->holding[i] =
             (struct holding){(uint32_t)(reached[i] / reached[roster->count] * WHOLE_HOLDING),
@@ -159,8 +150,9 @@ static gradd_code divide(struct team *team, struct claim *claims, gradd_error *e
         return GRADD_OK;
     if (config->load_balancing && leaders > 1) {
         const bool leader = leads(claims, roster->count, control_of(team)->team.rank);
-        const double speed =
-            leader ? update_speed(team->work->memory->rule, team->isa, team->workers) : 0;
+        const struct speed speed =
+            leader ? speed_try(team->work->memory->rule, team->isa, team->workers)
+                   : (struct speed){0};
         TRY(compare_claims(team, speed, claims, error));
     }
     cut_shards(roster, claims);
@@ -213,7 +205,7 @@ gradd_code team_divide(struct team *team, gradd_error *error) {
     if (!job_is_replica(config_of(team)))
         return GRADD_OK;
     team->routed = false;
-    TRY(compare_claims(team, 0, claims, error));
+    TRY(compare_claims(team, (struct speed){0}, claims, error));
     TRY(divide(team, claims, error));
     record->holding = team->exchange.roster.holding[record->rank];
     record->holding_is = HOLDING_SETTLED;
