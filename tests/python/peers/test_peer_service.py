@@ -190,6 +190,7 @@ def test_loans_are_bounded_and_kept_apart(start_lender, tls):
         for method, fields in [
             ("Reserve", {"offset": 1}),
             ("Reserve", {"size": 65 * MIB}),
+            ("Reserve", {"offset": last + MIB}),
             ("Reserve", {"offset": (1 << 64) - MIB}),
             ("Reserve", {"job": {"id": b"short"}}),
             ("Reserve", {"stamp": 0}),
