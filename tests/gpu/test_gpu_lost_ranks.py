@@ -282,6 +282,8 @@ def test_a_failure_for_good_changes_no_weights(launch, nodes, order, error, mess
     nodes[0].fail(*ranks.run(stat, "runner_pid", only=[1]), order)
     other, own = ranks.outcomes(train, 2)
     assert isinstance(other, gradd.PeerLostError)
+    if error is gradd.JobLostError:  # its network is not at fault
+        assert "rank 1 could not exchange" not in str(other)
     with pytest.raises(error, match=message):
         raise own
     assert_replicas([*before, *ranks.run(weights)])

@@ -169,7 +169,7 @@ gradd_code courier_close(struct courier *courier, gradd_code code, gradd_error *
         (void)snprintf(why, sizeof why, "has failed: %.700s", error->message);
         member_guard(team->member, team->membership.epoch, NULL);
         member_leave(team->member, why);
-        member_report_failure(team->member, team->membership.epoch, "");
+        member_report_failure(team->member, team->membership.epoch, ""); /* only to wait */
         team_disband(team); /* so that nothing more is written to the staging */
     }
     free(courier->staging);

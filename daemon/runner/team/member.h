@@ -42,7 +42,8 @@ bool member_is_current(struct member *own, uint64_t epoch);
 void member_guard(struct member *own, uint64_t epoch, struct engine *engine);
 
 /* Ends the epoch for all, and returns once it has ended. Close the engine only then: that fails the
- * others' exchanges too, and their reports must not overtake the one that has the cause.
+ * others' exchanges too, and their reports must not overtake the one that has the cause. Gloo
+ * closes by itself after a time-out, but then every member has been waiting, and none knows more.
  *
  * Unless `farewell` is empty, this member leaves with it as by member_leave(), but only if its
  * report is the one that ends the epoch. */

@@ -35,9 +35,15 @@ static void count_bytes(const struct team *team, struct engine *engine) {
     engine->bytes_sent = 0;
 }
 
+/* No other attempt would mend a GPU that has failed. */
+static gradd_code check_gpu(const struct team *team, gradd_error *error) {
+    return team->device->gpu ? gpu_check(team->device->gpu, error) : GRADD_OK;
+}
+
 static void report_failure(struct team *team, const gradd_error *cause) {
+    const bool counts = !team->serves_latecomers && check_gpu(team, &(gradd_error){0}) == GRADD_OK;
     char farewell[640] = "";
-    if (!team->serves_latecomers && team->failures++ >= config_of(team)->max_retries)
+    if (counts && team->failures++ >= config_of(team)->max_retries)
         (void)snprintf(farewell, sizeof farewell,
                        "could not exchange with the others in %u attempt%s (%.400s); check the "
                        "firewall and communication.interface or port_range",
@@ -61,8 +67,7 @@ gradd_code team_end_exchange(struct team *team, gradd_code code, gradd_error *er
     if (member_is_current(team->member, epoch))
         report_failure(team, error);
     team_disband(team);
-    if (team->device->gpu) /* which no other attempt would mend */
-        TRY(gpu_check(team->device->gpu, error));
+    TRY(check_gpu(team, error));
     return TEAM_REGROUPS;
 }
 

@@ -7,8 +7,8 @@
 #include "common/machine.h"
 #include "common/util.h"
 
-/* Each worker's arrays are larger than its own caches. The best of several passes is what the
- * machine can do, whatever else it is doing just now. */
+/* Each worker's arrays are larger than its own caches. The best of several passes leaves out
+ * interruptions. */
 enum { PER_WORKER = 1 << 19, MOST = 1 << 22, GRAIN = 1 << 15, PASSES = 12 };
 enum { ARRAYS = 2 + RULE_MAX_SLOTS, STAGGER = 9 * 1024 };
 
