@@ -119,11 +119,15 @@ static void return_weights(struct device *device, const struct slice *updated) {
     atomic_fetch_add(&device->memory->control->heartbeat, 1);
 }
 
+gradd_code device_check(const struct device *device, gradd_error *error) {
+    return device->gpu ? gpu_check(device->gpu, error) : GRADD_OK;
+}
+
 gradd_code device_return_weights(struct device *device, gradd_error *error) {
     for (uint32_t i = 0; i < device->work->on_cpu.count && device->owes_weights; i++)
         return_weights(device, device->work->on_cpu.all[i].slice);
     device->owes_weights = false;
-    return device->gpu ? gpu_check(device->gpu, error) : GRADD_OK;
+    return device_check(device, error);
 }
 
 char *device_shared(const struct device *device, uint32_t tensor, enum buffer buffer) {

@@ -50,6 +50,9 @@ gradd_code device_add_extent(struct device *device, uint32_t index, gradd_error 
 /* Gives the trainer of a resumed job an old extent's blocks. */
 gradd_code device_share_extent(struct device *device, uint32_t index, gradd_error *error);
 
+/* Fails if it has a GPU, and that has failed. It waits for nothing. */
+gradd_code device_check(const struct device *device, gradd_error *error);
+
 /* Returns the weights that it owes, for a trainer that has not seen the step to its end. */
 gradd_code device_return_weights(struct device *device, gradd_error *error);
 

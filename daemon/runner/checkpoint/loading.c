@@ -91,7 +91,7 @@ static gradd_code replace_buffers(const struct supply *supply, gradd_error *erro
                 start_afresh(memory, tensor, buffer);
     }
     TRY(pager_settle(memory->pager, error));
-    return saved->device->gpu ? gpu_check(saved->device->gpu, error) : GRADD_OK;
+    return device_check(saved->device, error);
 }
 
 static bool is_own(const struct saved *saved) {

@@ -35,13 +35,9 @@ static void count_bytes(const struct team *team, struct engine *engine) {
     engine->bytes_sent = 0;
 }
 
-/* No other attempt would mend a GPU that has failed. */
-static gradd_code check_gpu(const struct team *team, gradd_error *error) {
-    return team->device->gpu ? gpu_check(team->device->gpu, error) : GRADD_OK;
-}
-
 static void report_failure(struct team *team, const gradd_error *cause) {
-    const bool counts = !team->serves_latecomers && check_gpu(team, &(gradd_error){0}) == GRADD_OK;
+    const bool counts =
+        !team->serves_latecomers && device_check(team->device, &(gradd_error){0}) == GRADD_OK;
     char farewell[640] = "";
     if (counts && team->failures++ >= config_of(team)->max_retries)
         (void)snprintf(farewell, sizeof farewell,
@@ -67,7 +63,7 @@ gradd_code team_end_exchange(struct team *team, gradd_code code, gradd_error *er
     if (member_is_current(team->member, epoch))
         report_failure(team, error);
     team_disband(team);
-    TRY(check_gpu(team, error));
+    TRY(device_check(team->device, error)); /* which no other attempt would mend */
     return TEAM_REGROUPS;
 }
 
